@@ -127,6 +127,8 @@ def _flat(request: Request, score: Score, rows_before: int) -> bytes:
     row = {
         name: value for name, value in msgspec.structs.asdict(score).items() if value is not None
     }
+    if not score.isolated:
+        del row["isolated"]
     row["i"] += rows_before
     if score.key is msgspec.UNSET:
         del row["key"]

@@ -4,6 +4,8 @@ from logitree.api.chooser import ApiChooser, AsyncApiChooser
 from logitree.client import AsyncClient, Client
 from logitree.detokenization import AsyncDetokenizer, Detokenizer
 from logitree.errors import (
+    DependencyError,
+    HandleCancelledError,
     InvalidRequestError,
     LogitreeError,
     NotFoundError,
@@ -12,16 +14,20 @@ from logitree.errors import (
     TooLargeError,
     UnavailableError,
 )
+from logitree.handles import Handle
+from logitree.prompts import Composite, Joined, Span
 from logitree.results import (
     ApiChoice,
     Candidate,
     Choice,
     Choices,
     Generation,
+    GenerationStats,
     Score,
     Scores,
     Stats,
     Token,
+    Verification,
 )
 
 __all__ = [
@@ -34,17 +40,25 @@ __all__ = [
     "Choice",
     "Choices",
     "Client",
+    "Composite",
+    "DependencyError",
     "Detokenizer",
     "Generation",
+    "GenerationStats",
+    "Handle",
+    "HandleCancelledError",
     "InvalidRequestError",
+    "Joined",
     "LogitreeError",
     "NotFoundError",
     "OverloadedError",
     "Score",
     "Scores",
     "ServerError",
+    "Span",
     "Stats",
     "Token",
     "TooLargeError",
     "UnavailableError",
+    "Verification",
 ]

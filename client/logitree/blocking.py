@@ -4,6 +4,7 @@ import asyncio
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -18,11 +19,14 @@ class LoopThread:
         thread.start()
         self.close = weakref.finalize(self, _stop, self._loop, thread)
 
-    def wait(self, call: Coroutine[Any, Any, T]) -> T:
+    def start(self, call: Coroutine[Any, Any, T]) -> Future[T]:
         if not self.close.alive:
             call.close()
             raise RuntimeError("the client is closed")
-        future = asyncio.run_coroutine_threadsafe(call, self._loop)
+        return asyncio.run_coroutine_threadsafe(call, self._loop)
+
+    def wait(self, call: Coroutine[Any, Any, T]) -> T:
+        future = self.start(call)
         try:
             return future.result()
         finally:

@@ -1,8 +1,20 @@
 """The clients."""
 
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+import asyncio
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Generator,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from contextlib import aclosing
-from typing import Any, Literal, Self, TypedDict, Unpack
+from copy import deepcopy
+from functools import partial
+from numbers import Integral
+from typing import Any, Literal, Self, TypedDict, Unpack, cast
 
 from logitree import generation, scoring
 from logitree.blocking import LoopThread
@@ -11,13 +23,16 @@ from logitree.detokenization import AsyncDetokenizer, Detokenizer
 from logitree.errors import InvalidRequestError
 from logitree.fields import Fields
 from logitree.generation import Sampling
+from logitree.handles import Handle, Start, T, finish, results
+from logitree.prompts import Draft, Prompt
 from logitree.requests import Parser, parse_choice, parse_either
-from logitree.results import Choice, Choices, Generation, Score, Scores
+from logitree.results import Choice, Choices, Generation, Score, Scores, Stats
 from logitree.transport import Transport
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 _TEXTS_PER_CALL = 128  # A row of logits for each must fit in one tensor.
+_HANDLES_AT_ONCE = 128  # Enough to fill the passes, and within what a server lets one caller open.
 
 
 class _Encoding(TypedDict, total=False):
@@ -25,6 +40,8 @@ class _Encoding(TypedDict, total=False):
     cache_salt: str
     boundary: Literal["joint", "separate"]
     add_bos: bool
+    verify: bool
+    chat_template_kwargs: Mapping[str, Any]
 
 
 class Options(_Encoding, total=False):
@@ -44,18 +61,24 @@ class AsyncClient:
 
     def __init__(self, url: str = DEFAULT_URL, *, timeout: float | None = None) -> None:
         self._transport = Transport(url, timeout)
+        self._turns = asyncio.Semaphore(_HANDLES_AT_ONCE)
+        self._start: Start | None = None
 
     async def score(
         self,
-        prompt: str | Sequence[int],
+        prompt: Prompt | Sequence[int],
         continuation: str | Sequence[int],
         **options: Unpack[Options],
     ) -> Score:
         """Score one continuation after one prompt, both as text or both as ids."""
-        if isinstance(prompt, str) != isinstance(continuation, str):
+        of_ids = not isinstance(continuation, str)
+        if isinstance(prompt, str) if of_ids else _holds_ids(prompt):
             raise TypeError("prompt and continuation must both be text, or both be ids")
-        suffix = "" if isinstance(prompt, str) else "_ids"
-        request = {f"prompt{suffix}": prompt, f"continuation{suffix}": continuation, **options}
+        if of_ids:
+            request = {"prompt_ids": prompt, "continuation_ids": continuation, **options}
+        else:
+            fields = await _finished(Draft(cast(Prompt, prompt)))
+            request = {**fields, "continuation": continuation, **options}
         _refuse_unknown(request, parse_either)
         return (await self.score_batch([request])).results[0]
 
@@ -64,12 +87,10 @@ class AsyncClient:
         return await scoring.score(self._transport, _listed(requests), parse_either)
 
     async def choose(
-        self, prompt: str, choices: Sequence[str], **options: Unpack[ChoiceOptions]
+        self, prompt: Prompt, choices: Sequence[str], **options: Unpack[ChoiceOptions]
     ) -> Choice:
         """Pick the likeliest of the choices as the prompt's continuation."""
-        request = {"prompt": prompt, "choices": choices, **options}
-        _refuse_unknown(request, parse_choice)
-        return (await self.choose_batch([request])).results[0]
+        return await self._choose(Draft(prompt), choices, options)
 
     async def choose_batch(self, requests: Iterable[Mapping[str, Any]]) -> Choices:
         """Choose for any number of requests, each as /choose takes it."""
@@ -89,20 +110,48 @@ class AsyncClient:
             completions += [text.decode() for text in outputs["completions"].flat]
         return completions
 
-    async def generate(self, prompt: str, **options: Unpack[Sampling]) -> Generation:
+    async def generate(self, prompt: Prompt, **options: Unpack[Sampling]) -> Generation:
         """Continue the prompt."""
-        inputs = generation.inputs(prompt, options, stream=False)
-        [outputs] = [outputs async for outputs in self._transport.stream("generate", inputs)]
-        return generation.result(outputs)
+        _check_options(options, Sampling)
+        return await self._generate(Draft(prompt), options)
 
     async def generate_stream(
-        self, prompt: str, **options: Unpack[Sampling]
+        self, prompt: Prompt, **options: Unpack[Sampling]
     ) -> AsyncGenerator[Generation, None]:
         """As `generate`, a token at a time. Leaving early ends the server's work."""
-        inputs = generation.inputs(prompt, options, stream=True)
+        _check_options(options, Sampling)
+        inputs = generation.inputs(await _finished(Draft(prompt)), options, stream=True)
         async with aclosing(self._transport.stream("generate", inputs)) as responses:
             async for outputs in responses:
                 yield generation.result(outputs)
+
+    def lazy_generate(self, prompt: Prompt, **options: Unpack[Sampling]) -> Handle[Generation]:
+        """As `generate`, but nothing runs until the value is needed."""
+        _check_options(options, Sampling)
+        draft = Draft(prompt)
+        return self._handle(draft, partial(self._generate, draft, deepcopy(options)))
+
+    def lazy_choose(
+        self, prompt: Prompt, choices: Sequence[str], **options: Unpack[ChoiceOptions]
+    ) -> Handle[Choice]:
+        """As `choose`, but nothing runs until the value is needed."""
+        _check_options(options, ChoiceOptions)
+        draft = Draft(prompt)
+        return self._handle(draft, partial(self._choose, draft, *deepcopy((choices, options))))
+
+    async def gather(self, *handles: Handle[Any]) -> list[Any]:
+        """The values of several handles, which run at the same time."""
+        return await asyncio.gather(*handles)
+
+    async def preload(self, prompts: Iterable[Prompt], *, cache_salt: str = "") -> Stats:
+        """Put prompts, and so their isolated parts, into the server's cache ahead of use."""
+        drafts = [Draft(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+        await finish([handle for draft in drafts for handle in draft.handles])
+        rest = {"continuation": ".", "boundary": "separate", "cache_salt": cache_salt}
+        scores = await self.score_batch(draft.fields() | rest for draft in drafts)
+        if too_long := [score.i for score in scores if score.over_ctx]:
+            raise InvalidRequestError.about(too_long[0], "it is too long for the model")
+        return scores.stats
 
     def detokenizer(
         self, prompt_ids: Sequence[int] = (), *, skip_special_tokens: bool = False
@@ -119,17 +168,35 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    async def _choose(self, draft: Draft, choices: Sequence[str], options: ChoiceOptions) -> Choice:
+        _check_options(options, ChoiceOptions)
+        request = {**await _finished(draft), "choices": choices, **options}
+        return (await self.choose_batch([request])).results[0]
+
+    async def _generate(self, draft: Draft, options: Sampling) -> Generation:
+        inputs = generation.inputs(await _finished(draft), options, stream=False)
+        [outputs] = [outputs async for outputs in self._transport.stream("generate", inputs)]
+        return generation.result(outputs)
+
+    def _handle(self, draft: Draft, work: Callable[[], Awaitable[T]]) -> Handle[T]:
+        async def in_turn() -> T:
+            async with self._turns:
+                return await work()
+
+        return Handle(draft.handles, in_turn, self._start)
+
 
 class Client:
     """As AsyncClient, but blocking. Threads may share one, and it works inside a notebook."""
 
     def __init__(self, url: str = DEFAULT_URL, *, timeout: float | None = None) -> None:
         self._client = AsyncClient(url, timeout=timeout)
-        self._loop = LoopThread(self._client.close)
+        self._loop = LoopThread(self._client._transport.close)
+        self._client._start = self._loop.start
 
     def score(
         self,
-        prompt: str | Sequence[int],
+        prompt: Prompt | Sequence[int],
         continuation: str | Sequence[int],
         **options: Unpack[Options],
     ) -> Score:
@@ -141,7 +208,7 @@ class Client:
         return self._loop.wait(self._client.score_batch(requests))
 
     def choose(
-        self, prompt: str, choices: Sequence[str], **options: Unpack[ChoiceOptions]
+        self, prompt: Prompt, choices: Sequence[str], **options: Unpack[ChoiceOptions]
     ) -> Choice:
         """Pick the likeliest of the choices as the prompt's continuation."""
         return self._loop.wait(self._client.choose(prompt, choices, **options))
@@ -154,15 +221,33 @@ class Client:
         """Each text with one more token. Unlike the other calls, this cuts a long text."""
         return self._loop.wait(self._client.complete(texts))
 
-    def generate(self, prompt: str, **options: Unpack[Sampling]) -> Generation:
+    def generate(self, prompt: Prompt, **options: Unpack[Sampling]) -> Generation:
         """Continue the prompt."""
         return self._loop.wait(self._client.generate(prompt, **options))
 
     def generate_stream(
-        self, prompt: str, **options: Unpack[Sampling]
+        self, prompt: Prompt, **options: Unpack[Sampling]
     ) -> Generator[Generation, None, None]:
         """As `generate`, a token at a time. Leaving early ends the server's work."""
         return self._loop.iterate(self._client.generate_stream(prompt, **options))
+
+    def lazy_generate(self, prompt: Prompt, **options: Unpack[Sampling]) -> Handle[Generation]:
+        """As `generate`, but nothing runs until the value is needed."""
+        return self._client.lazy_generate(prompt, **options)
+
+    def lazy_choose(
+        self, prompt: Prompt, choices: Sequence[str], **options: Unpack[ChoiceOptions]
+    ) -> Handle[Choice]:
+        """As `choose`, but nothing runs until the value is needed."""
+        return self._client.lazy_choose(prompt, choices, **options)
+
+    def gather(self, *handles: Handle[Any]) -> list[Any]:
+        """The values of several handles, which run at the same time."""
+        return results(handles)
+
+    def preload(self, prompts: Iterable[Prompt], *, cache_salt: str = "") -> Stats:
+        """Put prompts, and so their isolated parts, into the server's cache ahead of use."""
+        return self._loop.wait(self._client.preload(prompts, cache_salt=cache_salt))
 
     def detokenizer(
         self, prompt_ids: Sequence[int] = (), *, skip_special_tokens: bool = False
@@ -179,6 +264,21 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+async def _finished(draft: Draft) -> dict[str, Any]:
+    await finish(draft.handles)
+    return draft.fields()
+
+
+def _holds_ids(prompt: object) -> bool:
+    listed = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Integral)
+    return bool(listed) or (hasattr(prompt, "dtype") and not isinstance(prompt, str))
+
+
+def _check_options(options: Mapping[str, Any], known: type) -> None:
+    if unknown := options.keys() - known.__annotations__:
+        raise TypeError(f"not an option here: {', '.join(sorted(unknown))}")
 
 
 def _refuse_unknown(request: Mapping[str, Any], parse: Parser) -> None:

@@ -61,6 +61,14 @@ class ServerError(LogitreeError):
     """The server failed, through no fault of the caller."""
 
 
+class HandleCancelledError(LogitreeError):
+    """The handle was cancelled, or its client was closed, before it had a value."""
+
+
+class DependencyError(LogitreeError):
+    """A handle in the prompt has no value. `__cause__` is the failure where it began."""
+
+
 def from_status(status: str, message: str) -> LogitreeError:
     """The error for an HTTP status code or the name of a gRPC one."""
     if message.startswith(_BUSY):

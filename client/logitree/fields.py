@@ -64,6 +64,15 @@ class Fields:
             raise InvalidRequestError(f"{name} must be a list of strings, not {_show(texts)}")
         return [_encoded(f"{name}[{at}]", text) for at, text in enumerate(texts)]
 
+    def json(self, name: str) -> bytes:
+        """A value that the nodes will judge."""
+        if isinstance(value := self.raw.get(name), msgspec.Raw):
+            return bytes(value)
+        try:
+            return msgspec.json.encode(value, enc_hook=lambda array: array.tolist())
+        except (AttributeError, TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise InvalidRequestError(f"{name} cannot be written as JSON: {error}") from None
+
     def flag(self, name: str) -> bool | None:
         flag = self.value(name)
         if flag is None or isinstance(flag, bool):

@@ -10,6 +10,7 @@ import numpy as np
 from logitree.errors import InvalidRequestError
 from logitree.fields import Fields
 from logitree.infer import Tensors
+from logitree.requests import read_prompt
 from logitree.results import Generation
 
 
@@ -24,14 +25,15 @@ class Sampling(TypedDict, total=False):
     add_bos: bool
     cache: bool
     cache_salt: str
+    chat_template_kwargs: Mapping[str, Any]
 
 
-def inputs(prompt: str, options: Sampling, *, stream: bool) -> Tensors:
-    if unknown := options.keys() - Sampling.__annotations__:
-        raise TypeError(f"not an option here: {', '.join(sorted(unknown))}")
-    fields = Fields({"prompt": prompt, **options})
+def inputs(prompt: Mapping[str, Any], options: Sampling, *, stream: bool) -> Tensors:
+    """`prompt` has the field `prompt` or `messages`."""
+    fields = Fields({**prompt, **options})
+    form, text = read_prompt(fields)
     values: dict[str, Any] = {
-        "text_input": fields.text("prompt"),
+        "text_input" if form == "prompt" else form: text,
         "stream": stream,
         "details": True,
     }
@@ -45,7 +47,7 @@ def inputs(prompt: str, options: Sampling, *, stream: bool) -> Tensors:
                 values[name] = fields.flag(name)
             case "logit_bias":
                 values[name] = _bias(fields.value(name))
-            case _:
+            case "stop" | "cache_salt":
                 single = name != "stop" or isinstance(fields.value(name), str)
                 values[name] = fields.text(name) if single else fields.texts(name)
     return {

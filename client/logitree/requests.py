@@ -1,7 +1,7 @@
 """Parses a request, once, into a typed value. What depends on the model is left to the nodes."""
 
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,14 @@ from logitree.fields import Fields
 
 _COMMON = frozenset({"key", "cache", "cache_salt"})
 _ID_FIELDS = _COMMON | {"prompt_ids", "continuation_ids", "temperature", "top_k"}
-_PROMPT_FIELDS = _COMMON | {"prompt", "boundary", "add_bos"}
+_PROMPT_FIELDS = _COMMON | {
+    "prompt",
+    "messages",
+    "chat_template_kwargs",
+    "boundary",
+    "add_bos",
+    "verify",
+}
 _TEXT_FIELDS = _PROMPT_FIELDS | {"continuation", "temperature", "top_k"}
 _CHOICE_FIELDS = _PROMPT_FIELDS | {"choices", "method"}
 
@@ -37,7 +44,10 @@ class IdsRequest(_Request):
 
 @dataclass(frozen=True, kw_only=True)
 class _Prompted(_Request):
+    form: str  # The tensor that takes the prompt: prompt, or, as JSON, parts or messages.
     prompt: bytes
+    verify: bool
+    isolate: bool = True
     boundary: bytes
     add_bos: bool | None
 
@@ -103,10 +113,24 @@ def parse_choice(request: object) -> ChoiceRequest:
     )
 
 
+def read_prompt(fields: Fields) -> tuple[str, bytes]:
+    prompt, variables = fields.value("prompt"), fields.value("chat_template_kwargs")
+    if (messages := fields.value("messages")) is None:
+        if variables is not None:
+            raise InvalidRequestError("chat_template_kwargs needs messages")
+        if isinstance(prompt, list | tuple):
+            return "parts", fields.json("prompt")
+        return "prompt", fields.text("prompt")
+    if prompt is not None:
+        raise InvalidRequestError("send either prompt or messages, not both")
+    if not isinstance(variables, Mapping | None):
+        raise InvalidRequestError("chat_template_kwargs must be an object")
+    chat = {**(variables or {}), "messages": messages}
+    return "messages", Fields({"messages": chat}).json("messages")
+
+
 def _prompted(fields: Fields, partner: str) -> dict[str, Any]:
-    if fields.value("messages") is not None:
-        raise InvalidRequestError("messages are not supported: send the rendered text as prompt")
-    for name in ("prompt", partner):
+    for name in (partner,) if "messages" in fields.raw else ("prompt", partner):
         if name not in fields.raw:
             hint = f"the fields are {reprlib.repr(list(fields.raw))}"
             if f"{name}_ids" in fields.raw:
@@ -114,8 +138,11 @@ def _prompted(fields: Fields, partner: str) -> dict[str, Any]:
             elif "requests" in fields.raw:
                 hint = 'this should be one request, without {"requests": [...]} around it'
             raise InvalidRequestError(f"{name} is missing: {hint}")
+    form, prompt = read_prompt(fields)
     return {
-        "prompt": fields.text("prompt"),
+        "form": form,
+        "prompt": prompt,
+        "verify": bool(fields.flag("verify")),
         "boundary": fields.text("boundary", "joint"),
         "add_bos": fields.flag("add_bos"),
     }

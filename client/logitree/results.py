@@ -12,6 +12,17 @@ class Candidate(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     logprob: float
 
 
+class Verification(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The same ids under ordinary attention. A score has the first two, and a choice the next."""
+
+    logprobs: list[float] | None = None
+    sum: float | None = None
+    index: int | None = None
+    scores: list[float] | None = None
+    differences: list[float]  # The result's `logprobs` or `scores`, less these.
+    largest_difference: float  # In size.
+
+
 class Score(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One request's result. A field that does not apply is None, and is left out of the JSON."""
 
@@ -27,6 +38,8 @@ class Score(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     argmax_text: str | None = None
     prompt_overlap: str | None = None
     top_logprobs: list[list[Candidate]] | None = None
+    isolated: bool = False  # Some part attended to itself alone.
+    verification: Verification | None = None
 
 
 class Stats(msgspec.Struct, frozen=True):
@@ -36,8 +49,11 @@ class Stats(msgspec.Struct, frozen=True):
     seconds: float = 0.0
 
     def __add__(self, other: "Stats") -> "Stats":
-        pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
-        return Stats(*(ours + theirs for ours, theirs in pairs))
+        return Stats(*(getattr(self, n) + getattr(other, n) for n in Stats.__struct_fields__))
+
+
+class GenerationStats(Stats, frozen=True):
+    shared_passes: int = 0  # Those of its passes that served other generations too.
 
 
 class Scores(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -60,6 +76,8 @@ class Choice(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     probabilities: list[float] | None = None
     over_ctx: bool
     prompt_overlap: str
+    isolated: bool = False
+    verification: Verification | None = None
 
 
 class Choices(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -85,7 +103,8 @@ class Generation(msgspec.Struct, frozen=True):
     tokens: list[Token]
     finish_reason: Literal["length", "eos_token", "stop_sequence"] | None = None
     prompt_tokens: int | None = None
-    stats: Stats | None = None
+    stats: GenerationStats | None = None
+    isolated: bool = False
 
 
 class ApiChoice(msgspec.Struct, frozen=True, kw_only=True):

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from logitree import verification
 from logitree.calls import cut
 from logitree.calls.call import Call, read_stats
 from logitree.errors import InvalidRequestError
@@ -35,13 +36,23 @@ async def _run(
 ) -> tuple[list[Any], Stats, tuple[str, ...]]:
     """Rule 7: if any request is bad, nothing runs, and the error names the first one."""
     requests, calls = await _prepare(infer, items, parse, always_check=False)
+    results, stats = await _answer(infer, calls)
+    if again := verification.requests(requests, results):
+        ordinary, more = await _answer(infer, list(cut(list(again.values()))))
+        stats += more
+        for at, result in zip(again, ordinary, strict=True):
+            results[at] = verification.compared(results[at], result)
+    ignored = {str(name) for request in requests for name in request.extra}
+    return results, stats, tuple(sorted(ignored))
+
+
+async def _answer(infer: Infer, calls: list[Call[Any, Any]]) -> tuple[list[Any], Stats]:
     results, stats = [], Stats()
     for call in calls:
         outputs = await _send(infer, call, dry_run=False)
         results += await offload(call.size, partial(call.results, outputs))
         stats += read_stats(outputs)
-    ignored = {str(name) for request in requests for name in request.extra}
-    return results, stats, tuple(sorted(ignored))
+    return results, stats
 
 
 async def _prepare(

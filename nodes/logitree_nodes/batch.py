@@ -60,6 +60,15 @@ def unpad(inputs: Tensors, side: str, row: int) -> Ints:
     return ids[:length]
 
 
+def read_spans(inputs: Tensors, name: str, row: int, length: int) -> Ints | None:
+    """The part numbers of a row's first tokens, if any is isolated. Those left out are plain."""
+    if name not in inputs or not (spans := inputs[name][row, :length]).any():
+        return None
+    if spans.min() < 0:
+        raise InputError(f"{name} must be 0 for a plain token, and above 0 for an isolated one")
+    return np.asarray(spans)
+
+
 def read_mask(inputs: Tensors) -> Bools:
     """Which of `input_ids` count: all, unless `attention_mask` says otherwise."""
     shape = inputs["input_ids"].shape

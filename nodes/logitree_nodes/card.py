@@ -4,10 +4,13 @@ from pathlib import Path
 
 import msgspec
 
-from logitree_nodes.node import ModelError
+from logitree_nodes.node import InputError, ModelError
 
-FORMAT_VERSION = 1
-"""Covers the card, the names of the files below, and the inputs and outputs of the graphs."""
+FORMAT_VERSION = 2
+"""Covers the card, the names of the files below, and the inputs and outputs of the graphs.
+
+Format 1 has no chat template, and its graphs cannot move or isolate a block.
+"""
 
 CARD_FILE = "card.json"
 TOKENIZER_FILE = "tokenizer.json"
@@ -37,11 +40,20 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     eos_id: int | None = None
     end_ids: tuple[int, ...] = ()  # Besides `eos_id`, those that end a generation.
     state_tokens: StateTokens | None = None
+    rotary: bool = False  # Its positions are not learned, so a block can move.
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = {}  # By role, such as bos_token, for the template.
 
     @property
     def start_id(self) -> int | None:
         """What stands for an empty prompt."""
         return self.eos_id if self.bos_id is None else self.bos_id
+
+    def check_isolation(self) -> None:
+        if self.padded:
+            raise InputError("an ONNX export cannot isolate a part: serve the model's safetensors")
+        if self.format_version < 2:
+            raise InputError("this model was built before isolated parts: build it again")
 
     def write(self, folder: Path) -> None:
         (folder / CARD_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
@@ -51,9 +63,9 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
         path = folder / CARD_FILE
         try:
             fields = msgspec.json.decode(path.read_bytes(), type=dict[str, object])
-            if (version := fields.get("format_version")) != FORMAT_VERSION:
+            if (version := fields.get("format_version")) not in range(1, FORMAT_VERSION + 1):
                 raise ModelError(
-                    f"{path} has format version {version}, and this logitree reads "
+                    f"{path} has format version {version}, and this logitree reads 1 to "
                     f"{FORMAT_VERSION}: upgrade logitree, or build the model again"
                 )
             return msgspec.convert(fields, Card)

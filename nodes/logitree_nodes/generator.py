@@ -9,6 +9,7 @@ from logitree_nodes.generation.options import read_options
 from logitree_nodes.generation.run import Run, Vocabulary
 from logitree_nodes.node import Node, Reply, Request, Setup, Tensors
 from logitree_nodes.text.boundary import PairEncoder
+from logitree_nodes.text.prompts import PromptReader
 
 _COUNTS = "tokens_computed", "forward_passes"
 
@@ -18,6 +19,7 @@ class Generator(Node):
         super().__init__(setup)
         self._card = Card.read(setup.path("model_dir"))
         self._encoder = PairEncoder.load(setup.path("model_dir"))
+        self._prompts = PromptReader(self._card)
         added = self._encoder.tokenizer.get_added_tokens_decoder()
         special_ids = frozenset(token for token, entry in added.items() if entry.special)
         self._vocabulary = Vocabulary(self._encoder.tokenizer, special_ids)
@@ -30,8 +32,12 @@ class Generator(Node):
 
     def submit(self, request: Request, reply: Reply) -> None:
         options = read_options(request, self._card.vocabulary)
-        prompt = self._encoder.encode_prompt(options.text_input, add_bos=options.add_bos)
-        rules.check_input("text_input", np.array(prompt, np.int64), self._card)
+        parts = self._prompts.read(options.prompt)
+        prompt = self._encoder.encode_prompt(parts, add_bos=options.add_bos)
+        name = "text_input" if options.text_input else "the prompt"
+        rules.check_input(name, np.array(prompt.prompt, np.int64), self._card)
+        if any(prompt.spans):  # Here, since the logits node would refuse all who share its call.
+            self._card.check_isolation()
         self._runs.append(Run(prompt, options, self._card, self._vocabulary, reply))
 
     def step(self) -> bool:
@@ -41,7 +47,7 @@ class Generator(Node):
             for row, run in enumerate(runs):
                 counts = (int(outputs[name][row, 0]) for name in _COUNTS)
                 try:
-                    run.advance(outputs["last_logits"][row, 0], *counts)
+                    run.advance(outputs["last_logits"][row, 0], *counts, shared=len(runs) > 1)
                 except ArithmeticError as error:
                     run.reply.fail(error)
         return bool(self._runs)
@@ -56,4 +62,6 @@ class Generator(Node):
             "cache": to_column([run.options.cache for run in runs], bool),
             "cache_salt": to_column([run.options.cache_salt for run in runs], object),
         }
+        if any(run.spans for run in runs):
+            inputs["input_spans"] = pad([run.spans for run in runs], 0)
         return self.setup.call(self._logits_model, inputs, ["last_logits", *_COUNTS])

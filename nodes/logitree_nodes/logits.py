@@ -8,8 +8,17 @@ import numpy as np
 
 from logitree_nodes import rules
 from logitree_nodes.arrays import Ints
-from logitree_nodes.batch import check_cells, column, naming_request, read_mask, require, to_column
+from logitree_nodes.batch import (
+    check_cells,
+    column,
+    naming_request,
+    read_mask,
+    read_spans,
+    require,
+    to_column,
+)
 from logitree_nodes.card import Card
+from logitree_nodes.engine.blocks import Strand, strands
 from logitree_nodes.engine.device import choose_device
 from logitree_nodes.engine.export import Export
 from logitree_nodes.engine.job import Job, Order, Question
@@ -39,10 +48,12 @@ class Logits(Node):
         rows = len(next(iter(inputs.values())))
 
         def outputs(passes: int) -> Tensors:
-            requested, computed = np.zeros((2, rows, 1), np.int64)
+            requested, computed, blocks = np.zeros((3, rows, 1), np.int64)
             for row, job in jobs.items():
                 requested[row], computed[row] = len(job.tokens), job.tokens_computed
+                blocks[row] = len(job.strands) - 1
             return results() | {
+                "isolated": blocks > 0,
                 "tokens_requested": requested,
                 "tokens_computed": computed,
                 "forward_passes": to_column([passes] * rows, np.int64),
@@ -57,17 +68,16 @@ class Logits(Node):
     def _summaries(self, inputs: Tensors) -> _Work:
         require(inputs, "prompt_ids", "continuation_ids")
         pairs = read_pairs(inputs, self._card, self._card.vocabulary)
-        scopes = _scopes(inputs, [b""] * len(pairs))
+        scopes, jobs = _scopes(inputs, [b""] * len(pairs)), {}
         summary = Summary.blank(inputs["continuation_ids"].shape, max(pair.top for pair in pairs))
-        jobs = {
-            row: Job(
-                rules.fed_ids(pair.prompt, pair.continuation),
-                scopes[row],
-                Question(pair.continuation, pair.temperature, pair.top, summary[row]),
-            )
-            for row, pair in enumerate(pairs)
-            if pair.scored
-        }
+        for row, pair in enumerate(pairs):
+            ids = rules.fed_ids(pair.prompt, pair.continuation)
+            with naming_request(row):
+                spans = read_spans(inputs, "prompt_spans", row, len(pair.prompt))
+                own = self._strands(ids, scopes[row], spans)
+            if pair.scored:
+                question = Question(pair.continuation, pair.temperature, pair.top, summary[row])
+                jobs[row] = Job(ids, own, question)
         return jobs, lambda: vars(summary)
 
     def _raw(self, request: Request) -> _Work:
@@ -80,7 +90,8 @@ class Logits(Node):
         for row, scope in enumerate(_scopes(inputs, leases)):
             with naming_request(row):
                 ids = self._fed(inputs["input_ids"][row, mask[row]])
-            jobs[row] = Job(ids, scope, logits[row, : len(ids)], leases[row])
+                own = self._strands(ids, scope, read_spans(inputs, "input_spans", row, len(ids)))
+            jobs[row] = Job(ids, own, logits[row, : len(ids)], leases[row])
 
         def results() -> Tensors:
             if not whole:
@@ -93,6 +104,11 @@ class Logits(Node):
             return {"logits": logits, "last_logits": last}
 
         return jobs, results
+
+    def _strands(self, ids: Ints, scope: Scope, spans: Ints | None) -> list[Strand]:
+        if spans is not None:
+            self._card.check_isolation()
+        return strands(ids, scope, spans, rotary=self._card.rotary)
 
     def _fed(self, ids: Ints) -> Ints:
         rules.check_input("input_ids", ids, self._card)

@@ -1,11 +1,15 @@
 """The tokenizer node: from pairs of texts to pairs of id lists, or from texts to padded ids."""
 
+from pathlib import Path
+
 import numpy as np
 
 from logitree_nodes.batch import decode_text, naming_request, pad, require, to_column
+from logitree_nodes.card import Card
 from logitree_nodes.completion import TextsToIds, stands_alone
 from logitree_nodes.node import InputError, Node, Request, Setup, Tensors
 from logitree_nodes.text.boundary import PairEncoder, encoding_options
+from logitree_nodes.text.prompts import PromptReader
 
 
 class Tokenizer(Node):
@@ -13,22 +17,30 @@ class Tokenizer(Node):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._encoder = None if stands_alone(setup) else PairEncoder.load(setup.path("model_dir"))
+        self._encode = None if stands_alone(setup) else _Pairs(setup.path("model_dir"))
         self._texts_to_ids = TextsToIds(setup)
 
     def infer(self, request: Request) -> Tensors:
         inputs = request.inputs
         if "texts" in inputs or "strings" in inputs:
             return self._texts_to_ids(inputs)
-        if not self._encoder:
+        if not self._encode:
             raise InputError("this tokenizer has no built model, so it takes texts or strings only")
-        require(inputs, "prompt", "continuation")
+        return self._encode(inputs)
+
+
+class _Pairs:
+    def __init__(self, folder: Path) -> None:
+        self._encoder, self._prompts = PairEncoder.load(folder), PromptReader(Card.read(folder))
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        require(inputs, "continuation")
         splits = []
-        for row, [prompt] in enumerate(inputs["prompt"]):
+        for row in range(len(inputs["continuation"])):
             with naming_request(row):
                 options = encoding_options(inputs, row)
                 continuation = decode_text(inputs["continuation"][row, 0], "continuation")
-                prompt = decode_text(prompt, "prompt")
+                prompt = self._prompts.row(inputs, row)
                 splits.append(self._encoder.encode(prompt, continuation, **options))
         prompt_lengths = to_column([len(split.prompt) for split in splits], np.int64)
         continuation_ids = pad([split.continuation for split in splits])
@@ -36,6 +48,7 @@ class Tokenizer(Node):
         return {
             "prompt_ids": pad([split.prompt for split in splits]),
             "prompt_lengths": prompt_lengths,
+            "prompt_spans": pad([split.spans for split in splits], 0),
             "continuation_ids": continuation_ids,
             "continuation_lengths": continuation_lengths,
             "prompt_overlap": to_column([split.overlap.encode() for split in splits], object),

@@ -3,7 +3,7 @@ import shutil
 import pytest
 from tokenizers import Tokenizer
 
-from logitree import Client
+from logitree import Client, Span
 from logitree_nodes.card import FORMAT_VERSION
 from tests.formats.freeze import HERE
 from tests.support import oracle, servers
@@ -22,3 +22,8 @@ def test_a_repository_of_each_format_still_serves(tmp_path, version, kind):
         assert c.choose("The capital is", [" Paris", " yes"]).scores[0] == expected
         forced = c.generate("The capital is", max_tokens=1, logit_bias={ids[-1]: 100})
         assert (forced.text, forced.tokens[0].logprob) == (" Paris", expected)
+        if version >= 2 and kind == "packed":
+            parts = [Span(ids=ids[:2]), Span(ids=ids[2:-1], isolated=True)]
+            spans = [0, 0] + [1] * len(ids[2:-1])
+            isolated = oracle.score_pair(checkpoint, ids[:-1], ids[-1:], spans)["sum"]
+            assert c.score(parts, "Paris").sum == pytest.approx(isolated, abs=1e-4)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import checkpoints, tokenizers
-from tests.support.engine import Engine, random_pairs
+from tests.support.engine import Engine, random_pairs, random_spans
 from tests.support.reference import reference_logprobs, scored
 
 pytestmark = pytest.mark.reference
@@ -57,8 +57,11 @@ OLD_SPELLINGS = [
 def assert_agrees(transformers, folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float64")
     pairs = random_pairs(np.random.default_rng(0), 8, longest=300)
-    expected = np.concatenate([reference_logprobs(model, *pair)[0] for pair in pairs])
-    error = np.abs(scored(Engine(folder, pass_tokens=100), pairs) - expected).max()
+    isolating, spans = random_spans(np.random.default_rng(0), 6, longest=300)
+    pairs, spans = pairs + isolating, [[]] * len(pairs) + spans
+    expected = [reference_logprobs(model, *p, s)[0] for p, s in zip(pairs, spans, strict=True)]
+    ours = scored(Engine(folder, pass_tokens=100), pairs, spans=spans)
+    error = np.abs(ours - np.concatenate(expected)).max()
     print(f"largest error {error:.1e}")
     assert error < 1e-3
 

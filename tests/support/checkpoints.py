@@ -11,6 +11,10 @@ from tests.support import tokenizers
 VOCABULARY = 400  # Wider than either tokenizer.
 CONTEXT = 320
 STATE = {"count": 3, "user_id": 20, "assistant_id": 21, "end_id": 22}
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content | trim }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+)
 
 
 def write_llama(folder, *, edit=None, **settings):
@@ -55,7 +59,10 @@ def write_llama(folder, *, edit=None, **settings):
         layer |= {f"self_attn.{x}_norm.weight": (size,) for x in "qk"}
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    return _write(folder, config, shapes, tokenizers.sentencepiece(), edit)
+    _write(folder, config, shapes, tokenizers.sentencepiece(), edit)
+    named = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named))
+    return folder
 
 
 def write_gpt2(folder, *, edit=None, **settings):

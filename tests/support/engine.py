@@ -10,8 +10,11 @@ from logitree_nodes.node import Reply, offer
 from logitree_nodes.scorer import Scorer
 
 
-def id_tensors(pairs, **columns):
+def id_tensors(pairs, spans=(), **columns):
     tensors = {}
+    if spans:
+        width = max(map(len, spans))
+        tensors["prompt_spans"] = np.array([[*row, *[0] * (width - len(row))] for row in spans])
     for side, rows in zip(("prompt", "continuation"), zip(*pairs, strict=True), strict=True):
         width = max(map(len, rows))
         padded = [[*row, *[-7] * (width - len(row))] for row in rows]
@@ -36,6 +39,32 @@ def random_pairs(random, count, *, longest=150, vocabulary=400):
         pairs.append((ids[:join], ids[join:]))
         known.append(ids)
     return pairs
+
+
+def random_spans(random, count, *, longest=150):
+    """Pairs with their spans. A few pieces recur, in any order, plain or isolated or cut short."""
+    pieces = [random.integers(3, 400, n).tolist() for n in (1, 2, 5, 33, longest // 3)]
+    pairs, spans = [], []
+    for _ in range(count):
+        prompt, numbers = [], []
+        for number in range(1, random.integers(2, 8)):
+            piece = pieces[random.integers(len(pieces))][: random.choice([4, longest, longest])]
+            prompt += piece
+            numbers += [number * (random.random() < 0.6)] * len(piece)
+        pairs.append((prompt[:longest], random.integers(3, 400, random.choice([1, 4])).tolist()))
+        spans.append(numbers[:longest])
+    return pairs, spans
+
+
+def bits(outputs, row, pair, top_k=0):
+    length = len(pair[1])
+    return [
+        outputs["logprobs"][row, :length].tobytes(),
+        outputs["argmax"][row, :length].tobytes(),
+        outputs["sum"][row].tobytes(),
+        outputs["top_ids"][row, :length, :top_k].tobytes(),
+        outputs["top_logprobs"][row, :length, :top_k].tobytes(),
+    ]
 
 
 class Engine:

@@ -30,27 +30,36 @@ def score(rows, continuation, banned=(), temperature=1.0):
     return {"logprobs": logprobs, "argmax": argmax, "sum": total}
 
 
-def score_pair(folder, prompt, continuation, **options):
-    rows = forward(folder, [*prompt, *continuation[:-1]])[len(prompt) - 1 :]
+def score_pair(folder, prompt, continuation, spans=(), **options):
+    rows = forward(folder, [*prompt, *continuation[:-1]], spans)[len(prompt) - 1 :]
     return score(rows, continuation, **options)
 
 
-def forward(folder, ids):
+def block_mask(length, spans):
+    """Who sees whom. `spans` has 0 for a plain token, and its part's number for an isolated one."""
+    part = [*spans, *[0] * length]
+    return np.array(
+        [[k <= q and part[q] in (0, part[k]) for k in range(length)] for q in range(length)]
+    )
+
+
+def forward(folder, ids, spans=()):
     config = json.loads((folder / "config.json").read_text())
     weights = {k: v.astype(float) for k, v in load_file(folder / "model.safetensors").items()}
-    return {"llama": _llama, "gpt2": _gpt2}[config["model_type"]](config, weights, list(ids))
+    model = {"llama": _llama, "gpt2": _gpt2}[config["model_type"]]
+    return model(config, weights, list(ids), block_mask(len(ids), spans))
 
 
-def _attend(q, k, v):
+def _attend(q, k, v, mask):
     """Each is [tokens, heads, head size]."""
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     scores = np.einsum("qhd,khd->hqk", q, k) / math.sqrt(q.shape[2])
-    scores += np.triu(np.full(scores.shape[1:], -np.inf), 1)
+    scores += np.where(mask, 0, -np.inf)
     odds = np.exp(scores - scores.max(-1, keepdims=True))
     return np.einsum("hqk,khd->qhd", odds / odds.sum(-1, keepdims=True), v).reshape(len(q), -1)
 
 
-def _llama(config, w, ids):
+def _llama(config, w, ids, mask):
     size = config["hidden_size"] // config["num_attention_heads"]
     turn = np.exp(
         1j * np.outer(np.arange(len(ids)), config["rope_theta"] ** -(np.arange(0, size, 2) / size))
@@ -71,14 +80,14 @@ def _llama(config, w, ids):
             (h @ w[f"{at}.self_attn.{part}_proj.weight"].T).reshape(len(ids), -1, size)
             for part in "qkv"
         )
-        x = x + _attend(rotate(q), rotate(k), v) @ w[f"{at}.self_attn.o_proj.weight"].T
+        x = x + _attend(rotate(q), rotate(k), v, mask) @ w[f"{at}.self_attn.o_proj.weight"].T
         h = norm(x, f"{at}.post_attention_layernorm.weight")
         gate, up = (h @ w[f"{at}.mlp.{part}_proj.weight"].T for part in ("gate", "up"))
         x = x + (gate / (1 + np.exp(-gate)) * up) @ w[f"{at}.mlp.down_proj.weight"].T
     return norm(x, "model.norm.weight") @ w["lm_head.weight"].T
 
 
-def _gpt2(config, w, ids):
+def _gpt2(config, w, ids, mask):
     def norm(x, name):
         spread = np.sqrt(x.var(-1, keepdims=True) + config["layer_norm_epsilon"])
         return (x - x.mean(-1, keepdims=True)) / spread * w[f"{name}.weight"] + w[f"{name}.bias"]
@@ -90,18 +99,18 @@ def _gpt2(config, w, ids):
     for index in range(config["n_layer"]):
         fused = linear(norm(x, f"h.{index}.ln_1"), f"h.{index}.attn.c_attn")
         q, k, v = fused.reshape(len(ids), 3, config["n_head"], -1).swapaxes(0, 1)
-        x = x + linear(_attend(q, k, v), f"h.{index}.attn.c_proj")
+        x = x + linear(_attend(q, k, v, mask), f"h.{index}.attn.c_proj")
         h = linear(norm(x, f"h.{index}.ln_2"), f"h.{index}.mlp.c_fc")
         h = h / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (h + 0.044715 * h**3)))
         x = x + linear(h, f"h.{index}.mlp.c_proj")
     return norm(x, "ln_f") @ w["wte.weight"].T
 
 
-def greedy(folder, prompt, count, never=(), bias=None):
+def greedy(folder, prompt, count, never=(), bias=None, spans=()):
     """The next ids, each from a fresh pass."""
     ids = list(prompt)
     for _ in range(count):
-        row = forward(folder, ids)[-1]
+        row = forward(folder, ids, spans)[-1]
         for token, amount in (bias or {}).items():
             row[token] += amount
         row[list(never)] = -math.inf

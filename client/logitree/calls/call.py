@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from logitree.infer import Tensors
+from logitree.requests import ChoiceRequest, TextRequest
 from logitree.results import Stats
 
 R = TypeVar("R")
@@ -24,6 +25,7 @@ _OPTIONS: list[tuple[str, object, DTypeLike]] = [
     ("cache_salt", b"", object),
     ("boundary", b"joint", object),
     ("add_bos", None, np.int8),
+    ("isolate", True, bool),
     ("method", b"sum", object),
 ]
 
@@ -88,6 +90,22 @@ def read_stats(outputs: Tensors) -> Stats:
         int(outputs["forward_passes"][0, 0]),
         float(outputs["seconds"][0, 0]),
     )
+
+
+def prompt_tensors(requests: Sequence[TextRequest] | Sequence[ChoiceRequest]) -> Tensors:
+    return {
+        form: column([r.prompt if r.form == form else b"" for r in requests], object)
+        for form in {request.form for request in requests}
+    }
+
+
+def isolation_names(requests: Sequence[TextRequest] | Sequence[ChoiceRequest]) -> list[str]:
+    """Only where it can be true, since a repository of format 1 has no such output."""
+    return ["isolated"] if any(request.form != "prompt" for request in requests) else []
+
+
+def is_isolated(outputs: Tensors, row: int) -> bool:
+    return "isolated" in outputs and bool(outputs["isolated"][row, 0])
 
 
 def column(values: Sequence[object], dtype: DTypeLike) -> NDArray[Any]:

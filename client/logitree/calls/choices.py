@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from logitree.calls.call import STATS, Call, Extent, column
+from logitree.calls.call import STATS, Call, Extent, is_isolated, isolation_names, prompt_tensors
 from logitree.infer import Tensors
 from logitree.requests import ChoiceRequest
 from logitree.results import Choice
@@ -20,13 +20,13 @@ class ChoiceCall(Call[ChoiceRequest, Choice]):
         return Extent(rows, len(request.prompt), longest, max(top, 1))
 
     def output_names(self) -> list[str]:
-        return ["index", "scores", "probabilities", "over_ctx", "prompt_overlap", *STATS]
+        names = ["index", "scores", "probabilities", "over_ctx", "prompt_overlap", *STATS]
+        return names + isolation_names(self.requests)
 
     def _texts_or_ids(self) -> Tensors:
         width = max(len(request.choices) for request in self.requests)
         choices = [r.choices + [b""] * (width - len(r.choices)) for r in self.requests]
-        prompts = [request.prompt for request in self.requests]
-        return {"prompt": column(prompts, object), "choices": np.array(choices, object)}
+        return prompt_tensors(self.requests) | {"choices": np.array(choices, object)}
 
     def _result(self, outputs: Tensors, row: int) -> Choice:
         request, fields = self.requests[row], dict[str, Any]()
@@ -35,6 +35,7 @@ class ChoiceCall(Call[ChoiceRequest, Choice]):
                 fields[name] = outputs[name][row, : len(request.choices)].tolist()
         if (index := int(outputs["index"][row, 0])) >= 0:
             fields |= {"index": index, "choice": request.choices[index].decode()}
+        fields["isolated"] = is_isolated(outputs, row)
         overlap = outputs["prompt_overlap"][row, 0].decode()
         return Choice(
             i=self.start + row, key=request.key, over_ctx=over_ctx, prompt_overlap=overlap, **fields

@@ -5,7 +5,15 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from logitree.calls.call import STATS, Call, Extent, column
+from logitree.calls.call import (
+    STATS,
+    Call,
+    Extent,
+    column,
+    is_isolated,
+    isolation_names,
+    prompt_tensors,
+)
 from logitree.infer import Tensors
 from logitree.requests import IdsRequest, TextRequest
 from logitree.results import Candidate, Score
@@ -73,11 +81,12 @@ class TextCall(_ScoreCall[TextRequest]):
     model = "score_text"
 
     def output_names(self) -> list[str]:
-        names = super().output_names()
+        names = super().output_names() + isolation_names(self.requests)
         return names + _TEXTS + (["top_tokens"] if "top_ids" in names else [])
 
     def _texts_or_ids(self) -> Tensors:
-        return {side: column([getattr(r, side) for r in self.requests], object) for side in _SIDES}
+        continuations = column([request.continuation for request in self.requests], object)
+        return prompt_tensors(self.requests) | {"continuation": continuations}
 
     def _result(self, outputs: Tensors, row: int) -> Score:
         ids = outputs["continuation_ids"][row, : outputs["continuation_lengths"][row, 0]]
@@ -88,6 +97,7 @@ class TextCall(_ScoreCall[TextRequest]):
             prompt_tokens=int(outputs["prompt_lengths"][row, 0]),
             tokens=[token.decode() for token in outputs["tokens"][row, : len(ids)]],
             prompt_overlap=outputs["prompt_overlap"][row, 0].decode(),
+            isolated=is_isolated(outputs, row),
         )
 
 

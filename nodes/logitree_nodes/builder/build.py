@@ -37,6 +37,10 @@ class _Config(msgspec.Struct):
     state_tokens: StateTokens | None = None
 
 
+class _Templates(msgspec.Struct):
+    chat_template: str | list[dict[str, str]] | None = None
+
+
 class _Context(msgspec.Struct):
     """The context of an export, as its family may spell it."""
 
@@ -79,6 +83,7 @@ def _write_graphs(checkpoint: Checkpoint, recipe: Recipe, card: Card, target: Pa
         context=decoder.context,
         precision=recipe.precision,
         head_size=decoder.layers[0].query.weight.shape[1] // decoder.heads,
+        rotary=decoder.rotary is not None,
     )
 
 
@@ -111,17 +116,19 @@ def _token_card(checkpoint: Checkpoint) -> Card:
             "write one with the tokenizer's save_pretrained, or name the folder that has it"
         )
     tokenizer = load_tokenizer(path)
-    bos_id = automatic_bos(tokenizer)
+    bos_id, named = automatic_bos(tokenizer), _named_tokens(checkpoint)
     if bos_id is None:
-        bos_id = _special_id(checkpoint, tokenizer, "bos_token", config.bos_token_id)
+        bos_id = _special_id(named, tokenizer, "bos_token", config.bos_token_id)
     return Card(
         vocabulary=0,
         context=0,
         banned_ids=lowest_ids(path, BANNED_NAMES),
         bos_id=bos_id,
-        eos_id=_special_id(checkpoint, tokenizer, "eos_token", config.eos_token_id),
+        eos_id=_special_id(named, tokenizer, "eos_token", config.eos_token_id),
         end_ids=_end_ids(checkpoint, config),
         state_tokens=config.state_tokens,
+        chat_template=_chat_template(checkpoint),
+        special_tokens={role: token for role, token in named.items() if token},
     )
 
 
@@ -134,11 +141,33 @@ def _end_ids(checkpoint: Checkpoint, config: _Config) -> tuple[int, ...]:
 
 
 def _special_id(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, role: str, in_config: int | list[int] | None
+    named: dict[str, str | None], tokenizer: Tokenizer, role: str, in_config: int | list[int] | None
 ) -> int | None:
     """The tokenizer's own files decide, even that there is none. config.json is the fallback."""
-    for name in ("tokenizer_config.json", "special_tokens_map.json"):
-        if checkpoint.has(name) and role in (named := checkpoint.read_json(name)):
-            token = named[role]["content"] if isinstance(named[role], dict) else named[role]
-            return tokenizer.token_to_id(token) if token else None
+    if role in named:
+        return tokenizer.token_to_id(token) if (token := named[role]) else None
     return next(iter(in_config), None) if isinstance(in_config, list) else in_config
+
+
+def _named_tokens(checkpoint: Checkpoint) -> dict[str, str | None]:
+    named = {}
+    for name in filter(checkpoint.has, ("special_tokens_map.json", "tokenizer_config.json")):
+        for role, token in checkpoint.read_json(name).items():
+            token = token.get("content") if isinstance(token, dict) else token
+            if role.endswith("_token") and isinstance(token, str | None):
+                named[role] = token
+    return named
+
+
+def _chat_template(checkpoint: Checkpoint) -> str | None:
+    if checkpoint.has(name := "chat_template.jinja"):
+        try:
+            return (checkpoint.folder / name).read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise ModelError(f"{checkpoint.folder / name} is not UTF-8") from None
+    if not checkpoint.has(name := "tokenizer_config.json"):
+        return None
+    templates = checkpoint.settings(_Templates, name).chat_template
+    if isinstance(templates, list):
+        return next((t.get("template") for t in templates if t.get("name") == "default"), None)
+    return templates

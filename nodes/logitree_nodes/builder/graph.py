@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -64,6 +64,10 @@ class Graph:
         self._graph.append(ir.node(kind, inputs, attributes, outputs=values, name=self._name(kind)))
         return values
 
+    def outer(self, weight: Weight) -> Value:
+        """A weight that loop bodies can read without a copy of their own."""
+        return cast(Value, self._value(weight))
+
     def cast(self, value: Value, dtype: DataType) -> Value:
         return self.op("Cast", value, to=int(dtype))
 
@@ -83,8 +87,9 @@ class Graph:
         times: Value,
         dtypes: Sequence[DataType],
         body: Callable[["Graph", Value], Sequence[Value]],
+        onto: Sequence[Value] = (),
     ) -> list[Value]:
-        """Run `body` for each index below `times`, and gather each result into a sequence."""
+        """Run `body` for each index below `times`, and append each result to a sequence."""
         inner = Graph(self._numbers)
         index = inner.input(self._name("index"), DataType.INT64)
         go_on = inner.input(self._name("go_on"), DataType.BOOL)
@@ -93,8 +98,8 @@ class Graph:
             so_far = Value(name=self._name("so_far"), type=ir.SequenceType(ir.TensorType(dtype)))
             inner._graph.inputs.append(so_far)
             inner._graph.outputs.append(inner.op("SequenceInsert", so_far, result))
-        empty = [self.op("SequenceEmpty", dtype=int(dtype)) for dtype in dtypes]
-        return self.ops("Loop", len(dtypes), times, None, *empty, body=inner._graph)
+        start = onto or [self.op("SequenceEmpty", dtype=int(dtype)) for dtype in dtypes]
+        return self.ops("Loop", len(dtypes), times, None, *start, body=inner._graph)
 
     def save(self, path: Path, written: Callable[[int], Any]) -> None:
         """Weights go to a file beside the graph, since a protobuf ends at 2 GB."""

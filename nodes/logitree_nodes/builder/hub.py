@@ -22,6 +22,7 @@ from logitree_nodes.builder.source import chosen_export, file_names
 from logitree_nodes.node import ModelError
 
 _SETTINGS = [
+    "chat_template.jinja",
     "config.json",
     "generation_config.json",
     "special_tokens_map.json",

@@ -7,11 +7,10 @@ stream, norms, rotations, attention and the logits that come out are float32 in 
 import numpy as np
 from onnx_ir import DataType, Value
 
-from logitree_nodes.arrays import Floats
 from logitree_nodes.builder.attention import TiledAttention
-from logitree_nodes.builder.checkpoint import Weight
 from logitree_nodes.builder.decoder import Decoder, Layer, Linear, Norm
 from logitree_nodes.builder.graph import Graph
+from logitree_nodes.builder.rotation import Rotation
 
 
 def trunk(decoder: Decoder, precision: str) -> Graph:
@@ -21,8 +20,8 @@ def trunk(decoder: Decoder, precision: str) -> Graph:
     ids = graph.input("ids", DataType.INT64, "tokens")
     hidden = graph.gather_floats(decoder.embedding.rounded(precision), ids)
     if decoder.learned_positions:
-        places = graph.gather_floats(decoder.learned_positions, net.positions)
-        hidden = graph.op("Add", hidden, places)
+        places = graph.op("Add", net.positions, graph.input("offsets", DataType.INT64, "tokens"))
+        hidden = graph.op("Add", hidden, graph.gather_floats(decoder.learned_positions, places))
     for index, layer in enumerate(decoder.layers):
         normed = net.norm(hidden, layer.attention_norm)
         keys, values = net.kv_pools(index)
@@ -59,8 +58,11 @@ class _Net:
         self.positions = self.graph.input("positions", DataType.INT64, "tokens")
         self.slots = self.graph.input("slots", DataType.INT64, "tokens")
         windows = [layer.window for layer in decoder.layers]
-        self._attention = TiledAttention(self.graph, self.positions, windows)
-        self._rotation = self._rotation_of_each_token()
+        self._rotation = decoder.rotary and Rotation(
+            self.graph, decoder.rotary, self.positions, decoder.context, decoder.kv_heads
+        )
+        turn = self._rotation.move_keys if self._rotation else None
+        self._attention = TiledAttention(self.graph, self.positions, windows, turn)
 
     def kv_pools(self, index: int) -> list[Value]:
         width = self._decoder.layers[index].key.weight.shape[1]
@@ -127,32 +129,7 @@ class _Net:
         if norm:
             apart = graph.op("Reshape", rows, [0, count, -1])
             rows = graph.op("Reshape", self.norm(apart, norm), [0, -1])
-        if not (rotary := self._decoder.rotary):
-            return rows
-        turned = graph.op(
-            "RotaryEmbedding",
-            graph.op("Unsqueeze", rows, [0]),
-            *self._rotation,
-            num_heads=count,
-            rotary_embedding_dim=2 * len(rotary.frequencies),
-            interleaved=int(rotary.interleaved),
-        )
-        return graph.op("Squeeze", turned, [0])
-
-    def _rotation_of_each_token(self) -> list[Value]:
-        """Cosines and sines, [1, tokens, frequencies]. Tables round alike in every pass."""
-        if not (rotary := self._decoder.rotary):
-            return []
-        angles = np.outer(np.arange(self._decoder.context, dtype=np.float32), rotary.frequencies)
-
-        def table(wave: np.ufunc) -> Weight:
-            def load() -> Floats:
-                return np.asarray(rotary.amplitude * wave(angles, dtype=np.float64), np.float32)
-
-            return Weight(wave.__name__, angles.shape, load)
-
-        positions = self.graph.op("Unsqueeze", self.positions, [0])
-        return [self.graph.op("Gather", table(wave), positions) for wave in (np.cos, np.sin)]
+        return self._rotation.place(rows, count) if self._rotation else rows
 
     def _activate(self, rows: Value) -> Value:
         match self._decoder.activation:

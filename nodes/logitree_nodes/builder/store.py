@@ -47,7 +47,13 @@ def built_model(model: str, recipe: Recipe = Recipe()) -> Path:  # noqa: B008  I
         home.parent.mkdir(parents=True, exist_ok=True)
         with _lock(home.with_name(f"{home.name}.lock")):
             if not target.exists():
-                checkpoint, recipe = (source, recipe) if source else download(model, recipe)
+                try:
+                    checkpoint, recipe = (source, recipe) if source else download(model, recipe)
+                except ModelError as error:
+                    if not (older := max(_cache_root().glob(f"v*/{home.name}/hub"), default=None)):
+                        raise
+                    _log.warning("Using the build of an older logitree, since %s", error)
+                    return older
                 shutil.rmtree(home, ignore_errors=True)  # Outdated builds, and interrupted ones.
                 with all_or_nothing(target) as folder:
                     build(checkpoint, folder, recipe)

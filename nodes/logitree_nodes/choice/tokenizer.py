@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from logitree_nodes import rules
-from logitree_nodes.batch import check_cells, column, decode_text, naming_request, pad, to_column
+from logitree_nodes.batch import column, decode_text, naming_request, pad, to_column
 from logitree_nodes.card import Card
 from logitree_nodes.choice.ranking import METHODS
 from logitree_nodes.node import InputError, Node, Request, Setup, Tensors
 from logitree_nodes.pairs import MAX_TOP_K
 from logitree_nodes.text.boundary import PairEncoder, Split, encoding_options
+from logitree_nodes.text.prompts import PromptReader
 
 MAX_ROWS = 65536
 """The batch size of the nodes that follow."""
@@ -32,15 +33,18 @@ class ChoiceTokenizer(Node):
         super().__init__(setup)
         self._card = Card.read(setup.path("model_dir"))
         self._encoder = PairEncoder.load(setup.path("model_dir"))
+        self._prompts = PromptReader(self._card)
 
     def infer(self, request: Request) -> Tensors:
-        inputs, rows, overlaps = request.inputs, list[_Row](), []
-        count = len(inputs["prompt"])
+        inputs, rows, firsts = request.inputs, list[_Row](), []
+        count = len(inputs["choices"])
+        if any(len(array) != count for array in inputs.values()):
+            raise InputError("the inputs differ in batch size")
         for at, method in enumerate(column(inputs, "method", b"sum", count)):
             with naming_request(at):
                 own = self._rows(inputs, at, method, room=MAX_ROWS - len(rows))
             rows += own
-            overlaps.append(own[0].split.overlap.encode())
+            firsts.append(own[0].split)
         places = np.array([row.place for row in rows], np.int64)
         passed_on = {
             f"row_{name}": to_column(column(inputs, name, default, count), dtype)[places[:, 0]]
@@ -49,11 +53,13 @@ class ChoiceTokenizer(Node):
         return passed_on | {
             "prompt_ids": pad([row.split.prompt for row in rows]),
             "prompt_lengths": to_column([len(row.split.prompt) for row in rows], np.int64),
+            "prompt_spans": pad([row.split.spans for row in rows], 0),
             "continuation_ids": pad([row.split.continuation for row in rows]),
             "continuation_lengths": to_column([len(r.split.continuation) for r in rows], np.int64),
             "top_k": to_column([row.top_k for row in rows], np.int64),
             "places": places,
-            "prompt_overlap": to_column(overlaps, object),
+            "prompt_overlap": to_column([split.overlap.encode() for split in firsts], object),
+            "isolated": to_column([any(split.spans) for split in firsts], bool),
         }
 
     def _rows(self, inputs: Tensors, at: int, method: bytes, room: int) -> list[_Row]:
@@ -66,11 +72,7 @@ class ChoiceTokenizer(Node):
             raise InputError(f"choices[{choices.index('')}] is empty" if choices else "no choices")
         if len(choices) * (2 if method == b"pmi" else 1) > room:
             raise InputError(f"a call takes {MAX_ROWS} choices at most, and pmi's count twice")
-        prompt, options = (
-            decode_text(inputs["prompt"][at, 0], "prompt"),
-            encoding_options(inputs, at),
-        )
-        check_cells(len(choices), len(prompt) // 4)  # Before each is encoded with the prompt.
+        prompt, options = self._prompts.row(inputs, at), encoding_options(inputs, at)
         splits = self._encoder.encode_choices(prompt, choices, **options)
         for split in splits:
             ids = np.array(split.prompt), np.array(split.continuation)
@@ -78,7 +80,7 @@ class ChoiceTokenizer(Node):
         top_k = _top_k(splits) if method == b"greedy" else 0
         rows = [_Row((at, choice, 0), split, top_k) for choice, split in enumerate(splits)]
         if method == b"pmi":
-            start = self._encoder.encode_prompt("")
+            start = self._encoder.encode_prompt("").prompt
             alone = [Split(start, split.continuation, "") for split in splits]
             rows += [_Row((at, choice, 1), split) for choice, split in enumerate(alone)]
         return rows

@@ -53,10 +53,19 @@ class Admission:
         self._line = waiting
         return admitted
 
-    def start(self, job: Job) -> Path | None:
+    def start(self, job: Job) -> bool:
         """Never fails between passes. Within one, an order may run ahead while there is room."""
-        job.path = job.path or self._acquire(job.tokens, job.scope)
-        return job.path
+        if not job.paths:
+            # Or room for one strand could be made by evicting the next.
+            cached = self._hold_prefixes(job) if len(job.strands) > 1 else []
+            for keys, scope, _ in job.strands:
+                if not (path := self._acquire(keys, scope)):
+                    self._tree.release(*job.paths)
+                    job.paths = []
+                    break
+                job.paths.append(path)
+            self._tree.release(*cached)
+        return bool(job.paths)
 
     def settle(self, orders: Sequence[Order]) -> None:
         """After a pass: let go of what these orders have finished, and start their next jobs."""
@@ -64,7 +73,7 @@ class Admission:
         for order in orders:
             finished = order.pop_finished()
             if order.jobs:
-                prefixes.append(self._tree.hold_prefix(order.jobs[0].tokens, order.jobs[0].scope))
+                prefixes += self._hold_prefixes(order.jobs[0])
             for job in finished:
                 self._let_go(job)
             if not order.jobs:
@@ -73,20 +82,22 @@ class Admission:
         for order in orders:
             if order.jobs:
                 self.start(order.jobs[0])
-        for path in prefixes:
-            self._tree.release(path)
+        self._tree.release(*prefixes)
         self._tree.trim(self._cache_slots)
 
+    def _hold_prefixes(self, job: Job) -> list[Path]:
+        return [self._tree.hold_prefix(keys, scope) for keys, scope, _ in job.strands]
+
     def _let_go(self, job: Job) -> None:
-        path, job.path = job.path, None
-        if path and job.lease:
-            self._leases.renew(job.lease, path)
-        elif path:
-            self._tree.release(path)
+        paths, job.paths = job.paths, []
+        if paths and job.lease:
+            self._leases.renew(job.lease, paths)
+        else:
+            self._tree.release(*paths)
 
     def _enter(self, order: Order) -> bool:
         spare = self._reserved + order.branch + (self._short if order.longest > self._short else 0)
-        if stem := self._acquire(order.stem, order.jobs[0].scope, spare):
+        if stem := self._acquire(order.stem, order.jobs[0].chain.scope, spare):
             self._stems[order] = stem
             self._reserved += order.branch
             self.start(order.jobs[0])

@@ -7,6 +7,7 @@ import numpy as np
 from onnxruntime import OrtValue
 
 from logitree_nodes.arrays import Floats, Ints
+from logitree_nodes.engine.blocks import Placement
 from logitree_nodes.engine.job import Job, Question
 from logitree_nodes.engine.ledger import Ledger
 from logitree_nodes.engine.model import Model
@@ -30,7 +31,7 @@ class ForwardPass:
         self._runs: list[Run] = []
         self._ids: list[Ints] = []
         self._readings: list[_Reading] = []
-        self._paths: dict[Job, Ints] = {}
+        self._placements: dict[Job, Placement] = {}
 
     @property
     def full(self) -> bool:
@@ -41,22 +42,25 @@ class ForwardPass:
         """Grows whenever a job brings work for the model."""
         return len(self._runs) + len(self._readings)
 
-    def take(self, job: Job, path: Ints) -> None:
-        self._paths[job] = path
+    def take(self, job: Job) -> None:
+        self._placements[job] = placement = Placement(job.strands, [p.slots for p in job.paths])
         self._jobs_left -= 1  # A job that is wholly cached still takes time.
-        filled = self._take_tokens(job, path)
-        self._take_rows(job, path, filled)
+        filled = self._take_tokens(job, placement)
+        self._take_rows(job, placement.slots, filled)
 
-    def _take_tokens(self, job: Job, path: Ints) -> int:
-        start = int(np.count_nonzero(self._ledger.filled[path]))
-        stop = min(len(path), start + self._tokens_left)
-        if stop > start:
-            self._runs.append(Run(path, np.arange(start, stop)))
-            self._ids.append(job.tokens[start:stop])
-            self._ledger.filled[path[start:stop]] = True  # So that later jobs share them.
-            self._tokens_left -= stop - start
-            job.tokens_computed += stop - start
-        return stop
+    def _take_tokens(self, job: Job, placement: Placement) -> int:
+        """Tells how many of the job's first tokens will be filled after this pass."""
+        empty = np.flatnonzero(~self._ledger.filled[placement.slots])
+        if len(job.strands) > 1:  # A block may stand twice, or start another.
+            empty = np.sort(empty[np.unique(placement.slots[empty], return_index=True)[1]])
+        taken, left = empty[: self._tokens_left], empty[self._tokens_left :]
+        if len(taken):
+            self._runs += placement.runs(taken)
+            self._ids.append(job.tokens[taken])
+            self._ledger.filled[placement.slots[taken]] = True  # So that later jobs share them.
+            self._tokens_left -= len(taken)
+            job.tokens_computed += len(taken)
+        return int(left[0]) if len(left) else len(job.tokens)
 
     def _take_rows(self, job: Job, path: Ints, filled: int) -> None:
         entries = np.arange(job.rows_read, filled - job.first_row)
@@ -81,8 +85,8 @@ class ForwardPass:
 
     def undo(self) -> None:
         """After a failure, so that no later job trusts the slots that this pass was to fill."""
-        for path, positions in self._runs:
-            self._ledger.clear(path[positions])
+        for run in self._runs:
+            self._ledger.clear(run.path[run.positions])
 
     def _chunks(self) -> Iterator[list[_Reading]]:
         """The readings, in chunks whose logits fit the device's budget."""
@@ -102,12 +106,15 @@ class ForwardPass:
 
     def _read(self, readings: list[_Reading]) -> None:
         row_of: dict[int, int] = {}  # A slot that several jobs read is projected once.
-        runs = []
+        runs: list[Run] = []
         for job, entries, slots in readings:
-            if any(new := [slot not in row_of for slot in slots.tolist()]):
-                runs.append(Run(self._paths[job], job.first_row + entries[new]))
-            for slot in slots.tolist():
-                row_of.setdefault(slot, len(row_of))
+            new = []
+            for entry, slot in zip(entries.tolist(), slots.tolist(), strict=True):
+                if slot not in row_of:
+                    row_of[slot] = len(row_of)
+                    new.append(entry)
+            if new:
+                runs += self._placements[job].runs(job.first_row + np.array(new))
         logits = self._model.logits(runs)
         asked, asked_rows, whole, whole_rows = [], [], [], []
         for job, entries, slots in readings:

@@ -5,12 +5,13 @@ The prefix that all of an order's jobs share is its stem, and the rest of a job 
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from logitree_nodes.arrays import Floats, Ints
-from logitree_nodes.engine.tree import Path, Scope, shared_length
+from logitree_nodes.engine.blocks import Strand
+from logitree_nodes.engine.tree import Path, shared_length
 from logitree_nodes.node import Reply, Tensors
 from logitree_nodes.summary import Summary
 
@@ -28,12 +29,16 @@ class Question:
 @dataclass(eq=False)
 class Job:
     tokens: Ints
-    scope: Scope
+    strands: list[Strand]
     output: Question | Floats  # Of the last rows. An array receives them whole, [rows, vocabulary].
     lease: bytes = b""  # With one, its slots stay held for the job that will extend it.
-    path: Path | None = None  # Held from the job's first pass to its last.
+    paths: list[Path] = field(default_factory=list)  # Of the strands, from first pass to last.
     rows_read: int = 0
     tokens_computed: int = 0
+
+    @property
+    def chain(self) -> Strand:
+        return self.strands[0]
 
     @property
     def first_row(self) -> int:
@@ -72,9 +77,10 @@ class Order:
 
 def _shared(first: Job, last: Job) -> Ints:
     """The prefix that these two share, and so all the jobs that sort between them."""
-    length = shared_length(first.tokens, last.tokens) if first.scope == last.scope else 0
-    return first.tokens[:length]
+    ours, theirs = first.chain, last.chain
+    return ours.keys[: shared_length(ours.keys, theirs.keys) if ours.scope == theirs.scope else 0]
 
 
 def _depth_first(job: Job) -> tuple[bytes, bool, bytes]:
-    return job.scope.salt, job.scope.owner is None, job.tokens.tobytes()
+    keys, scope, _ = job.chain
+    return scope.salt, scope.owner is None, keys.tobytes()

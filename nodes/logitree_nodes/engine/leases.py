@@ -12,12 +12,12 @@ class Leases:
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self._held: dict[bytes, tuple[Path, float]] = {}  # Oldest first.
+        self._held: dict[bytes, tuple[list[Path], float]] = {}  # Oldest first.
 
-    def renew(self, name: bytes, path: Path) -> None:
-        """Takes over the hold on `path`."""
+    def renew(self, name: bytes, paths: list[Path]) -> None:
+        """Takes over the hold on `paths`."""
         self._end(name)
-        self._held[name] = path, time.monotonic() + _SECONDS
+        self._held[name] = paths, time.monotonic() + _SECONDS
 
     def expire(self) -> None:
         now = time.monotonic()
@@ -30,5 +30,5 @@ class Leases:
 
     def _end(self, name: bytes) -> bool:
         if lease := self._held.pop(name, None):
-            self._tree.release(lease[0])
+            self._tree.release(*lease[0])
         return lease is not None

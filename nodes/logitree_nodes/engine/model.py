@@ -65,12 +65,16 @@ class Model:
         return logits
 
     def _fill(self, runs: Sequence[Run], ids: Ints) -> float:
-        inputs = layout(runs, self._tiling) | self._pool | {"ids": ids}
+        inputs = self._inputs(self._trunk, runs) | {"ids": ids}
         # The same tensor in and out makes the trunk's scatter write in place.
         updated = {f"{name}.out": tensor for name, tensor in self._pool.items()}
         [checksum] = self._trunk.run(inputs, "checksum", into=updated)
         return float(checksum[0])
 
     def _logits(self, runs: Sequence[Run]) -> OrtValue:
-        pool = {name: tensor for name, tensor in self._pool.items() if name in self._head.inputs}
-        return self._head.run_on_device(layout(runs, self._tiling) | pool, "logits")
+        return self._head.run_on_device(self._inputs(self._head, runs), "logits")
+
+    def _inputs(self, graph: Session, runs: Sequence[Run]) -> dict[str, Ints | OrtValue]:
+        """What a graph takes depends on its family, and on the format that it was built in."""
+        offered = layout(runs, self._tiling) | self._pool
+        return {name: tensor for name, tensor in offered.items() if name in graph.inputs}

@@ -98,7 +98,7 @@ def _rows(order: Order) -> deque[_Row]:
     """Longest first. An order's jobs are sorted, so one that starts another comes just before."""
     rows: list[_Row] = []
     for job in reversed(order.jobs):
-        same_scope = rows and rows[-1].jobs[0].scope == job.scope
+        same_scope = rows and rows[-1].jobs[0].chain.scope == job.chain.scope
         if same_scope and shared_length(job.tokens, rows[-1].tokens) == len(job.tokens):
             rows[-1].jobs.append(job)
         else:

@@ -51,7 +51,7 @@ class Scheduler:
     def _offer(self, order: Order, forward: ForwardPass) -> None:
         size = forward.size
         for job in order.jobs:
-            if forward.full or not (path := self._admission.start(job)):
+            if forward.full or not self._admission.start(job):
                 break
-            forward.take(job, path.slots)
+            forward.take(job)
         order.passes += forward.size > size

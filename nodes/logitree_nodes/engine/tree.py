@@ -14,6 +14,7 @@ class Scope(NamedTuple):
 
     salt: bytes = b""
     owner: object = None  # With an owner, nothing is kept once it is released.
+    offset: int = 0  # The position of the first token.
 
 
 @dataclass(eq=False)
@@ -85,16 +86,15 @@ class Tree:
         self._hold(edges := self._match(tokens, scope))
         return self._path(edges, sum(len(edge.tokens) for edge in edges))
 
-    def release(self, path: Path) -> None:
-        edge = path.tip
-        while edge.parent:
-            edge.holders -= 1
-            if not edge.holders:
-                self._idle(edge)[edge] = None
-                self._idle_count += len(edge.slots)
-            parent = edge.parent
-            self._join(parent, edge)
-            edge = parent
+    def release(self, *paths: Path) -> None:
+        for edge in (path.tip for path in paths):
+            while parent := edge.parent:
+                edge.holders -= 1
+                if not edge.holders:
+                    self._idle(edge)[edge] = None
+                    self._idle_count += len(edge.slots)
+                self._join(parent, edge)
+                edge = parent
 
     def trim(self, limit: int) -> None:
         """Evict down to `limit` slots, as far as held paths allow. Owned slots do not count."""

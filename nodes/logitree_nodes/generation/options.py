@@ -21,7 +21,9 @@ _Bias = dict[int, Annotated[float, Meta(ge=-1e30, le=1e30)]]
 
 
 class Options(msgspec.Struct, frozen=True):
-    text_input: str
+    text_input: bytes | None = None
+    parts: bytes | None = None
+    messages: bytes | None = None
     max_tokens: _Count = 20
     temperature: Annotated[float, Meta(ge=0, le=_FINITE)] = 1.0
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
@@ -34,6 +36,11 @@ class Options(msgspec.Struct, frozen=True):
     add_bos: bool | None = None
     cache: bool = True
     cache_salt: bytes = b""
+
+    @property
+    def prompt(self) -> dict[str, bytes]:
+        forms = {"text_input": self.text_input, "parts": self.parts, "messages": self.messages}
+        return {name: raw for name, raw in forms.items() if raw is not None}
 
 
 def read_options(request: Request, vocabulary: int) -> Options:
@@ -60,7 +67,6 @@ def read_options(request: Request, vocabulary: int) -> Options:
 
 
 def _decoded(fields: dict[str, Any]) -> dict[str, Any]:
-    fields["text_input"] = decode_text(fields["text_input"], "text_input")
     if isinstance(stops := fields.get("stop"), bytes | list):
         listed = [stops] if isinstance(stops, bytes) else stops
         fields["stop"] = [decode_text(stop, "stop") for stop in listed]

@@ -15,6 +15,7 @@ from logitree_nodes.generation.options import Options
 from logitree_nodes.generation.sampler import Sampler
 from logitree_nodes.node import Reply, Tensors
 from logitree_nodes.summary import summarise
+from logitree_nodes.text.boundary import Split
 from logitree_nodes.text.incremental import IncrementalDetokenizer
 from logitree_nodes.text.stops import StopFilter
 
@@ -30,10 +31,11 @@ class Vocabulary(NamedTuple):
 
 class Run:
     def __init__(
-        self, prompt: list[int], options: Options, card: Card, vocabulary: Vocabulary, reply: Reply
+        self, split: Split, options: Options, card: Card, vocabulary: Vocabulary, reply: Reply
     ) -> None:
         self.options, self.reply, self.lease = options, reply, secrets.token_bytes(16)
         self._card, self._special_ids = card, vocabulary.special_ids
+        prompt, self.spans = split.prompt, split.spans if any(split.spans) else ()
         self._ids, self._prompt_length, self._fed = prompt, len(prompt), 0
         self._last_length = min(len(prompt) + options.max_tokens, card.context + 1)  # Rule 5.
         self._end_ids = {card.eos_id, *card.end_ids}
@@ -44,6 +46,7 @@ class Run:
         self._stops = StopFilter[dict[str, Any]](options.stop)
         self._tokens: list[dict[str, Any]] = []  # Released, and not yet sent.
         self._stats = {"tokens_requested": 0, "tokens_computed": 0, "forward_passes": 0}
+        self._stats["shared_passes"] = 0
         self._started = time.perf_counter()
         if not options.max_tokens:
             self._finish("length")
@@ -54,11 +57,12 @@ class Run:
             self._fed += 1  # Rule 9: a state block is fed whole.
         return self._ids[: self._fed]
 
-    def advance(self, logits: Floats, tokens_computed: int, passes: int) -> None:
+    def advance(self, logits: Floats, tokens_computed: int, passes: int, *, shared: bool) -> None:
         """Takes the last row of logits of `next_input`."""
         self._stats["tokens_requested"] = self._fed
         self._stats["tokens_computed"] += tokens_computed
         self._stats["forward_passes"] += passes
+        self._stats["shared_passes"] += passes * shared
         if self._fed < len(self._ids):
             return
         self._ids.append(token := self._sample(logits))
@@ -98,6 +102,8 @@ class Run:
             self._send_parts(keep=1)
             details = {"token": next(iter(self._tokens), None)}
         details["prompt_tokens"] = self._prompt_length
+        if self.spans:
+            details["isolated"] = True
         details["stats"] = self._stats | {"seconds": time.perf_counter() - self._started}
         text = "".join(token["text"] for token in self._tokens)
         self.reply.send(self._response(text, reason, **details))

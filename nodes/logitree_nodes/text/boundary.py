@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 from pathlib import Path
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from tokenizers import Tokenizer
 
+from logitree_nodes.batch import check_cells
 from logitree_nodes.card import TOKENIZER_FILE, Card
 from logitree_nodes.node import InputError, Tensors
+from logitree_nodes.text.parts import Part
 from logitree_nodes.text.vocabulary import automatic_bos, load_tokenizer
 
 _ADD_BOS = {-1: None, 0: False, 1: True}
@@ -35,6 +37,18 @@ class Split:
     prompt: list[int]
     continuation: list[int]
     overlap: str  # The end of the prompt's text that the first scored token covers.
+    spans: Sequence[int] = ()  # Of the prompt's first ids: 0, or the number of an isolated part.
+
+
+Prompt = str | Sequence[Part]
+
+
+class _Lead(NamedTuple):
+    """A prompt, encoded up to the plain text that ends it."""
+
+    ids: list[int]
+    spans: list[int]
+    text: str
 
 
 class PairEncoder:
@@ -53,43 +67,61 @@ class PairEncoder:
         return PairEncoder(tokenizer, bos_id=card.bos_id, eos_id=card.eos_id)
 
     def encode(
-        self, prompt: str, continuation: str, *, joint: bool = True, add_bos: bool | None = None
+        self, prompt: Prompt, continuation: str, *, joint: bool = True, add_bos: bool | None = None
     ) -> Split:
-        if not continuation:
-            raise InputError("continuation is empty")
-        if joint:
-            split = self._split_joint(prompt, continuation)
-        else:
-            split = Split(self._ids(prompt), self._ids(continuation), "")
-        if not split.continuation:
-            raise InputError("continuation has no tokens: the tokenizer discards all of its text")
-        return self._start(split, add_bos)
+        return self._continue(self._lead(prompt), continuation, joint, add_bos)
 
     def encode_choices(
-        self, prompt: str, choices: Sequence[str], *, joint: bool, add_bos: bool | None
+        self, prompt: Prompt, choices: Sequence[str], *, joint: bool, add_bos: bool | None
     ) -> list[Split]:
         """All start at the earliest token that reaches into any, so they cover the same text."""
-        splits = []
+        lead, splits = self._lead(prompt), []
+        check_cells(len(choices), len(lead.ids) + len(lead.text) // 4)  # Before each is encoded.
         for at, choice in enumerate(choices):
             try:
-                splits.append(self.encode(prompt, choice, joint=joint, add_bos=add_bos))
+                splits.append(self._continue(lead, choice, joint, add_bos))
             except InputError as error:
                 raise InputError(str(error).replace("continuation", f"choices[{at}]")) from None
         shared: list[int] = list(commonprefix([split.prompt for split in splits]))
         if not shared:  # One choice swallows the whole prompt, so they all need a start.
-            shared = self.encode_prompt("")
+            shared = self.encode_prompt("").prompt
             splits = [
                 split if split.prompt == shared else replace(split, prompt=shared + split.prompt)
                 for split in splits
             ]
         overlap = max((split.overlap for split in splits), key=len)
         return [
-            Split(shared, split.prompt[len(shared) :] + split.continuation, overlap)
+            Split(shared, split.prompt[len(shared) :] + split.continuation, overlap, split.spans)
             for split in splits
         ]
 
-    def encode_prompt(self, prompt: str, *, add_bos: bool | None = None) -> list[int]:
-        return self._start(Split(self._ids(prompt), [], ""), add_bos).prompt
+    def encode_prompt(self, prompt: Prompt, *, add_bos: bool | None = None) -> Split:
+        lead = self._lead(prompt)
+        return self._start(Split(lead.ids + self._ids(lead.text), [], "", lead.spans), add_bos)
+
+    def _lead(self, prompt: Prompt) -> _Lead:
+        parts = [Part(prompt)] if isinstance(prompt, str) else [p for p in prompt if p.content]
+        lead = _Lead([], [], "")
+        if parts and isinstance(text := parts[-1].content, str) and not parts[-1].isolated:
+            lead, parts = _Lead([], [], text), parts[:-1]
+        for number, (content, isolated) in enumerate(parts, 1):
+            lead.ids.extend(ids := self._ids(content) if isinstance(content, str) else content)
+            lead.spans.extend([number * isolated] * len(ids))
+        if lead.ids[:1] == [self._bos_id]:
+            lead.spans[0] = 0  # It stands before all the parts, even if the first one brings it.
+        return lead
+
+    def _continue(self, lead: _Lead, continuation: str, joint: bool, add_bos: bool | None) -> Split:
+        if not continuation:
+            raise InputError("continuation is empty")
+        if joint:
+            split = self._split_joint(lead.text, continuation)
+        else:
+            split = Split(self._ids(lead.text), self._ids(continuation), "")
+        if not split.continuation:
+            raise InputError("continuation has no tokens: the tokenizer discards all of its text")
+        whole = Split(lead.ids + split.prompt, split.continuation, split.overlap, lead.spans)
+        return self._start(whole, add_bos)
 
     def _ids(self, text: str) -> list[int]:
         # The batch methods release the GIL, which keeps the server answering during a long text.
@@ -121,4 +153,6 @@ class PairEncoder:
         whole_text = not (split.prompt or split.overlap)
         if whole_text and len(continuation) > 1 and continuation[0] == self._bos_id:
             continuation = continuation[1:]  # It brings its own BOS.
-        return Split([self._start_id, *split.prompt], continuation, split.overlap)
+        return Split(
+            [self._start_id, *split.prompt], continuation, split.overlap, [0, *split.spans]
+        )

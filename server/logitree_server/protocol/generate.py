@@ -16,6 +16,8 @@ from logitree_server.host.tensor_spec import TensorSpec
 from logitree_server.protocol import tensors
 from logitree_server.protocol.bodies import decode_json
 
+_JSON_INPUTS = "parts", "messages"  # Whose lists are JSON text too.
+
 _decoder = msgspec.json.Decoder(dict[str, Any])
 
 
@@ -37,7 +39,7 @@ def decode(model: Model, body: bytes, *, stream: bool) -> tuple[Request, dict[st
     for name, value in fields.items():
         if spec := model.inputs.get(name):
             with tensors.reading_input(inputs, name, spec.datatype, ()):
-                inputs[name] = _tensor(spec, value)
+                inputs[name] = _tensor(spec, value, is_json=name in _JSON_INPUTS)
         elif isinstance(value, str | int | float):
             parameters[name] = value
         else:
@@ -73,9 +75,9 @@ def _event(json: bytes) -> bytes:
     return b"data: %b\n\n" % json
 
 
-def _tensor(spec: TensorSpec, value: Any) -> Array:
+def _tensor(spec: TensorSpec, value: Any, *, is_json: bool) -> Array:
     """A list fills the last dimension. An object is sent on as its JSON text."""
-    if isinstance(value, dict) and spec.datatype == "BYTES":
+    if isinstance(value, dict | list if is_json else dict) and spec.datatype == "BYTES":
         value = msgspec.json.encode(value).decode()
     values = value if isinstance(value, list) else [value]
     array = tensors.from_json(values, spec.datatype, [len(values)])

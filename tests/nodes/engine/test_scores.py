@@ -7,7 +7,7 @@ from logitree_nodes import InputError
 from logitree_nodes.engine.plan import PLANS
 from tests.support import checkpoints, oracle
 from tests.support.checkpoints import CONTEXT, STATE, VOCABULARY
-from tests.support.engine import Engine, random_pairs
+from tests.support.engine import Engine, bits, random_pairs
 
 
 @pytest.fixture(scope="module")
@@ -27,17 +27,6 @@ def real_sized(tmp_path_factory):
 def wide_heads(tmp_path_factory):
     sizes = {"hidden_size": 256, "num_attention_heads": 1, "num_key_value_heads": 1}
     return checkpoints.write_llama(tmp_path_factory.mktemp("heads"), num_hidden_layers=2, **sizes)
-
-
-def bits(outputs, row, pair, top_k=0):
-    length = len(pair[1])
-    return [
-        outputs["logprobs"][row, :length].tobytes(),
-        outputs["argmax"][row, :length].tobytes(),
-        outputs["sum"][row].tobytes(),
-        outputs["top_ids"][row, :length, :top_k].tobytes(),
-        outputs["top_logprobs"][row, :length, :top_k].tobytes(),
-    ]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -1,0 +1,88 @@
+"""A model's chat template, rendered in a sandbox with the names that transformers gives it."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from logitree_nodes.batch import MAX_TEXT_BYTES
+from logitree_nodes.node import InputError
+
+_MOST_CHARACTERS = 2 * MAX_TEXT_BYTES
+
+
+class Template:
+    """One that does not compile is refused only when it is used, since scoring does not need it."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals |= {
+            "dict": lambda *pairs, **named: dict(*pairs, **named),
+            "namespace": _Namespace,
+            "raise_exception": _refuse,
+            "strftime_now": lambda form: datetime.now().strftime(form),
+            "tools": None,
+            "documents": None,
+            **special_tokens,
+        }
+        self._template, self._fault = None, ""
+        try:
+            self._template = sandbox.from_string(source)
+        except (TemplateError, RecursionError, SyntaxError) as error:
+            self._fault = f"this model's chat template cannot be read: {error}"
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        if not self._template:
+            raise InputError(self._fault)
+        pieces, size = [], 0
+        try:
+            for piece in self._template.generate(variables):
+                if (size := size + len(piece)) > _MOST_CHARACTERS:
+                    _refuse(f"it writes over {_MOST_CHARACTERS} characters")
+                pieces.append(piece)
+        except Exception as error:  # A template may fail in any way that Python can.
+            raise InputError(f"the chat template refuses these messages: {error}"[:500]) from None
+        return "".join(pieces)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks a reply for training, and changes no text."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Namespace(Namespace):
+    """Python calls attributes such as `__html__` by itself, where the sandbox cannot see it."""
+
+    def __init__(self, given: Any = (), /, **named: Any) -> None:
+        super().__init__()
+        for name, value in dict(given, **named).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace may not hold {name!r}")
+        super().__setitem__(name, value)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise TemplateError(cause)
