@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from benchmarks import large_build, serving, spans, speed, text_out, workloads
+from benchmarks import large_build, serving, spans, speed, stock_client, text_out, workloads
 from benchmarks.subject import CACHE_MB, Subject, run_peer
 from logitree import Client
 from logitree_nodes import ModelError
@@ -27,7 +27,7 @@ def main() -> None:
         help="in place of the built-in workloads: JSON Lines of requests, or a .txt file",
     )
     parser.add_argument("--rows", type=int, help="use only a file's first rows, or windows of text")
-    parser.add_argument("--only", choices=["speed", "serving", "text", "spans", "build"])
+    parser.add_argument("--only", choices=["speed", "serving", "text", "spans", "harness", "build"])
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
     parser.add_argument("--precision", default="float32", help="logitree's own")
     parser.add_argument("--baseline-only", action="store_true", help="skip the other peers")
@@ -72,6 +72,8 @@ def _through_the_server(
             text_out.report(subject, server.url("grpc"), arguments.repeats)
         if arguments.only in (None, "spans") and not chosen:
             spans.report(subject, client, arguments.repeats)
+        if arguments.only in (None, "harness") and not chosen:
+            stock_client.report(subject, server.url())
 
 
 def _processor() -> str:

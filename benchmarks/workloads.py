@@ -11,12 +11,14 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from logitree import InvalidRequestError
-from logitree.jsonl import read_lines
+from logitree.files import read_rows
+from logitree.files.rows import Reading
 from logitree_nodes.engine.tree import shared_length
 
 Pair = tuple[list[int], list[int]]
 
 _WINDOW = 1024
+_READING = Reading(required=[], known=frozenset(), text_field="")
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,11 @@ def read(path: Path, tokenizer: Tokenizer, rows: int | None) -> Workload:
     else:
         items = []
         try:
-            for number, value in islice(read_lines(path.open("rb")), rows):
+            for place, fields in islice(read_rows(path.open("rb"), ".jsonl", _READING), rows):
                 try:
-                    items.append(_item(msgspec.json.decode(value), tokenizer))
+                    items.append(_item(msgspec.json.decode(msgspec.json.encode(fields)), tokenizer))
                 except (KeyError, TypeError) as error:
-                    raise ValueError(f"{path}: line {number} is not a request: {error}") from None
+                    raise ValueError(f"{path}: {place} is not a request: {error}") from None
         except InvalidRequestError as error:
             raise ValueError(f"{path}: {error}") from None
     if not items:

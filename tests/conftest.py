@@ -47,3 +47,8 @@ def triton(repository):
 def host(request):
     """Each host in turn, with the same repository."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def front(server):
+    return server

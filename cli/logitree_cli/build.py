@@ -19,6 +19,8 @@ _FILES = {
     "detokenizer": [CARD_FILE, TOKENIZER_FILE],
     "choice_tokenizer": [CARD_FILE, TOKENIZER_FILE],
     "detokenize_stream": [TOKENIZER_FILE],
+    "perplexity": [CARD_FILE, TOKENIZER_FILE],
+    "vocabulary": [CARD_FILE, TOKENIZER_FILE],
     "generate": [CARD_FILE, TOKENIZER_FILE],
 }
 

@@ -11,6 +11,7 @@ from logitree_nodes.engine.device import check_device
 from logitree_server.host.repository import Repository
 
 _RECIPE, _PARAMETERS = ("precision", "weights", "context"), ("device", "cache_mb", "threads")
+FLAGS = _RECIPE + _PARAMETERS
 _PACKAGE = Path(__file__).parent
 _IN_WHEEL, _IN_CHECKOUT = _PACKAGE / "model_repository", _PACKAGE.parents[1] / "model_repository"
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 import uvloop
 
 from logitree_cli import hosting
-from logitree_cli.main import DEFAULT_MODEL
+from logitree_cli.arguments import DEFAULT_MODEL
 from logitree_server.server import Ports, serve
 
 _EXAMPLE = '{"requests": [{"prompt": "The capital of France is", "continuation": " Paris"}]}'

@@ -1,7 +1,8 @@
 """The Python client for a logitree server, or for Triton with a logitree repository."""
 
 from logitree.api.chooser import ApiChooser, AsyncApiChooser
-from logitree.client import AsyncClient, Client
+from logitree.async_client import AsyncClient
+from logitree.client import Client
 from logitree.detokenization import AsyncDetokenizer, Detokenizer
 from logitree.errors import (
     DependencyError,
@@ -23,6 +24,8 @@ from logitree.results import (
     Choices,
     Generation,
     GenerationStats,
+    Perplexities,
+    Perplexity,
     Score,
     Scores,
     Stats,
@@ -52,6 +55,8 @@ __all__ = [
     "LogitreeError",
     "NotFoundError",
     "OverloadedError",
+    "Perplexities",
+    "Perplexity",
     "Score",
     "Scores",
     "ServerError",

@@ -12,10 +12,19 @@ T = TypeVar("T")
 _Cleanup = Callable[[], Coroutine[Any, Any, None]]
 
 
+class _Thread(threading.Thread):
+    pass
+
+
+def check_may_block() -> None:
+    if isinstance(threading.current_thread(), _Thread):
+        raise RuntimeError("render() must not wait for a client: list the handle in parts()")
+
+
 class LoopThread:
     def __init__(self, cleanup: _Cleanup | None = None) -> None:
         self._loop = asyncio.new_event_loop()
-        thread = threading.Thread(target=_run, args=(self._loop, cleanup), daemon=True)
+        thread = _Thread(target=_run, args=(self._loop, cleanup), daemon=True)
         thread.start()
         self.close = weakref.finalize(self, _stop, self._loop, thread)
 
@@ -26,6 +35,11 @@ class LoopThread:
         return asyncio.run_coroutine_threadsafe(call, self._loop)
 
     def wait(self, call: Coroutine[Any, Any, T]) -> T:
+        try:
+            check_may_block()
+        except RuntimeError:
+            call.close()
+            raise
         future = self.start(call)
         try:
             return future.result()

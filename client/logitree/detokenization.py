@@ -7,17 +7,14 @@ import numpy as np
 
 from logitree.blocking import LoopThread
 from logitree.fields import Fields
-from logitree.infer import Tensors
-from logitree.transport import Transport
+from logitree.infer import Host, Tensors
 
 
 class AsyncDetokenizer:
     """Await each call before the next. The pieces join to the one-shot decode of all the ids."""
 
-    def __init__(
-        self, transport: Transport, prompt_ids: Sequence[int], skip_special_tokens: bool
-    ) -> None:
-        self._transport, self._id = transport, secrets.randbelow(1 << 62) + 1
+    def __init__(self, host: Host, prompt_ids: Sequence[int], skip_special_tokens: bool) -> None:
+        self._host, self._id = host, secrets.randbelow(1 << 62) + 1
         self._opening: Tensors = {"skip_special_tokens": np.array([[skip_special_tokens]], bool)}
         if len(prompt := Fields({"prompt_ids": prompt_ids}).ids("prompt_ids")):
             self._opening["prompt_ids"] = prompt[None]
@@ -32,7 +29,7 @@ class AsyncDetokenizer:
 
     async def _send(self, ids: Sequence[int], *, end: bool) -> str:
         inputs = {"ids": Fields({"ids": ids}).ids("ids")[None], **self._opening}
-        outputs = await self._transport(
+        outputs = await self._host.infer(
             "detokenize_stream",
             inputs,
             ["text"],

@@ -73,6 +73,7 @@ def from_status(status: str, message: str) -> LogitreeError:
     """The error for an HTTP status code or the name of a gRPC one."""
     if message.startswith(_BUSY):
         return OverloadedError(message)
+    status = "503" if status in ("502", "504") else status  # From a proxy.
     for kind in LogitreeError.__subclasses__():
         if status in (str(kind.http_status), kind.grpc_status):
             return kind(message)

@@ -9,7 +9,7 @@ import numpy as np
 
 from logitree.errors import InvalidRequestError
 from logitree.fields import Fields
-from logitree.infer import Tensors
+from logitree.infer import Host, Tensors
 from logitree.requests import read_prompt
 from logitree.results import Generation
 
@@ -19,6 +19,7 @@ class Sampling(TypedDict, total=False):
     temperature: float
     top_p: float
     top_k: int
+    top_logprobs: int
     seed: int
     stop: str | Sequence[str]
     logit_bias: Mapping[int, float]
@@ -39,7 +40,7 @@ def inputs(prompt: Mapping[str, Any], options: Sampling, *, stream: bool) -> Ten
     }
     for name in (name for name in options if fields.value(name) is not None):
         match name:
-            case "max_tokens" | "top_k" | "seed":
+            case "max_tokens" | "top_k" | "top_logprobs" | "seed":
                 values[name] = np.int64(fields.integer(name, 0))
             case "temperature" | "top_p":
                 values[name] = fields.number(name, 0)
@@ -57,9 +58,16 @@ def inputs(prompt: Mapping[str, Any], options: Sampling, *, stream: bool) -> Ten
     }
 
 
+async def whole(host: Host, inputs: Tensors) -> Generation:
+    [outputs] = [outputs async for outputs in host.stream("generate", inputs)]
+    return result(outputs)
+
+
 def result(outputs: Tensors) -> Generation:
     details = msgspec.json.decode(outputs["details"][0])
     tokens = details.get("logprobs") or ([details["token"]] if details.get("token") else [])
+    for candidate in (c for token in tokens for c in token.get("top_logprobs", ())):
+        candidate["logprob"] = math.nan if candidate["logprob"] is None else candidate["logprob"]
     text = outputs["text_output"][0].decode()
     return msgspec.convert(details | {"text": text, "tokens": tokens}, Generation)
 

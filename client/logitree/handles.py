@@ -3,10 +3,11 @@
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, as_completed
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
+from logitree.blocking import check_may_block
 from logitree.errors import DependencyError, HandleCancelledError, InvalidRequestError
 from logitree.results import Choice, Generation
 
@@ -30,8 +31,10 @@ class Handle(Generic[T]):
 
     def result(self, timeout: float | None = None) -> T:
         """Runs all that it depends on. After a `TimeoutError` the work goes on."""
-        if not (self._start or self.done()):
-            raise RuntimeError("this handle is an AsyncClient's: await it")
+        if not self.done():
+            if not self._start:
+                raise RuntimeError("this handle is an AsyncClient's: await it")
+            check_may_block()
         return self._begun().result(timeout)
 
     def text(self) -> str:
@@ -112,8 +115,11 @@ async def finish(handles: Sequence[Handle[Any]]) -> None:
 
 def results(handles: Sequence[Handle[Any]]) -> list[Any]:
     """Of blocking handles, which run at the same time."""
-    for handle in handles:
-        handle._begun()
+    if not all(isinstance(handle, Handle) for handle in handles):
+        raise TypeError("gather takes handles, one in each argument")
+    check_may_block()
+    for value in as_completed([handle._begun() for handle in handles]):
+        value.result()
     return [handle.result() for handle in handles]
 
 

@@ -56,13 +56,23 @@ class Draft:
                 raise TypeError("a chat is a list of messages alone, each with a role")
             self._messages = [dict(message) for message in prompt]
         contents = [message.get("content") for message in self._messages] or [prompt]
-        self._contents = [x if isinstance(x, str | None) else list(_steps(x)) for x in contents]
-        steps = (step for x in self._contents if isinstance(x, list) for step in x)
+        as_it_is = (
+            (str, Handle, Mapping, type(None)) if self._messages else (str, Handle, type(None))
+        )
+        self._contents = [x if isinstance(x, as_it_is) else list(_steps(x)) for x in contents]
+        steps = (step for x in self._contents for step in (x if isinstance(x, list) else [x]))
         self.handles = list(dict.fromkeys(step for step in steps if isinstance(step, Handle)))
+
+    @staticmethod
+    def of(prompt: "Prompt | Draft") -> "Draft":
+        return prompt if isinstance(prompt, Draft) else Draft(prompt)
 
     def fields(self) -> dict[str, Any]:
         """As a request has them. Every handle must have its value."""
-        contents = [_rendered(x) if isinstance(x, list) else x for x in self._contents]
+        contents = [
+            _rendered(x) if isinstance(x, list) else x.text() if isinstance(x, Handle) else x
+            for x in self._contents
+        ]
         if not self._messages:
             return {"prompt": contents[0]}
         pairs = zip(self._messages, contents, strict=True)

@@ -13,7 +13,7 @@ from logitree.errors import InvalidRequestError
 from logitree.fields import Fields
 
 _COMMON = frozenset({"key", "cache", "cache_salt"})
-_ID_FIELDS = _COMMON | {"prompt_ids", "continuation_ids", "temperature", "top_k"}
+ID_FIELDS = _COMMON | {"prompt_ids", "continuation_ids", "temperature", "top_k"}
 _PROMPT_FIELDS = _COMMON | {
     "prompt",
     "messages",
@@ -22,8 +22,9 @@ _PROMPT_FIELDS = _COMMON | {
     "add_bos",
     "verify",
 }
-_TEXT_FIELDS = _PROMPT_FIELDS | {"continuation", "temperature", "top_k"}
-_CHOICE_FIELDS = _PROMPT_FIELDS | {"choices", "method"}
+TEXT_FIELDS = _PROMPT_FIELDS | {"continuation", "temperature", "top_k"}
+CHOICE_FIELDS = _PROMPT_FIELDS | {"choices", "method"}
+PERPLEXITY_FIELDS = _COMMON | {"text", "window", "stride"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,14 @@ class ChoiceRequest(_Prompted):
     method: bytes
 
 
-Request = IdsRequest | TextRequest | ChoiceRequest
+@dataclass(frozen=True, kw_only=True)
+class PerplexityRequest(_Request):
+    text: bytes
+    window: int  # 0 for the default, as is `stride`.
+    stride: int
+
+
+Request = IdsRequest | TextRequest | ChoiceRequest | PerplexityRequest
 Parser = Callable[[object], Request]
 """Takes a mapping, or a JSON value that is still `msgspec.Raw`."""
 
@@ -81,7 +89,7 @@ def parse_ids(request: object) -> IdsRequest:
         if not len(ids):
             raise InvalidRequestError(f"{name} is empty")
     return IdsRequest(
-        prompt=prompt, continuation=continuation, **_reading(fields), **_common(fields, _ID_FIELDS)
+        prompt=prompt, continuation=continuation, **_reading(fields), **_common(fields, ID_FIELDS)
     )
 
 
@@ -91,7 +99,7 @@ def parse_text(request: object) -> TextRequest:
         **_prompted(fields, "continuation"),
         continuation=fields.text("continuation"),
         **_reading(fields),
-        **_common(fields, _TEXT_FIELDS),
+        **_common(fields, TEXT_FIELDS),
     )
 
 
@@ -109,15 +117,28 @@ def parse_choice(request: object) -> ChoiceRequest:
         raise InvalidRequestError(f"choices[{choices.index(b'')}] is empty")
     method = fields.text("method", "sum")
     return ChoiceRequest(
-        **prompted, choices=choices, method=method, **_common(fields, _CHOICE_FIELDS)
+        **prompted, choices=choices, method=method, **_common(fields, CHOICE_FIELDS)
+    )
+
+
+def parse_perplexity(request: object) -> PerplexityRequest:
+    fields = Fields(request)
+    if "text" not in fields.raw:
+        raise InvalidRequestError(
+            f"text is missing: the fields are {reprlib.repr(list(fields.raw))}"
+        )
+    sizes: dict[str, Any] = {name: fields.integer(name, 0) for name in ("window", "stride")}
+    for name, size in sizes.items():
+        if size < 1 and fields.value(name) is not None:
+            raise InvalidRequestError(f"{name} must be 1 or more, not {size}")
+    return PerplexityRequest(
+        text=fields.text("text"), **sizes, **_common(fields, PERPLEXITY_FIELDS)
     )
 
 
 def read_prompt(fields: Fields) -> tuple[str, bytes]:
     prompt, variables = fields.value("prompt"), fields.value("chat_template_kwargs")
     if (messages := fields.value("messages")) is None:
-        if variables is not None:
-            raise InvalidRequestError("chat_template_kwargs needs messages")
         if isinstance(prompt, list | tuple):
             return "parts", fields.json("prompt")
         return "prompt", fields.text("prompt")
@@ -142,7 +163,7 @@ def _prompted(fields: Fields, partner: str) -> dict[str, Any]:
     return {
         "form": form,
         "prompt": prompt,
-        "verify": bool(fields.flag("verify")),
+        "verify": fields.value("verify") is True,
         "boundary": fields.text("boundary", "joint"),
         "add_bos": fields.flag("add_bos"),
     }
@@ -153,6 +174,10 @@ def _reading(fields: Fields) -> dict[str, Any]:
 
 
 def _common(fields: Fields, known: frozenset[str]) -> dict[str, Any]:
+    if "verify" in fields.raw and not isinstance(fields.value("verify"), bool | None):
+        known -= {"verify"}  # A data set's own column.
+    if "chat_template_kwargs" in fields.raw and fields.value("messages") is None:
+        known -= {"chat_template_kwargs"}
     return {
         "key": fields.raw.get("key", msgspec.UNSET),
         "cache": fields.flag("cache") is not False,

@@ -89,11 +89,32 @@ class Choices(msgspec.Struct, frozen=True, omit_defaults=True):
         return iter(self.results)
 
 
-class Token(msgspec.Struct, frozen=True):
+class Perplexity(msgspec.Struct, frozen=True, kw_only=True):
+    """A text with no tokens has NaN for the last two."""
+
+    i: int
+    key: Any = msgspec.UNSET
+    sum: float
+    token_count: int
+    perplexity: float
+    bits_per_byte: float
+
+
+class Perplexities(msgspec.Struct, frozen=True, omit_defaults=True):
+    results: list[Perplexity]
+    stats: Stats
+    ignored_fields: tuple[str, ...] = ()
+
+    def __iter__(self) -> Iterator[Perplexity]:
+        return iter(self.results)
+
+
+class Token(msgspec.Struct, frozen=True, omit_defaults=True):
     id: int
     text: str
     logprob: float | None  # The model's own, before any sampling option. None if not finite.
     special: bool
+    top_logprobs: list[Candidate] | None = None
 
 
 class Generation(msgspec.Struct, frozen=True):

@@ -11,19 +11,23 @@ import numpy as np
 from logitree import verification
 from logitree.calls import cut
 from logitree.calls.call import Call, read_stats
-from logitree.errors import InvalidRequestError
+from logitree.errors import InvalidRequestError, TooLargeError
 from logitree.infer import Infer, Tensors
 from logitree.offload import offload
 from logitree.requests import Parser, Request
-from logitree.results import Choices, Scores, Stats
+from logitree.results import Choices, Perplexities, Scores, Stats
 
 
 async def score(infer: Infer, items: Sequence[object], parse: Parser) -> Scores:
-    return Scores(*await _run(infer, items, parse))
+    return Scores(*await run(infer, items, parse))
 
 
 async def choose(infer: Infer, items: Sequence[object], parse: Parser) -> Choices:
-    return Choices(*await _run(infer, items, parse))
+    return Choices(*await run(infer, items, parse))
+
+
+async def perplexity(infer: Infer, items: Sequence[object], parse: Parser) -> Perplexities:
+    return Perplexities(*await run(infer, items, parse))
 
 
 async def check(infer: Infer, items: Sequence[object], parse: Parser) -> None:
@@ -31,7 +35,7 @@ async def check(infer: Infer, items: Sequence[object], parse: Parser) -> None:
     await _prepare(infer, items, parse, always_check=True)
 
 
-async def _run(
+async def run(
     infer: Infer, items: Sequence[object], parse: Parser
 ) -> tuple[list[Any], Stats, tuple[str, ...]]:
     """Rule 7: if any request is bad, nothing runs, and the error names the first one."""
@@ -49,9 +53,9 @@ async def _run(
 async def _answer(infer: Infer, calls: list[Call[Any, Any]]) -> tuple[list[Any], Stats]:
     results, stats = [], Stats()
     for call in calls:
-        outputs = await _send(infer, call, dry_run=False)
-        results += await offload(call.size, partial(call.results, outputs))
-        stats += read_stats(outputs)
+        for part, outputs in await _send(infer, call, dry_run=False):
+            results += await offload(part.size, partial(part.results, outputs))
+            stats += read_stats(outputs)
     return results, stats
 
 
@@ -81,12 +85,25 @@ def _parse_until_bad(
     return requests, None
 
 
-async def _send(infer: Infer, call: Call[Any, Any], *, dry_run: bool) -> Tensors:
+async def _send(
+    infer: Infer, call: Call[Any, Any], *, dry_run: bool
+) -> list[tuple[Call[Any, Any], Tensors]]:
+    """A call that is too large for this server is sent in halves."""
     inputs = await offload(call.size, call.inputs)
     if dry_run:
         inputs["dry_run"] = np.ones((len(call.requests), 1), bool)
     try:
-        return await infer(call.model, inputs, ["over_ctx"] if dry_run else call.output_names())
+        return [
+            (call, await infer(call.model, inputs, call.output_names()[: 1 if dry_run else None]))
+        ]
+    except TooLargeError as error:
+        if not (half := len(call.requests) // 2):
+            raise TooLargeError(f"request {call.start}: {error}") from None
+        first = replace(call, requests=call.requests[:half])
+        second = replace(call, start=call.start + half, requests=call.requests[half:])
+        return await _send(infer, first, dry_run=dry_run) + await _send(
+            infer, second, dry_run=dry_run
+        )
     except InvalidRequestError as error:
         if error.index is None and len(call.requests) > 1:
             raise

@@ -11,6 +11,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from logitree.errors import LogitreeError, UnavailableError, from_status
 from logitree.infer import Tensors
+from logitree.retries import RETRIES, DeadlineError, Retries
 
 _DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 8001}
 _CAUSES = {  # What aiohttp and gRPC say, and what it means.
@@ -22,7 +23,8 @@ _CAUSES = {  # What aiohttp and gRPC say, and what it means.
 
 
 class Transport:
-    def __init__(self, url: str, timeout: float | None) -> None:
+    def __init__(self, url: str, timeout: float | None = None, retries: int = RETRIES) -> None:
+        self._retries = Retries(retries)
         parts = urlsplit(url)
         if parts.scheme not in _DEFAULT_PORTS or not parts.hostname:
             raise ValueError(f"the URL must start with http://, https:// or grpc://, not {url!r}")
@@ -41,26 +43,41 @@ class Transport:
         if self._scheme != "grpc":
             self._network_errors += (import_module("aiohttp").ClientError,)
 
-    async def __call__(
+    async def infer(
         self, model: str, inputs: Tensors, outputs: Sequence[str], **sequence: int
     ) -> Tensors:
         wanted = [self._api.InferRequestedOutput(name) for name in outputs]
-        with self._translating_errors():
-            async with asyncio.timeout(self._timeout):
-                call = self._connect().infer
-                reply = await call(model, self._tensors(inputs), outputs=wanted, **sequence)
-        return {name: reply.as_numpy(name) for name in outputs}
+        options, failures = {"outputs": wanted, **sequence}, 0
+        while True:
+            try:
+                with self._translating_errors():
+                    async with asyncio.timeout(self._timeout):
+                        reply = await self._connect().infer(model, self._tensors(inputs), **options)
+                self._retries.reached = True
+                return {name: reply.as_numpy(name) for name in outputs}
+            except LogitreeError as error:
+                if sequence:
+                    raise
+                await self._retries.pause_or_raise(error, failures := failures + 1)
 
     async def stream(self, model: str, inputs: Tensors) -> AsyncGenerator[Tensors, None]:
-        """The responses of a decoupled model whose outputs are text. `timeout` is for each."""
+        """`timeout` is for each response. Once one has come, a failure is final."""
         source = self._grpc_stream if self._scheme == "grpc" else self._event_stream
-        with self._translating_errors():
-            async with aclosing(source(model, inputs)) as responses:
-                while True:
-                    async with asyncio.timeout(self._timeout):
-                        if (outputs := await anext(responses, None)) is None:
-                            return
-                    yield outputs
+        failures, begun = 0, False
+        while True:
+            try:
+                with self._translating_errors():
+                    async with aclosing(source(model, inputs)) as responses:
+                        while outputs := await asyncio.wait_for(
+                            anext(responses, None), self._timeout
+                        ):
+                            begun = self._retries.reached = True
+                            yield outputs
+                return
+            except LogitreeError as error:
+                if begun:
+                    raise
+                await self._retries.pause_or_raise(error, failures := failures + 1)
 
     async def _grpc_stream(self, model: str, inputs: Tensors) -> AsyncGenerator[Tensors, None]:
         async def requests() -> AsyncGenerator[dict[str, Any], None]:
@@ -98,7 +115,7 @@ class Transport:
         except InferenceServerException as error:
             raise self._failure(str(error.status()), error.message()) from None
         except TimeoutError:
-            raise UnavailableError(f"{self._url} did not answer in time") from None
+            raise DeadlineError(f"{self._url} did not answer in time") from None
         except self._network_errors as error:
             raise self._unreachable(str(error)) from None
 

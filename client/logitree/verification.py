@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from logitree.requests import IdsRequest, Request
+from logitree.requests import ChoiceRequest, Request, TextRequest
 from logitree.results import Choice, Score, Verification
 
 
@@ -16,7 +16,9 @@ def requests(asked: Sequence[Request], results: Sequence[Score | Choice]) -> dic
     return {
         at: replace(request, isolate=False)
         for at, (request, result) in enumerate(zip(asked, results, strict=True))
-        if not isinstance(request, IdsRequest) and request.verify and not result.over_ctx
+        if isinstance(request, TextRequest | ChoiceRequest)
+        and request.verify
+        and not result.over_ctx
     }
 
 

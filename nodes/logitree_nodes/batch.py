@@ -89,9 +89,9 @@ def pad(rows: Sequence[Sequence[int] | Ints], filler: int = -1) -> Ints:
     return padded
 
 
-def decode_text(raw: bytes, name: str) -> str:
-    if len(raw) > MAX_TEXT_BYTES:
-        raise InputError(f"{name} has {len(raw)} bytes, and the limit is {MAX_TEXT_BYTES}")
+def decode_text(raw: bytes, name: str, limit: int = MAX_TEXT_BYTES) -> str:
+    if len(raw) > limit:
+        raise InputError(f"{name} has {len(raw)} bytes, and the limit is {limit}")
     try:
         return raw.decode()
     except UnicodeDecodeError as error:

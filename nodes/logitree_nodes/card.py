@@ -30,6 +30,7 @@ class StateTokens(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class Card(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
+    name: str = ""  # The Hugging Face id, or the folder's name.
     vocabulary: int  # The width of the logits, which may be more than the tokenizer has.
     context: int
     padded: bool = False  # It has a user's export, and no trunk or head.

@@ -10,6 +10,7 @@ from logitree_nodes.generation.run import Run, Vocabulary
 from logitree_nodes.node import Node, Reply, Request, Setup, Tensors
 from logitree_nodes.text.boundary import PairEncoder
 from logitree_nodes.text.prompts import PromptReader
+from logitree_nodes.text.spelling import Speller
 
 _COUNTS = "tokens_computed", "forward_passes"
 
@@ -20,9 +21,9 @@ class Generator(Node):
         self._card = Card.read(setup.path("model_dir"))
         self._encoder = PairEncoder.load(setup.path("model_dir"))
         self._prompts = PromptReader(self._card)
-        added = self._encoder.tokenizer.get_added_tokens_decoder()
+        added = (tokenizer := self._encoder.tokenizer).get_added_tokens_decoder()
         special_ids = frozenset(token for token, entry in added.items() if entry.special)
-        self._vocabulary = Vocabulary(self._encoder.tokenizer, special_ids)
+        self._vocabulary = Vocabulary(tokenizer, special_ids, Speller(tokenizer))
         self._logits_model = setup.parameters.get("logits_model", "logits")
         self._most = min(
             setup.integer("max_running", 64, least=1),

@@ -1,5 +1,6 @@
 """The logits node: runs the model, and returns a summary of each scored row, or the rows whole."""
 
+import logging
 import time
 from collections.abc import Callable
 from hashlib import sha256
@@ -30,6 +31,8 @@ from logitree_nodes.node import InputError, Node, Reply, Request, Setup, Tensors
 from logitree_nodes.pairs import read_pairs
 from logitree_nodes.summary import Summary
 
+_log = logging.getLogger(__name__)
+
 _Work = tuple[dict[int, Job], Callable[[], Tensors]]
 """The jobs by row, and what gives the outputs once they are done."""
 
@@ -38,6 +41,11 @@ class Logits(Node):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._card = Card.read(setup.path("model_dir"))
+        if self._card.format_version < 2:
+            _log.warning(
+                "This model is in format 1. Build it again for parts, messages, perplexity and "
+                "OpenAI's routes."
+            )
         self._scheduler = _scheduler(setup, self._card)
 
     def submit(self, request: Request, reply: Reply) -> None:

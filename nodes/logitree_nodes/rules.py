@@ -49,8 +49,8 @@ def check(prompt: Ints, continuation: Ints, vocabulary: int, state: StateTokens 
     for name, ids in ("prompt_ids", prompt), ("continuation_ids", continuation):
         if not len(ids):
             raise InputError(f"{name} is empty")
-    _check_range("prompt_ids", prompt, vocabulary + (state.count if state else 0))
-    _check_range("continuation_ids", continuation, vocabulary)
+    check_range("prompt_ids", prompt, vocabulary + (state.count if state else 0))
+    check_range("continuation_ids", continuation, vocabulary)
     if state:
         _check_state_blocks(prompt.tolist() + continuation.tolist(), vocabulary, state)
 
@@ -60,12 +60,12 @@ def check_input(name: str, ids: Ints, card: Card) -> None:
     if len(ids) > card.context:
         raise InputError(f"{name} has {len(ids)} tokens, and the model takes {card.context}")
     state = card.state_tokens
-    _check_range(name, ids, card.vocabulary + (state.count if state else 0))
+    check_range(name, ids, card.vocabulary + (state.count if state else 0))
     if state:
         _check_state_blocks(ids.tolist(), card.vocabulary, state)
 
 
-def _check_range(name: str, ids: Ints, limit: int) -> None:
+def check_range(name: str, ids: Ints, limit: int) -> None:
     if (outside := (ids < 0) | (ids >= limit)).any():
         at = outside.argmax()
         raise InputError(f"{name}[{at}] is {ids[at]}, outside [0, {limit})")

@@ -11,11 +11,11 @@ from logitree import scoring
 from logitree.errors import InvalidRequestError
 from logitree.infer import Infer
 from logitree.offload import offload
-from logitree.requests import Parser, parse_choice, parse_ids, parse_text
-from logitree.results import Choices, Scores
+from logitree.requests import Parser, parse_choice, parse_ids, parse_perplexity, parse_text
+from logitree.results import Choices, Perplexities, Scores
 from logitree_server.protocol.bodies import decode_json, read_body, respond, unless_abandoned
 
-_Answer = Callable[[Infer, Sequence[object], Parser], Awaitable[Scores | Choices]]
+_Answer = Callable[[Infer, Sequence[object], Parser], Awaitable[Scores | Choices | Perplexities]]
 
 _body_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _list_decoder = msgspec.json.Decoder(list[msgspec.Raw])
@@ -38,6 +38,7 @@ def json_routes(infer: Infer) -> list[Route]:
         route("/score", scoring.score, parse_ids),
         route("/score/text", scoring.score, parse_text),
         route("/choose", scoring.choose, parse_choice),
+        route("/perplexity", scoring.perplexity, parse_perplexity),
     ]
 
 

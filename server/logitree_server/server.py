@@ -13,9 +13,7 @@ import uvicorn
 
 from logitree_server.app import http_app
 from logitree_server.host.repository import Repository
-from logitree_server.json_routes import json_routes
 from logitree_server.protocol.grpc_service import grpc_server
-from logitree_server.protocol.rest_routes import kserve_routes
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +37,7 @@ class Ports:
 
 async def serve(repository: Repository, ports: Ports, ready: Callable[[str, str], None]) -> None:
     """Calls `ready` with the HTTP and gRPC addresses once both accept connections."""
-    app = http_app([*json_routes(repository.infer), *kserve_routes(repository)])
+    app = http_app(repository)
     http = _HttpServer(
         uvicorn.Config(
             app,

@@ -68,8 +68,8 @@ def test_rows_are_numbered_across_batches(file, server):
     ("line", "cause"),
     [
         (b'{"prompt": "Hi",', "each line must be one whole JSON object"),
-        (b'{"prompt": "caf\xe9"}', "not UTF-8"),
-        (b'[{"prompt": "Hi"}]', "this is a JSON array"),
+        (b'{"prompt": "caf\xe9"}', "not UTF-8, as the rest is"),
+        (b'[{"prompt": "Hi"}]', "each line must be one whole JSON object"),
         (b'{"prompt": "Hi"}', "continuation is missing"),
         (b'{"prompt_ids": [999], "continuation_ids": [1]}', "prompt_ids[0] is 999"),
     ],

@@ -130,6 +130,20 @@ def test_mistakes_are_found_at_once(client):
         client.generate(f"{client.lazy_generate('a')}")
 
 
+def test_a_composite_that_uses_the_client_cannot_hang_it(client):
+    class Eager:
+        def parts(self):
+            return [client.choose("Hi", [" B"]).choice]
+
+    class Waiting(Eager):
+        def render(self, spans):
+            return client.lazy_generate("Hi").text()
+
+    assert client.score(Eager(), " yes") == client.score(" B", " yes")
+    with pytest.raises(RuntimeError, match="must not wait"):
+        client.generate(Waiting())
+
+
 def test_async_handles_and_those_of_another_client(server, client):
     async def run():
         async with AsyncClient(server.url()) as other:
@@ -139,7 +153,11 @@ def test_async_handles_and_those_of_another_client(server, client):
             leaving = asyncio.ensure_future(first)
             await asyncio.sleep(0)
             leaving.cancel()
-            return await other.gather(other.lazy_generate([first], **GREEDY), first)
+            unused = other.lazy_generate("Hi")
+            values = await other.gather(other.lazy_generate([first], **GREEDY), first)
+        with pytest.raises(HandleCancelledError):
+            await unused
+        return values
 
     generated, choice = asyncio.run(run())
     assert (choice.choice, generated.tokens) == (" yes", client.generate(" yes", **GREEDY).tokens)

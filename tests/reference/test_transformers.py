@@ -51,6 +51,21 @@ def test_a_real_model_through_the_server(transformers, name):
     assert max(errors) < TOLERANCE
 
 
+def test_perplexity_in_rolling_windows(transformers):
+    name, text, window, stride = "openai-community/gpt2", TEXTS[-1][1], 256, 200
+    with servers.embedded(name) as server, Client(server.url()) as client:
+        ours = client.perplexity(text, window=window, stride=stride)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float64")
+    ids = transformers.AutoTokenizer.from_pretrained(name)(f"<|endoftext|>{text}").input_ids
+    ends = [*range(window + 1, len(ids), stride), len(ids)]
+    logprobs = [
+        reference_logprobs(model, ids[end - window - 1 : start], ids[start:end])[0]
+        for start, end in zip([1, *ends], ends, strict=False)
+    ]
+    assert len(ends) > 2 and ours.token_count == len(ids) - 1
+    assert ours.perplexity == pytest.approx(np.exp(-np.concatenate(logprobs).mean()), rel=1e-4)
+
+
 def test_pythia_is_no_worse_than_twice_transformers_in_float32(transformers):
     """Its logits are near 1,000, so float32 itself is off by more than the usual tolerance."""
     name = "EleutherAI/pythia-70m"

@@ -138,7 +138,7 @@ def test_the_first_bad_request_refuses_the_body(server, request_, cause):
         (TEXT | {"prompt": 7}, "prompt must be a string"),
         (TEXT | {"continuation": ""}, "continuation is empty"),
         (TEXT | {"boundary": "Joint"}, "boundary must be"),
-        (TEXT | {"messages": []}, "either prompt or messages"),
+        (TEXT | {"messages": []}, "send either prompt or messages"),
         (TEXT | {"temperature": -1}, "temperature must be"),  # Found by a later node than row 2's.
     ],
 )

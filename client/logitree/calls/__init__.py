@@ -5,8 +5,9 @@ from typing import Any
 
 from logitree.calls.call import Call, Extent
 from logitree.calls.choices import ChoiceCall
+from logitree.calls.perplexities import PerplexityCall
 from logitree.calls.scores import IdsCall, TextCall
-from logitree.requests import ChoiceRequest, IdsRequest, Request, TextRequest
+from logitree.requests import ChoiceRequest, IdsRequest, PerplexityRequest, Request, TextRequest
 
 _MAX_ROWS = 16384
 _MAX_CELLS = 1 << 22  # Keeps every padded tensor of a call far below the server's limits.
@@ -15,6 +16,7 @@ _CALLS: dict[type, type[Call[Any, Any]]] = {
     IdsRequest: IdsCall,
     TextRequest: TextCall,
     ChoiceRequest: ChoiceCall,
+    PerplexityRequest: PerplexityCall,
 }
 
 

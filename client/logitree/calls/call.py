@@ -25,6 +25,8 @@ _OPTIONS: list[tuple[str, object, DTypeLike]] = [
     ("cache_salt", b"", object),
     ("boundary", b"joint", object),
     ("add_bos", None, np.int8),
+    ("window", 0, np.int64),
+    ("stride", 0, np.int64),
     ("isolate", True, bool),
     ("method", b"sum", object),
 ]
@@ -57,7 +59,8 @@ class Call(ABC, Generic[R, Result]):
     def extent(request: R) -> Extent: ...
 
     @abstractmethod
-    def output_names(self) -> list[str]: ...
+    def output_names(self) -> list[str]:
+        """The first is all that a dry run asks for."""
 
     @abstractmethod
     def _texts_or_ids(self) -> Tensors: ...

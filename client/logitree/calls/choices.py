@@ -20,7 +20,7 @@ class ChoiceCall(Call[ChoiceRequest, Choice]):
         return Extent(rows, len(request.prompt), longest, max(top, 1))
 
     def output_names(self) -> list[str]:
-        names = ["index", "scores", "probabilities", "over_ctx", "prompt_overlap", *STATS]
+        names = ["over_ctx", "index", "scores", "probabilities", "prompt_overlap", *STATS]
         return names + isolation_names(self.requests)
 
     def _texts_or_ids(self) -> Tensors:

@@ -38,7 +38,7 @@ class _ScoreCall(Call[R, Score]):
 
     def output_names(self) -> list[str]:
         top = ["top_ids", "top_logprobs"] if any(r.top_k for r in self.requests) else []
-        return ["logprobs", "argmax", "sum", "over_ctx", *STATS, *top]
+        return ["over_ctx", "logprobs", "argmax", "sum", *STATS, *top]
 
     def _score(self, outputs: Tensors, row: int, ids: NDArray[np.int64], **fields: Any) -> Score:
         request, over_ctx = self.requests[row], bool(outputs["over_ctx"][row, 0])

@@ -50,11 +50,11 @@ class _Context(msgspec.Struct):
     original_max_position_embeddings: Size | None = None  # Of LongRoPE, which a trace stops at.
 
 
-def build(source: Path, target: Path, recipe: Recipe) -> None:
+def build(source: Path, target: Path, recipe: Recipe, name: str) -> None:
     """Write the graphs, the tokenizer and the card of the checkpoint in `source`."""
     checkpoint = Checkpoint(source)
     export = chosen_export(checkpoint, file_names(source), recipe)
-    card = _token_card(checkpoint)
+    card = replace(_token_card(checkpoint), name=name)
     if export:
         card = _copy_export(checkpoint, export, recipe, card, target)
     else:

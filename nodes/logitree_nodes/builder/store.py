@@ -33,7 +33,8 @@ def built_model(model: str, recipe: Recipe = Recipe()) -> Path:  # noqa: B008  I
     its files change.
     """
     source, recipe = _local_source(model, recipe)
-    label = re.sub(r"[^\w.-]+", "--", source.name if source else model)[:80]
+    name = os.fsencode(source.name if source else model).decode(errors="replace")
+    label = re.sub(r"[^\w.-]+", "--", name)[:80]
     key = _digest((source or model, *astuple(recipe)))
     home = _cache_root() / f"v{FORMAT_VERSION}" / f"{label}-{key}"
     target = home / (_fingerprint(source, recipe) if source else "hub")
@@ -56,7 +57,7 @@ def built_model(model: str, recipe: Recipe = Recipe()) -> Path:  # noqa: B008  I
                     return older
                 shutil.rmtree(home, ignore_errors=True)  # Outdated builds, and interrupted ones.
                 with all_or_nothing(target) as folder:
-                    build(checkpoint, folder, recipe)
+                    build(checkpoint, folder, recipe, name)
     return target
 
 

@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from logitree_nodes.batch import decode_text
 from logitree_nodes.node import InputError, Request
+from logitree_nodes.pairs import MAX_TOP_K
 
 _FINITE = sys.float_info.max
 _HOST_PARAMETERS = re.compile(
@@ -33,6 +34,7 @@ class Options(msgspec.Struct, frozen=True):
     logit_bias: _Bias = {}
     stream: bool = False
     details: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_K)] = 0
     add_bos: bool | None = None
     cache: bool = True
     cache_salt: bytes = b""

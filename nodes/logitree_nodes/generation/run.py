@@ -17,6 +17,7 @@ from logitree_nodes.node import Reply, Tensors
 from logitree_nodes.summary import summarise
 from logitree_nodes.text.boundary import Split
 from logitree_nodes.text.incremental import IncrementalDetokenizer
+from logitree_nodes.text.spelling import Speller
 from logitree_nodes.text.stops import StopFilter
 
 _PROMPT_STEP = 512  # A prompt goes in pieces, so others stream meanwhile, and a hang-up ends it.
@@ -27,6 +28,7 @@ _Reason = Literal["length", "eos_token", "stop_sequence"]
 class Vocabulary(NamedTuple):
     tokenizer: Tokenizer
     special_ids: frozenset[int]
+    speller: Speller
 
 
 class Run:
@@ -34,7 +36,7 @@ class Run:
         self, split: Split, options: Options, card: Card, vocabulary: Vocabulary, reply: Reply
     ) -> None:
         self.options, self.reply, self.lease = options, reply, secrets.token_bytes(16)
-        self._card, self._special_ids = card, vocabulary.special_ids
+        self._card, (_, self._special_ids, self._speller) = card, vocabulary
         prompt, self.spans = split.prompt, split.spans if any(split.spans) else ()
         self._ids, self._prompt_length, self._fed = prompt, len(prompt), 0
         self._last_length = min(len(prompt) + options.max_tokens, card.context + 1)  # Rule 5.
@@ -81,11 +83,17 @@ class Run:
     def _describe(self, token: int, logits: Floats) -> dict[str, Any]:
         if not self.options.details:
             return {}
-        one = np.ones(1, np.int64)
-        summary = summarise(logits[None], one - 1, one * token, one.astype(np.float64), one)
-        target, maximum = (x.astype(np.float64) for x in (summary.target_logits, summary.row_max))
-        [logprob] = rules.logprobs(target, maximum, summary.row_exp_sum, 1.0).tolist()
-        return {"id": token, "logprob": logprob, "special": token in self._special_ids}
+        one, top = np.ones(1, np.int64), self.options.top_logprobs
+        summary = summarise(logits[None], one - 1, one * token, np.ones(1), one * max(top, 1))
+        ids = [best for best in summary.top_ids[0, :top].tolist() if best >= 0]
+        wanted, maximum = (x.astype(np.float64) for x in (logits[[token, *ids]], summary.row_max))
+        logprob, *others = rules.logprobs(wanted, maximum, summary.row_exp_sum, 1.0).tolist()
+        described = {"id": token, "logprob": logprob, "special": token in self._special_ids}
+        best = [
+            {"id": other, "token": self._speller.label(self._ids[-2], other), "logprob": value}
+            for other, value in zip(ids, others, strict=True)
+        ]
+        return described | {"top_logprobs": best} if top else described
 
     def _release(self, pieces: list[tuple[dict[str, Any], str]]) -> None:
         self._tokens += [token | {"text": text} for token, text in pieces]

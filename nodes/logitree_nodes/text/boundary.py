@@ -54,7 +54,7 @@ class _Lead(NamedTuple):
 class PairEncoder:
     def __init__(self, tokenizer: Tokenizer, *, bos_id: int | None, eos_id: int | None) -> None:
         automatic = automatic_bos(tokenizer)
-        self._adds_bos = automatic is not None
+        self.adds_bos = automatic is not None
         self._bos_id = bos_id if automatic is None else automatic
         self._start_id = eos_id if self._bos_id is None else self._bos_id
         self.tokenizer = tokenizer
@@ -97,7 +97,7 @@ class PairEncoder:
 
     def encode_prompt(self, prompt: Prompt, *, add_bos: bool | None = None) -> Split:
         lead = self._lead(prompt)
-        return self._start(Split(lead.ids + self._ids(lead.text), [], "", lead.spans), add_bos)
+        return self._start(Split(lead.ids + self.ids(lead.text), [], "", lead.spans), add_bos)
 
     def _lead(self, prompt: Prompt) -> _Lead:
         parts = [Part(prompt)] if isinstance(prompt, str) else [p for p in prompt if p.content]
@@ -105,7 +105,7 @@ class PairEncoder:
         if parts and isinstance(text := parts[-1].content, str) and not parts[-1].isolated:
             lead, parts = _Lead([], [], text), parts[:-1]
         for number, (content, isolated) in enumerate(parts, 1):
-            lead.ids.extend(ids := self._ids(content) if isinstance(content, str) else content)
+            lead.ids.extend(ids := self.ids(content) if isinstance(content, str) else content)
             lead.spans.extend([number * isolated] * len(ids))
         if lead.ids[:1] == [self._bos_id]:
             lead.spans[0] = 0  # It stands before all the parts, even if the first one brings it.
@@ -117,13 +117,13 @@ class PairEncoder:
         if joint:
             split = self._split_joint(lead.text, continuation)
         else:
-            split = Split(self._ids(lead.text), self._ids(continuation), "")
+            split = Split(self.ids(lead.text), self.ids(continuation), "")
         if not split.continuation:
             raise InputError("continuation has no tokens: the tokenizer discards all of its text")
         whole = Split(lead.ids + split.prompt, split.continuation, split.overlap, lead.spans)
         return self._start(whole, add_bos)
 
-    def _ids(self, text: str) -> list[int]:
+    def ids(self, text: str) -> list[int]:
         # The batch methods release the GIL, which keeps the server answering during a long text.
         ids: list[int] = self.tokenizer.encode_batch_fast([text])[0].ids
         return ids
@@ -136,13 +136,13 @@ class PairEncoder:
         if first == len(ids) or offsets[first][0] > join:
             # No offset covers the continuation's first character. A normaliser dropped it, or
             # merged it into the prompt, as NFC does with an accent: then the prompt's ids changed.
-            pairs = zip(ids[:first], self._ids(prompt), strict=False)
+            pairs = zip(ids[:first], self.ids(prompt), strict=False)
             first = next((at for at, (ours, alone) in enumerate(pairs) if ours != alone), first)
         overlap = prompt[offsets[first][0] :] if first < len(ids) else ""
         return Split(ids[:first], ids[first:], overlap)
 
     def _start(self, split: Split, add_bos: bool | None) -> Split:
-        add_bos = self._adds_bos if add_bos is None else add_bos
+        add_bos = self.adds_bos if add_bos is None else add_bos
         if add_bos and self._bos_id is None:
             raise InputError("add_bos is set, but this model has no BOS token")
         if split.prompt and (not add_bos or split.prompt[0] == self._bos_id):

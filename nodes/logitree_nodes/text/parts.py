@@ -8,6 +8,8 @@ from logitree_nodes.node import InputError
 
 T = TypeVar("T")
 
+MAX_PARTS = 1 << 16
+
 
 class Part(NamedTuple):
     content: str | list[int]
@@ -36,8 +38,14 @@ def typed(value: object, kind: type[T], name: str) -> T:
         raise InputError(f"{name}{path.removesuffix('`')}: {cause[:200]}") from None
 
 
+def check_count(parts: int) -> None:
+    if parts > MAX_PARTS:
+        raise InputError(f"the prompt has over {MAX_PARTS} parts, which is the limit")
+
+
 def read_parts(value: object, name: str) -> list[Part]:
     """From a list of strings and objects."""
+    check_count(len(value) if isinstance(value, list) else 0)
     return [
         Part(part) if isinstance(part, str) else _part(part, f"{name}[{at}]")
         for at, part in enumerate(typed(value, list[str | _Written], name))

@@ -48,7 +48,6 @@ class Repository:
         return model
 
     async def infer(self, model: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
-        """The `logitree.infer.Infer` interface."""
         return await self.find(model).infer(Request(inputs, outputs=outputs))
 
     def close(self) -> None:

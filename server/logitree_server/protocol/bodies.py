@@ -3,12 +3,12 @@
 import asyncio
 import re
 import zlib
-from collections.abc import Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from typing import TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from logitree.errors import InvalidRequestError, TooLargeError
 from logitree.json_errors import explain
@@ -63,6 +63,15 @@ async def respond(
         headers["content-encoding"] = encoding
         body = await offload(len(body), lambda: zlib.compress(body, 1, _WINDOW_BITS[encoding]))
     return Response(body, headers=headers)
+
+
+def event(data: bytes) -> bytes:
+    return b"data: %b\n\n" % data
+
+
+def event_stream(events: AsyncIterator[bytes]) -> Response:
+    headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
+    return StreamingResponse(events, media_type="text/event-stream", headers=headers)
 
 
 async def unless_abandoned(request: Request, work: Awaitable[T]) -> T:

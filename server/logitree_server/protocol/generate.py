@@ -14,7 +14,7 @@ from logitree_nodes.arrays import Array
 from logitree_server.host.model import Model
 from logitree_server.host.tensor_spec import TensorSpec
 from logitree_server.protocol import tensors
-from logitree_server.protocol.bodies import decode_json
+from logitree_server.protocol.bodies import decode_json, event
 
 _JSON_INPUTS = "parts", "messages"  # Whose lists are JSON text too.
 
@@ -64,15 +64,11 @@ async def events(
     """Server-sent events. By now the status is sent, so a failure is an event too."""
     async with aclosing(rest):
         try:
-            yield _event(encode(head, first))
+            yield event(encode(head, first))
             async for outputs, _ in rest:
-                yield _event(encode(head, outputs))
+                yield event(encode(head, outputs))
         except LogitreeError as error:
-            yield _event(msgspec.json.encode({"error": str(error)}))
-
-
-def _event(json: bytes) -> bytes:
-    return b"data: %b\n\n" % json
+            yield event(msgspec.json.encode({"error": str(error)}))
 
 
 def _tensor(spec: TensorSpec, value: Any, *, is_json: bool) -> Array:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.routing import Route
 
 import logitree_nodes
@@ -11,7 +11,13 @@ from logitree.offload import offload
 from logitree_server.host.model import Model
 from logitree_server.host.repository import Repository
 from logitree_server.protocol import generate, metadata, rest_messages
-from logitree_server.protocol.bodies import json_response, read_body, respond, unless_abandoned
+from logitree_server.protocol.bodies import (
+    event_stream,
+    json_response,
+    read_body,
+    respond,
+    unless_abandoned,
+)
 
 
 def kserve_routes(repository: Repository) -> list[Route]:
@@ -61,11 +67,7 @@ def kserve_routes(repository: Repository) -> list[Route]:
         call, head = await offload(len(body), lambda: generate.decode(model, body, stream=True))
         responses = model.stream(call)
         first, _ = await unless_abandoned(request, anext(responses))  # A refusal gets its status.
-        return StreamingResponse(
-            generate.events(head, first, responses),
-            media_type="text/event-stream",
-            headers={"cache-control": "no-cache", "x-accel-buffering": "no"},
-        )
+        return event_stream(generate.events(head, first, responses))
 
     routes = [
         Route("/v2", server),

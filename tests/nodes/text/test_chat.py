@@ -63,6 +63,14 @@ def test_the_parts_join_to_the_text_of_a_message_without_parts(seed):
     assert [p.content.strip() for p in found if p.isolated] == [text.strip() for text in texts]
 
 
+def test_white_space_at_the_ends_of_a_message():
+    message = user("\n", isolated(" a "), " ", isolated("\n"))
+    kept = [Part("\n"), Part(" a ", True), Part(" "), Part("\n", True)]
+    assert parts([message])[1:-1] == kept
+    assert parts([message], "{{ m.content | trim }}")[1:-1] == [Part("a", True)]
+    assert parts([user(" ")], "{{ m.content | trim }}") == [Part("<user><assistant>")]
+
+
 def test_ids_go_through_the_template():
     found = parts([user({"ids": [5, 6.0], "isolated": True}, {"type": "text", "text": "a"})])
     assert found == [Part("<user>"), Part([5, 6], True), Part("a"), Part(".<assistant>")]
@@ -109,6 +117,7 @@ def test_a_template_that_fails_or_oversteps(source, cause):
         ([user({"text": "a", "ids": [1]})], "either text or ids"),
         ([user({"ids": [1.5]})], r"ids\[0\] is 1.5"),
         ([user({"type": "image_url"})], "image_url"),
+        ([user(*"a" * 40_000)] * 2, "over 65536 parts"),
     ],
 )
 def test_bad_messages(messages, cause):

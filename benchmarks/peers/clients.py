@@ -1,0 +1,27 @@
+"""The same requests through two of the harness's back ends, from its first call to its last."""
+
+import time
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+
+def run(model: str, device: str, url: str, pairs: list[list[str]]) -> dict[str, float]:
+    requests = [Instance("loglikelihood", {}, tuple(pair), 0) for pair in pairs]
+
+    def timed(back_end: Any, requests: list[Instance]) -> tuple[float, list[float]]:
+        started = time.perf_counter()
+        sums = [total for total, _ in back_end.loglikelihood(requests)]
+        return time.perf_counter() - started, sums
+
+    hf, sample = HFLM(model, dtype="float32", device=device, logits_cache=True), {}
+    for size in 1, 1, 2, 4, 8:  # The first is a warm-up.
+        hf.batch_size_per_gpu = size
+        sample[size], _ = timed(hf, requests[:32])
+    hf.batch_size_per_gpu = min(sample, key=sample.__getitem__)
+    their_time, theirs = timed(hf, requests)
+    our_time, ours = timed(LocalCompletionsAPI(base_url=f"{url}/v1/completions"), requests)
+    difference = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
+    return {"hf": their_time, "local-completions": our_time, "largest_difference": difference}

@@ -1,0 +1,186 @@
+"""The command line's commands and flags."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from logitree.files import FORMATS
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MODEL_HELP = "a Hugging Face id, a folder or an .onnx file"
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if argv[:1] == ["eval"]:
+        return argparse.Namespace(module="eval", rest=argv[1:])
+    arguments = (parser := _parser()).parse_args(argv)
+    if getattr(arguments, "url", None):
+        for name in ("precision", "weights", "context", "device", "cache_mb", "threads"):
+            if getattr(arguments, name) is not None:
+                parser.error(f"--{name.replace('_', '-')} needs --model: a server has its own")
+    return arguments
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="logitree", description="How likely is a text under a language model?"
+    )
+    parser.add_argument("--version", action="version", version=f"logitree {version('logitree')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, about: str) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        own.set_defaults(module=name)
+        return own
+
+    serve = command("serve", "serve a model over gRPC and HTTP")
+    serve.add_argument(
+        "model", nargs="?", metavar="MODEL", help=f"{_MODEL_HELP} (default: {DEFAULT_MODEL})"
+    )
+    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    serve.add_argument("--http-port", type=_port, default=8000, help="default: 8000; 0 picks one")
+    serve.add_argument("--grpc-port", type=_port, default=8001, help="default: 8001; 0 picks one")
+    serve.add_argument(
+        "--model-repository",
+        type=Path,
+        metavar="DIR",
+        help="serve this repository, with MODEL in place of its own if one is given",
+    )
+    _add_build_options(serve)
+    _add_engine_options(serve)
+
+    build = command("build", "write a model repository for logitree or Triton")
+    build.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    build.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="a new or empty folder"
+    )
+    _add_build_options(build)
+
+    _add_row_commands(command)
+    command("eval", "run lm-evaluation-harness, with --model logitree among its models")
+    return parser
+
+
+def _add_row_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
+    def fields_of(name: str, about: str) -> Callable[..., object]:
+        _add_row_options(own := command(name, about))
+        about = "One row in place of FILE, or a value for the rows that have none."
+        return own.add_argument_group("fields", about).add_argument
+
+    score = fields_of("score", "score each row's continuation after its prompt")
+    score("--prompt")
+    score("--continuation")
+    score("--temperature", type=float)
+    score("--top-k", type=_count, metavar="N", help="list so many alternatives for each token")
+
+    choose = fields_of("choose", "pick the likeliest of each row's choices")
+    choose("--prompt")
+    choose(
+        "--choices", nargs="+", action="extend", metavar="TEXT", help="mind their leading spaces"
+    )
+    choose("--method", choices=["sum", "per_token", "per_char", "pmi", "greedy"])
+
+    perplexity = fields_of("perplexity", "score each row's text, in rolling windows")
+    perplexity("--text")
+    perplexity("--window", type=_count, metavar="N", help="default: the model's context")
+    perplexity("--stride", type=_count, metavar="N", help="default: the window")
+
+    generate = fields_of("generate", "continue each row's prompt, or one given in place of FILE")
+    generate("--prompt")
+    generate("--max-tokens", type=_count, metavar="N", help="default: 20")
+    generate("--temperature", type=float, help="default: 1; 0 is greedy")
+    generate("--top-k", type=_count, metavar="N")
+    generate("--top-p", type=float)
+    generate("--seed", type=int)
+    generate("--stop", action="append", metavar="TEXT", help="may be repeated")
+
+
+def _add_row_options(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(module="rows")
+    command.add_argument("file", nargs="?", metavar="FILE", help="default, or -: standard input")
+    where = command.add_mutually_exclusive_group(required=True)
+    where.add_argument("--model", help=f"{_MODEL_HELP}; needs no server")
+    where.add_argument("--url", help="a running server, as http://HOST:PORT or grpc://HOST:PORT")
+    command.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        help="JSON Lines, or .csv, .tsv, .xlsx or .parquet; an unfinished one is resumed",
+    )
+    command.add_argument("--overwrite", action="store_true", help="replace an existing output file")
+    command.add_argument(
+        "--format", choices=FORMATS, help="of FILE: text is one row, and lines a row for each line"
+    )
+    command.add_argument("--encoding", type=_encoding, help="default: UTF-8, or Windows-1252")
+    command.add_argument("--sheet", help="of a workbook that has several")
+    command.add_argument(
+        "--column",
+        type=_renaming,
+        action="append",
+        default=[],
+        metavar="FIELD=COLUMN",
+        help="read a field from a column of another name; may be repeated",
+    )
+    _add_build_options(command)
+    _add_engine_options(command)
+
+
+def _add_build_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--precision",
+        choices=["float32", "float16"],
+        help="of the weights and the cache (default: float32)",
+    )
+    command.add_argument(
+        "--weights",
+        metavar="auto|safetensors|onnx|FILE.onnx",
+        help="which of the model's weights to use (default: safetensors of a known family)",
+    )
+    command.add_argument(
+        "--context", type=_count, metavar="N", help="a shorter context, which takes less GPU memory"
+    )
+
+
+def _add_engine_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--device", metavar="auto|cpu|cuda[:N]", help="default: the first GPU, if one can be used"
+    )
+    command.add_argument(
+        "--cache-mb",
+        type=_count,
+        metavar="N",
+        help="size of the prefix cache (default: 1024; 0: off)",
+    )
+    command.add_argument(
+        "--threads", type=_count, metavar="N", help="threads for the model (default: one per core)"
+    )
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}")
+    return int(text)
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding") from None
+    return name
+
+
+def _renaming(text: str) -> tuple[str, str]:
+    field, _, column = text.partition("=")
+    if not (field and column):
+        raise argparse.ArgumentTypeError(f"must be like prompt=question, not {text!r}")
+    return column, field
+
+
+def _port(text: str) -> int:
+    if _count(text) > 65535:
+        raise argparse.ArgumentTypeError(f"must be from 0 to 65535, not {text}")
+    return int(text)

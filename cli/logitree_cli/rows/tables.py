@@ -1,0 +1,135 @@
+"""Turns finished JSON Lines into a table. A list or an object becomes JSON text in its cell."""
+
+import csv
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from logitree import InvalidRequestError
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?\d*\.?\d+([eE][+-]?\d+)?")
+_XLSX_ROWS, _XLSX_CHARACTERS = 1 << 20, 32767
+
+
+class _Rows:
+    """Read from the file each time, so that no more than a row is held."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.kinds: dict[str, set[type]] = {}  # Of the values in each column.
+        for row in self._read():
+            for name, value in row.items():
+                self.kinds.setdefault(name, set()).update(() if value is None else [type(value)])
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return ([row.get(name) for name in self.kinds] for row in self._read())
+
+    def _read(self) -> Iterator[dict[str, Any]]:
+        with self._path.open("rb") as file:
+            for line in file:
+                row = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
+                yield {name: _value(raw) for name, raw in row.items()}
+
+
+def _value(raw: msgspec.Raw) -> Any:
+    """A number that a spreadsheet would round stays text."""
+    with suppress(msgspec.DecodeError):
+        if type(value := msgspec.json.decode(raw)) is not int or abs(value) < 10**15:
+            return value
+    return bytes(raw).decode()
+
+
+def convert(lines: Path, target: Path) -> None:
+    with replacing(target) as draft:
+        WRITERS[target.suffix.lower()](_Rows(lines), draft)
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """A file to write, which becomes `target` once it is whole and on disk."""
+    draft = target.with_name(f".{target.name}.draft")
+    try:
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def _delimited(delimiter: str, rows: _Rows, path: Path) -> None:
+    def cell(value: Any) -> str:
+        text = "" if value is None else _text(value)
+        return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+    with path.open("w", encoding="utf-8-sig", newline="") as file:  # Excel needs the mark.
+        # With every cell quoted, a reader that expects another delimiter cannot split one.
+        writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL)
+        writer.writerows(map(cell, row) for row in chain([list(rows.kinds)], rows))
+
+
+def _xlsx(rows: _Rows, path: Path) -> None:
+    from xlsxwriter import Workbook
+
+    with Workbook(path, {"constant_memory": True}) as book:
+        book.set_properties({"created": datetime(2000, 1, 1)})  # The same rows, the same bytes.
+        sheet = book.add_worksheet("results")
+        for at, row in enumerate(chain([list(rows.kinds)], rows)):
+            for column, value in enumerate(row):
+                if value is None:
+                    continue
+                write = {
+                    bool: sheet.write_boolean,
+                    int: sheet.write_number,
+                    float: sheet.write_number,
+                }
+                own = write.get(type(value))
+                if own(at, column, value) if own else sheet.write_string(at, column, _text(value)):
+                    raise InvalidRequestError(
+                        f"row {at + 1} does not fit a sheet, which takes {_XLSX_ROWS} rows and "
+                        f"{_XLSX_CHARACTERS} characters in a cell. The results are kept, as JSON "
+                        "Lines, in the .partial file"
+                    )
+
+
+def _parquet(rows: _Rows, path: Path) -> None:
+    import pyarrow as pa
+    from pyarrow.parquet import ParquetWriter
+
+    native = [
+        ({bool}, pa.bool_()),
+        ({int}, pa.int64()),
+        ({float}, pa.float64()),
+        ({int, float}, pa.float64()),
+    ]
+    types = [next((t for own, t in native if own == kinds), None) for kinds in rows.kinds.values()]
+    schema = pa.schema(zip(rows.kinds, [own or pa.string() for own in types], strict=True))
+    with ParquetWriter(path, schema) as writer:
+        unwritten = iter(rows)
+        while batch := list(islice(unwritten, 4096)):
+            columns = [
+                [x if own or x is None else _text(x) for x in column]
+                for own, column in zip(types, zip(*batch, strict=True), strict=True)
+            ]
+            writer.write_table(pa.table(columns, schema=schema))
+
+
+WRITERS: dict[str, Callable[[_Rows, Path], None]] = {
+    ".csv": partial(_delimited, ","),
+    ".tsv": partial(_delimited, "\t"),
+    ".xlsx": _xlsx,
+    ".parquet": _parquet,
+}

@@ -1,0 +1,255 @@
+"""The client."""
+
+import asyncio
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from contextlib import aclosing
+from copy import deepcopy
+from functools import partial
+from numbers import Integral
+from typing import Any, Literal, Self, TypedDict, Unpack, cast
+from weakref import WeakSet
+
+from logitree import generation, scoring
+from logitree.calls.call import column
+from logitree.detokenization import AsyncDetokenizer
+from logitree.errors import InvalidRequestError
+from logitree.fields import Fields
+from logitree.generation import Sampling
+from logitree.handles import Handle, Start, T, finish
+from logitree.infer import Host
+from logitree.prompts import Draft, Prompt
+from logitree.requests import Parser, parse_choice, parse_either, parse_perplexity
+from logitree.results import (
+    Choice,
+    Choices,
+    Generation,
+    Perplexities,
+    Perplexity,
+    Score,
+    Scores,
+    Stats,
+)
+from logitree.retries import RETRIES
+from logitree.transport import Transport
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+_TEXTS_PER_CALL = 128  # A row of logits for each must fit in one tensor.
+_HANDLES_AT_ONCE = 128  # Enough to fill the passes, and within what a server lets one caller open.
+
+
+class _Encoding(TypedDict, total=False):
+    cache: bool
+    cache_salt: str
+    boundary: Literal["joint", "separate"]
+    add_bos: bool
+    verify: bool
+    chat_template_kwargs: Mapping[str, Any]
+
+
+class Options(_Encoding, total=False):
+    temperature: float
+    top_k: int
+
+
+class ChoiceOptions(_Encoding, total=False):
+    method: Literal["sum", "per_token", "per_char", "pmi", "greedy"]
+
+
+class Windows(TypedDict, total=False):
+    window: int
+    stride: int
+    cache: bool
+    cache_salt: str
+
+
+class AsyncClient:
+    """`url` starts with http://, https:// or grpc://.
+
+    `timeout` is in seconds, for each call, or for each piece of a stream. `retries` is how
+    often a call is sent again to a server that is busy, or has gone away.
+    """
+
+    def __init__(
+        self, url: str = DEFAULT_URL, *, timeout: float | None = None, retries: int = RETRIES
+    ) -> None:
+        self._open(Transport(url, timeout, retries))
+
+    @classmethod
+    def over(cls, host: Host) -> Self:
+        """Internal: a client of a host in this process."""
+        (client := cls.__new__(cls))._open(host)
+        return client
+
+    def _open(self, host: Host) -> None:
+        self._host = host
+        self._turns = asyncio.Semaphore(_HANDLES_AT_ONCE)
+        self._handles = WeakSet[Handle[Any]]()
+        self._start: Start | None = None
+
+    async def score(
+        self,
+        prompt: Prompt | Sequence[int],
+        continuation: str | Sequence[int],
+        **options: Unpack[Options],
+    ) -> Score:
+        """Score one continuation after one prompt, both as text or both as ids."""
+        of_ids = not isinstance(continuation, str)
+        if isinstance(prompt, str) if of_ids else holds_ids(prompt):
+            raise TypeError("prompt and continuation must both be text, or both be ids")
+        if of_ids:
+            request = {"prompt_ids": prompt, "continuation_ids": continuation, **options}
+        else:
+            fields = await _finished(Draft.of(cast(Prompt, prompt)))
+            request = {**fields, "continuation": continuation, **options}
+        _refuse_unknown(request, parse_either)
+        return (await self.score_batch([request])).results[0]
+
+    async def score_batch(self, requests: Iterable[Mapping[str, Any]]) -> Scores:
+        """Score any number of requests, each as /score or /score/text takes it."""
+        return await scoring.score(self._host.infer, _listed(requests), parse_either)
+
+    async def choose(
+        self, prompt: Prompt, choices: Sequence[str], **options: Unpack[ChoiceOptions]
+    ) -> Choice:
+        """Pick the likeliest of the choices as the prompt's continuation."""
+        return await self._choose(Draft.of(prompt), choices, options)
+
+    async def choose_batch(self, requests: Iterable[Mapping[str, Any]]) -> Choices:
+        """Choose for any number of requests, each as /choose takes it."""
+        return await scoring.choose(self._host.infer, _listed(requests), parse_choice)
+
+    async def perplexity(self, text: str, **options: Unpack[Windows]) -> Perplexity:
+        """Score a text of any length, in rolling windows."""
+        _check_options(options, Windows)
+        return (await self.perplexity_batch([{"text": text, **options}])).results[0]
+
+    async def perplexity_batch(self, requests: Iterable[Mapping[str, Any]]) -> Perplexities:
+        """The same for any number of requests, each as /perplexity takes it."""
+        return await scoring.perplexity(self._host.infer, _listed(requests), parse_perplexity)
+
+    async def complete(self, texts: Sequence[str]) -> list[str]:
+        """Each text with one more token. Unlike the other calls, this cuts a long text."""
+        encoded, completions = Fields({"texts": texts}).texts("texts"), []
+        for start in range(0, len(encoded), _TEXTS_PER_CALL):
+            inputs = {"texts": column(encoded[start : start + _TEXTS_PER_CALL], object)}
+            try:
+                outputs = await self._host.infer("complete", inputs, ["completions"])
+            except InvalidRequestError as error:
+                if error.index is None:
+                    raise
+                raise InvalidRequestError.about(start + error.index, error.cause) from None
+            completions += [text.decode() for text in outputs["completions"].flat]
+        return completions
+
+    async def generate(self, prompt: Prompt, **options: Unpack[Sampling]) -> Generation:
+        """Continue the prompt."""
+        _check_options(options, Sampling)
+        return await self._generate(Draft.of(prompt), options)
+
+    async def generate_stream(
+        self, prompt: Prompt, **options: Unpack[Sampling]
+    ) -> AsyncGenerator[Generation, None]:
+        """As `generate`, a token at a time. Leaving early ends the server's work."""
+        _check_options(options, Sampling)
+        inputs = generation.inputs(await _finished(Draft.of(prompt)), options, stream=True)
+        async with aclosing(self._host.stream("generate", inputs)) as responses:
+            async for outputs in responses:
+                yield generation.result(outputs)
+
+    def lazy_generate(self, prompt: Prompt, **options: Unpack[Sampling]) -> Handle[Generation]:
+        """As `generate`, but nothing runs until the value is needed."""
+        _check_options(options, Sampling)
+        draft = Draft.of(prompt)
+        return self._handle(draft, partial(self._generate, draft, deepcopy(options)))
+
+    def lazy_choose(
+        self, prompt: Prompt, choices: Sequence[str], **options: Unpack[ChoiceOptions]
+    ) -> Handle[Choice]:
+        """As `choose`, but nothing runs until the value is needed."""
+        _check_options(options, ChoiceOptions)
+        draft = Draft.of(prompt)
+        return self._handle(draft, partial(self._choose, draft, *deepcopy((choices, options))))
+
+    async def gather(self, *handles: Handle[Any]) -> list[Any]:
+        """The values of several handles, which run at the same time."""
+        return await asyncio.gather(*handles)
+
+    async def preload(self, prompts: Iterable[Prompt], *, cache_salt: str = "") -> Stats:
+        """Put prompts, and so their isolated parts, into the server's cache ahead of use."""
+        drafts = [
+            Draft.of(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)
+        ]
+        await finish([handle for draft in drafts for handle in draft.handles])
+        rest = {"continuation": ".", "boundary": "separate", "cache_salt": cache_salt}
+        scores = await self.score_batch(draft.fields() | rest for draft in drafts)
+        if too_long := [score.i for score in scores if score.over_ctx]:
+            raise InvalidRequestError.about(too_long[0], "it is too long for the model")
+        return scores.stats
+
+    def detokenizer(
+        self, prompt_ids: Sequence[int] = (), *, skip_special_tokens: bool = False
+    ) -> AsyncDetokenizer:
+        """Turns ids into text on the server, as they come."""
+        return AsyncDetokenizer(self._host, prompt_ids, skip_special_tokens)
+
+    async def close(self) -> None:
+        for handle in list(self._handles):
+            handle.cancel()
+        await self._host.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _choose(self, draft: Draft, choices: Sequence[str], options: ChoiceOptions) -> Choice:
+        _check_options(options, ChoiceOptions)
+        request = {**await _finished(draft), "choices": choices, **options}
+        return (await self.choose_batch([request])).results[0]
+
+    async def _generate(self, draft: Draft, options: Sampling) -> Generation:
+        inputs = generation.inputs(await _finished(draft), options, stream=False)
+        return await generation.whole(self._host, inputs)
+
+    def _handle(self, draft: Draft, work: Callable[[], Awaitable[T]]) -> Handle[T]:
+        async def in_turn() -> T:
+            async with self._turns:
+                return await work()
+
+        self._handles.add(handle := Handle(draft.handles, in_turn, self._start))
+        return handle
+
+
+async def _finished(draft: Draft) -> dict[str, Any]:
+    await finish(draft.handles)
+    return draft.fields()
+
+
+def holds_ids(prompt: object) -> bool:
+    listed = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Integral)
+    return bool(listed) or (hasattr(prompt, "dtype") and not isinstance(prompt, str))
+
+
+def _check_options(options: Mapping[str, Any], known: type) -> None:
+    if unknown := options.keys() - known.__annotations__:
+        raise TypeError(f"not an option here: {', '.join(sorted(unknown))}")
+
+
+def _refuse_unknown(request: Mapping[str, Any], parse: Parser) -> None:
+    if unknown := {"key", *parse(request).extra} & request.keys():
+        raise TypeError(f"not an option here: {', '.join(sorted(unknown))}")
+
+
+def _listed(requests: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    if isinstance(requests, Mapping):
+        raise TypeError("a batch is a list of requests")
+    return list(requests)

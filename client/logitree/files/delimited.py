@@ -1,0 +1,49 @@
+"""Rows from CSV or TSV. The delimiter is the one that makes a header."""
+
+import csv
+from collections.abc import Iterator
+from itertools import chain, count, islice
+
+from logitree.errors import InvalidRequestError
+from logitree.files.rows import Reading, Row
+from logitree.files.table import HEADER_WITHIN, is_header, no_header, read_table
+
+DELIMITERS = ",;\t|"
+_NONE = "\x1f"  # A lone column has no delimiter.
+
+
+def read_delimited(lines: Iterator[str], reading: Reading) -> Iterator[Row]:
+    above: list[str] = []
+    for line in islice(lines, HEADER_WITHIN):
+        if delimiter := header_delimiter(line, reading):
+            if titles := sum(bool(line.strip(f"{DELIMITERS} \n")) for line in above):
+                reading.notice(f"Lines skipped above the header: {titles}")
+            return read_table(_records(chain([line], lines), delimiter, len(above)), reading)
+        above.append(line)
+    if first := next((line for line in above if line.strip()), None):
+        raise no_header(reading, first)
+    return iter(())
+
+
+def header_delimiter(line: str, reading: Reading) -> str | None:
+    csv.field_size_limit(1 << 30)
+    splits = {mark: next(csv.reader([line], delimiter=mark)) for mark in _NONE + DELIMITERS}
+    found = [mark for mark, cells in splits.items() if is_header(cells, reading)]
+    return max(found, key=lambda mark: len(splits[mark]), default=None)
+
+
+def _records(lines: Iterator[str], delimiter: str, above: int) -> Iterator[tuple[str, list[str]]]:
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    for number in count(above + 1):
+        line = above + reader.line_num + 1
+        place = f"row {number}" if line == number else f"row {number} (line {line})"
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+        except csv.Error:
+            raise InvalidRequestError(
+                f"{place}: a cell starts with a quote, and does not end with one: "
+                "put quotes around the whole cell, and double those inside it"
+            ) from None
+        if delimiter != _NONE or "".join(cells).strip(DELIMITERS):
+            yield place, cells

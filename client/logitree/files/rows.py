@@ -1,0 +1,32 @@
+"""What every reader gives, and what a command needs of it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Row(NamedTuple):
+    place: str  # Such as "line 3", as an editor or a spreadsheet would show it.
+    fields: dict[str, Any]  # A value from JSON is still `msgspec.Raw`, to be copied exactly.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The rows that are wanted, and what the user has said about the file."""
+
+    required: Sequence[Sequence[str]]  # One field of each of these.
+    known: frozenset[str]
+    text_field: str  # Where plain text goes.
+    renamed: Mapping[str, str] = field(default_factory=dict)  # From a column to its field.
+    format: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    notice: Callable[[str], object] = lambda _: None
+
+    def is_met_by(self, names: Iterable[str | None]) -> bool:
+        present = set(names)
+        return all(present.intersection(either) for either in self.required)
+
+    @property
+    def needs(self) -> str:
+        return " and ".join(either[0] for either in self.required)

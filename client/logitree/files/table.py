@@ -1,0 +1,111 @@
+"""From the cells of any table to rows. A cell stays text, unless its column is for a setting."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import zip_longest
+from typing import Any
+
+import msgspec
+
+from logitree.errors import InvalidRequestError
+from logitree.files.rows import Reading, Row
+
+HEADER_WITHIN = 100
+"""Rows from the top."""
+
+_TEXTS = {"prompt", "continuation", "text", "key"}
+_WORDS = {"boundary", "method", "cache_salt", "stop", "gold"}  # As text, but absent where empty.
+_ONE_CHOICE = re.compile(r"choice(_?\d+|_[a-z])")
+_NO_COMMA = re.compile(r"""['"]\s+['"]""")  # As numpy prints a list. Python would join the two.
+
+
+def is_header(cells: Sequence[Any], reading: Reading) -> bool:
+    return reading.is_met_by(_field(str(cell), reading) for cell in cells)
+
+
+def no_header(reading: Reading, first: object) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"no header names the columns {reading.needs}, and the file starts {str(first)[:200]!r}: "
+        "add a header, or name a column as in --column prompt=question"
+    )
+
+
+def read_table(records: Iterator[tuple[str, Sequence[Any]]], reading: Reading) -> Iterator[Row]:
+    """The records come with their places, and the header is the first."""
+    place, header = next(records)
+    columns = [(str(name), _field(str(name), reading)) for name in header]
+    names = [own or name for name, own in columns if own != "choices" and name.strip()]
+    names += {_plain(name) for name, own in columns if own == "choices"}
+    if len(set(names)) < sum(bool(name.strip()) for name, _ in columns):
+        raise InvalidRequestError(f"{place}: the header names a column twice")
+    for place, cells in records:
+        if all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells):
+            continue
+        try:
+            if list(cells) == list(header) and len(header) > 1:
+                raise InvalidRequestError("it repeats the header")
+            yield Row(place, _fields(columns, cells, reading))
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"{place}: {error}") from None
+
+
+def _plain(name: str) -> str:
+    return "_".join(name.casefold().replace("-", " ").split())
+
+
+def _field(name: str, reading: Reading) -> str | None:
+    """The request's field that a column is for."""
+    name = _renamed(name, reading)
+    name = "choices" if _ONE_CHOICE.fullmatch(name) else name
+    return name if name in reading.known else None
+
+
+def _renamed(name: str, reading: Reading) -> str:
+    renamed = {_plain(column): own for column, own in reading.renamed.items()}
+    return renamed.get(_plain(name), _plain(name))
+
+
+def _fields(
+    columns: list[tuple[str, str | None]], cells: Sequence[Any], reading: Reading
+) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    padded: Iterable[Any] = zip_longest(columns, cells, fillvalue="")
+    for at, (column, cell) in enumerate(padded, 1):
+        name, own = column or ("", None)
+        if not name.strip():
+            if cell not in ("", None) and not column:
+                raise InvalidRequestError(
+                    f"it has {len(cells)} cells, and the header {len(columns)}: "
+                    "put quotes around a text that has the delimiter in it"
+                )
+            if cell not in ("", None):
+                fields[f"column_{at}"] = cell
+        elif own is None or own in _TEXTS:
+            fields[own or name] = cell
+        elif own == "choices" and _renamed(name, reading) != own:
+            if not isinstance(fields.setdefault(own, []), list):
+                raise InvalidRequestError("it has both choices and a column for one choice")
+            fields[own].append(cell)
+        elif isinstance(cell, str) and own not in _WORDS:
+            fields |= {own: _setting(own, cell)} if cell.strip() else {}
+        elif cell not in ("", None):
+            fields[own] = cell
+    while isinstance(choices := fields.get("choices"), list) and choices[-1:] in ([""], [None]):
+        choices.pop()
+    if fields.get("prompt") == "" and fields.keys() & {"messages", "prompt_ids"}:
+        del fields["prompt"]
+    return fields
+
+
+def _setting(name: str, cell: str) -> Any:
+    """As JSON, or as a spreadsheet or Python writes it."""
+    text = cell.strip()
+    with suppress(msgspec.DecodeError, RecursionError):
+        return msgspec.json.decode(text.lower() if text.isalpha() else text)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if text.startswith(("[", "{")) and not _NO_COMMA.search(text):
+            return ast.literal_eval(text)
+    hint = ', such as [" a", " b"], or have columns choice_1, choice_2' * (name == "choices")
+    raise InvalidRequestError(f"{name} is {cell[:100]!r}, and must be written as JSON{hint}")

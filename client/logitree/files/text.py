@@ -1,0 +1,82 @@
+"""From bytes to text, a piece at a time. Every line ending becomes a newline."""
+
+import codecs
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+
+from logitree.errors import InvalidRequestError
+from logitree.files.rows import Reading
+
+_PIECE = 1 << 16
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16's, which it starts with.
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+]
+
+
+def pieces(file: io.BufferedReader, reading: Reading) -> Iterator[str]:
+    """Lines, or parts of a long one. With no mark, the first line that is not ASCII decides."""
+    encoding = reading.encoding or _marked(file.peek(4))
+    decided, number, at_start = encoding, 1, True
+    # Escaping lets a bad byte through to its own line, where it can be named.
+    text = io.TextIOWrapper(file, encoding or "utf-8", errors="surrogateescape")
+    try:
+        for piece in iter(partial(text.readline, _PIECE), ""):
+            if "\0" in piece and number == 1:
+                raise InvalidRequestError("line 1 has zero bytes: if it is text, pass --encoding")
+            if not piece.isascii():
+                valid = _is_valid(piece)
+                if not (decided or valid):
+                    reading.notice("The file is not UTF-8, so it is read as Windows-1252")
+                decided = decided or ("utf-8" if valid else "cp1252")
+                if decided == "cp1252" and not encoding:
+                    piece = _windows_1252(piece, number, is_utf8=valid)
+                elif not valid:
+                    raise InvalidRequestError(
+                        f"line {number}: not {decided.upper()}, as the rest is: "
+                        "save the file as UTF-8, or pass --encoding"
+                    )
+            yield piece.lstrip("\ufeff") if at_start else piece  # Joined files have several marks.
+            number += (at_start := piece.endswith("\n"))
+    except UnicodeError:
+        raise InvalidRequestError(f"from line {number}: not valid {encoding}") from None
+    finally:
+        text.close()
+
+
+def lines(pieces: Iterable[str]) -> Iterator[str]:
+    held = []
+    for piece in pieces:
+        held.append(piece)
+        if piece.endswith("\n"):
+            yield "".join(held)
+            held = []
+    if held:
+        yield "".join(held)
+
+
+def _marked(start: bytes) -> str | None:
+    unmarked = {(False, True): "utf-16-le", (True, False): "utf-16-be"}
+    zeros = start[0:4:2] == b"\0\0", start[1:4:2] == b"\0\0"
+    return next((name for mark, name in _MARKS if start.startswith(mark)), unmarked.get(zeros))
+
+
+def _is_valid(piece: str) -> bool:
+    try:
+        return bool(piece.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def _windows_1252(piece: str, number: int, *, is_utf8: bool) -> str:
+    with suppress(UnicodeDecodeError):
+        if not is_utf8:
+            return piece.encode(errors="surrogateescape").decode("cp1252")
+    raise InvalidRequestError(
+        f"line {number}: the file is neither all UTF-8 nor all Windows-1252: pass --encoding"
+    )

@@ -1,0 +1,145 @@
+"""logitree as a model of lm-evaluation-harness. Importing this registers it as `logitree`."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import lm_eval.models  # noqa: F401  The harness lists its own models only while it knows none.
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from tqdm import tqdm
+
+from logitree import vocabulary
+from logitree.async_client import DEFAULT_URL, AsyncClient
+from logitree.blocking import LoopThread
+from logitree.infer import Host
+from logitree.prompts import Span
+from logitree.transport import Transport
+
+T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
+
+_ROWS_PER_CALL, _GENERATIONS_AT_ONCE = 512, 64
+
+
+@register_model("logitree")
+class LogitreeLM(TemplateLM):  # type: ignore[misc]
+    """Splits and cuts texts as the harness's `hf` does, so that the two give the same results."""
+
+    load: ClassVar[Callable[..., Host] | None] = None
+    """Runs a model in this process. The client has no such code, so `logitree eval` lends it."""
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        max_length: int | None = None,
+        max_gen_toks: int = 256,
+        batch_size: object = None,  # The harness passes these three, whatever the model.
+        max_batch_size: object = None,
+        device: object = None,
+        **model: Any,
+    ) -> None:
+        super().__init__()
+        if model and not (LogitreeLM.load and "pretrained" in model):
+            raise ValueError(
+                f"{min(model)} needs `logitree eval` and pretrained=MODEL: or pass url"
+            )
+        self._host = LogitreeLM.load(**model) if model and LogitreeLM.load else Transport(url)
+        self._client, self._loop = AsyncClient.over(self._host), LoopThread(self._host.close)
+        self._info = self._loop.wait(vocabulary.model_info(self._host.infer))
+        self.max_length = min(max_length or self._info.context, self._info.context)
+        self.max_gen_toks = max_gen_toks
+
+    @property
+    def eot_token_id(self) -> int | None:
+        return self._info.eos_id
+
+    @property
+    def prefix_token_id(self) -> int | None:
+        return self._info.eos_id if self._info.bos_id is None else self._info.bos_id
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        add_start = add_special_tokens is not False
+        call = vocabulary.tokenize(self._host.infer, string.encode(), add_start=add_start)
+        return self._loop.wait(call).ids
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        answers = [(0.0, True)] * len(requests)  # Of a continuation that has no tokens of its own.
+        # Sorted, so that requests with one prefix meet in one call.
+        order = sorted(
+            (at for at, r in enumerate(requests) if r[2]), key=lambda at: requests[at][1]
+        )
+        for places in _batches(order, _ROWS_PER_CALL, "loglikelihood", disable_tqdm):
+            rows = [self._fitted(*requests[at][1:]) for at in places]
+            scores = self._loop.wait(self._client.score_batch(rows))
+            for at, score in zip(places, scores, strict=True):
+                # Not `argmax`, which leaves out a few special ids.
+                best = [candidates[0].id for candidates in score.top_logprobs or ()]
+                answers[at] = score.sum or 0.0, best == score.continuation_ids
+                if requests[at][0] is not None:
+                    self.cache_hook.add_partial("loglikelihood", requests[at][0], answers[at])
+        return answers
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        totals = []
+        for request in tqdm(requests, "loglikelihood_rolling", disable=disable_tqdm):
+            ids = self.tok_encode(text) if (text := request.args[0]) else []
+            start = self.prefix_token_id
+            cut = map(
+                make_disjoint_window, get_rolling_token_windows(ids, start, self.max_length, 1)
+            )
+            scores = self._loglikelihood_tokens([(None, a, b) for a, b in cut], disable_tqdm=True)
+            totals.append(sum(total for total, _ in scores))
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, totals[-1])
+        return totals
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        async def generate(batch: Sequence[Any]) -> list[str]:
+            return await asyncio.gather(*(self._generate(*request.args) for request in batch))
+
+        texts = []
+        for batch in _batches(requests, _GENERATIONS_AT_ONCE, "generate_until", disable_tqdm):
+            texts += self._loop.wait(generate(batch))
+        for request, text in zip(requests, texts, strict=True):
+            self.cache_hook.add_partial("generate_until", request.args, text)
+        return texts
+
+    async def _generate(self, prompt: str, settings: dict[str, Any]) -> str:
+        options = dict(normalize_gen_kwargs(settings, self.max_gen_toks))
+        most, stops = options.pop("max_gen_toks"), options.pop("until")
+        temperature = options.pop("temperature", 1.0)
+        if most >= self.max_length:
+            raise ValueError(
+                f"max_gen_toks is {most}, and the model takes {self.max_length} in all"
+            )
+        ids, _ = await vocabulary.tokenize(self._host.infer, prompt.encode(), add_start=True)
+        generation = await self._client.generate(
+            Span(ids=ids[most - self.max_length :]),
+            add_bos=False,
+            max_tokens=most,
+            stop=[stop for stop in stops if stop],
+            temperature=temperature if options.pop("do_sample", False) else 0,
+            **options,
+        )
+        return generation.text
+
+    def _fitted(self, prompt: list[int], continuation: list[int]) -> dict[str, Any]:
+        if (room := self.max_length + 1 - len(continuation)) < 1:
+            raise ValueError(f"a continuation has {len(continuation)} tokens, which do not fit")
+        if len(prompt) > room:
+            _log.warning("Cutting a prompt of %d tokens to its last %d", len(prompt), room)
+        return {"prompt_ids": prompt[-room:], "continuation_ids": continuation, "top_k": 1}
+
+
+def _batches(items: Sequence[T], size: int, name: str, quiet: bool) -> Iterator[Sequence[T]]:
+    with tqdm(desc=name, total=len(items), disable=quiet) as progress:
+        for start in range(0, len(items), size):
+            yield (batch := items[start : start + size])
+            progress.update(len(batch))

@@ -1,0 +1,4 @@
+from logitree_nodes import triton_model
+from logitree_nodes.perplexity import Perplexity
+
+TritonPythonModel = triton_model(Perplexity)

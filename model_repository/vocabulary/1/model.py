@@ -1,0 +1,4 @@
+from logitree_nodes import triton_model
+from logitree_nodes.vocabulary import Vocabulary
+
+TritonPythonModel = triton_model(Vocabulary)

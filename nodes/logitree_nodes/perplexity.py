@@ -1,0 +1,130 @@
+"""The perplexity node: each step sends some windows of every waiting text to `score_ids`."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+
+import numpy as np
+
+from logitree_nodes import rules
+from logitree_nodes.batch import column, decode_text, naming_request, pad, to_column
+from logitree_nodes.card import Card
+from logitree_nodes.node import InputError, Node, Reply, Request, Setup, Tensors
+from logitree_nodes.text.boundary import PairEncoder
+from logitree_nodes.text.long_text import ids_in_pieces
+from logitree_nodes.windows import Window, windows
+
+_STEP_TOKENS = 4096
+_COUNTS = "tokens_requested", "tokens_computed"
+
+
+@dataclass
+class _Text:
+    windows: Iterator[Window]
+    size: int  # In bytes.
+    cache: bool
+    cache_salt: bytes
+    total: float = 0.0
+    counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_COUNTS, 0))
+    tokens: int = 0
+
+
+class _Call:
+    def __init__(self, texts: list[_Text], reply: Reply) -> None:
+        self.texts, self.reply, self.passes = texts, reply, 0
+        self._windows = ((text, window) for text in texts for window in text.windows)
+        self._started = time.perf_counter()
+
+    def next_windows(self) -> list[tuple[_Text, Window]]:
+        taken, room = [], _STEP_TOKENS
+        while room > 0 and (item := next(self._windows, None)):
+            taken.append(item)
+            room -= sum(map(len, item[1]))
+        return taken
+
+    def outputs(self) -> Tensors:
+        texts, rows = self.texts, len(self.texts)
+        means = [-text.total / text.tokens if text.tokens else math.nan for text in texts]
+        bits = [-t.total / math.log(2) / t.size if t.tokens else math.nan for t in texts]
+        return {
+            "sum": to_column([text.total for text in texts], np.float64),
+            "token_count": to_column([text.tokens for text in texts], np.int64),
+            "perplexity": to_column([math.inf if x > 709 else math.exp(x) for x in means], float),
+            "bits_per_byte": to_column(bits, np.float64),
+            **{name: to_column([t.counts[name] for t in texts], np.int64) for name in _COUNTS},
+            "forward_passes": to_column([self.passes] * rows, np.int64),
+            "seconds": to_column([time.perf_counter() - self._started] * rows, np.float64),
+        }
+
+
+class Perplexity(Node):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._card = Card.read(setup.path("model_dir"))
+        self._encoder = PairEncoder.load(setup.path("model_dir"))
+        self._calls: deque[_Call] = deque()
+
+    def submit(self, request: Request, reply: Reply) -> None:
+        inputs, texts = request.inputs, []
+        defaults = {"window": 0, "stride": 0, "dry_run": False, "cache": True, "cache_salt": b""}
+        columns = [column(inputs, name, x, len(inputs["text"])) for name, x in defaults.items()]
+        for row, (size, stride, dry_run, *caching) in enumerate(zip(*columns, strict=True)):
+            with naming_request(row):
+                cut = self._windows(raw := inputs["text"][row, 0], size, stride)
+            texts.append(_Text(iter(()) if dry_run else cut, len(raw), *caching))
+        self._calls.append(_Call(texts, reply))
+
+    def step(self) -> bool:
+        """Callers take turns, and short calls share a step."""
+        taken: dict[_Call, list[tuple[_Text, Window]]] = {}
+        room = _STEP_TOKENS
+        while room > 0 and self._calls:
+            if not (call := self._calls.popleft()).reply.awaited():
+                continue
+            if own := call.next_windows():
+                taken[call] = own
+                room -= sum(len(ids) for _, window in own for ids in window)
+            else:
+                call.reply.send(call.outputs())
+        if taken:
+            self._score(taken)
+        self._calls += taken
+        return bool(self._calls)
+
+    def _windows(self, raw: bytes, size: int, stride: int) -> Iterator[Window]:
+        context, start_id = self._card.context, self._card.start_id
+        if not 1 <= (size := size or context) <= context:
+            raise InputError(f"window must be from 1 to this model's {context}, not {size}")
+        if not 1 <= (stride := stride or size) <= size:
+            raise InputError(f"stride must be from 1 to the window, {size}, not {stride}")
+        if start_id is None:
+            raise InputError("this model has no BOS or EOS for a text to start from")
+        pieces = ids_in_pieces(self._encoder.tokenizer, decode_text(raw, "text", limit=len(raw)))
+        ids, restart = chain.from_iterable(pieces), self._encoder.adds_bos
+        return windows(ids, size, stride, start_id=start_id, restart=restart)
+
+    def _score(self, taken: dict[_Call, list[tuple[_Text, Window]]]) -> None:
+        rows = list(chain.from_iterable(taken.values()))
+        inputs = {
+            "cache": to_column([text.cache for text, _ in rows], bool),
+            "cache_salt": to_column([text.cache_salt for text, _ in rows], object),
+        }
+        for side, *ids in zip(Window._fields, *(window for _, window in rows), strict=True):
+            inputs[f"{side}_ids"] = pad(ids)
+            inputs[f"{side}_lengths"] = to_column([len(own) for own in ids], np.int64)
+        try:
+            outputs = self.setup.call("score_ids", inputs, ["logprobs", "forward_passes", *_COUNTS])
+        except Exception as error:
+            for call, own in taken.items():  # Find whose fault it is.
+                call.reply.fail(error) if len(taken) == 1 else self._score({call: own})
+            return
+        for row, (text, (_, scored)) in enumerate(rows):
+            text.total = rules.total(np.append(text.total, outputs["logprobs"][row, : len(scored)]))
+            text.tokens += len(scored)
+            for name in _COUNTS:
+                text.counts[name] += int(outputs[name][row, 0])
+        for call in taken:
+            call.passes += int(outputs["forward_passes"][0, 0])

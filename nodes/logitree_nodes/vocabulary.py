@@ -1,0 +1,53 @@
+"""The vocabulary node: whole texts to ids and back, with nothing cut, and the model's card."""
+
+import msgspec
+import numpy as np
+
+from logitree_nodes import rules
+from logitree_nodes.batch import column, decode_text, naming_request, pad, to_column, unpad
+from logitree_nodes.card import Card
+from logitree_nodes.node import InputError, Node, Request, Setup, Tensors
+from logitree_nodes.text.boundary import PairEncoder
+from logitree_nodes.text.parts import Part
+from logitree_nodes.text.vocabulary import name_of
+
+
+class Vocabulary(Node):
+    quick = True
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        card = Card.read(setup.path("model_dir"))
+        self._encoder = PairEncoder.load(setup.path("model_dir"))
+        self._limit = card.vocabulary + (card.state_tokens.count if card.state_tokens else 0)
+        self._card = msgspec.json.encode(card)
+
+    def infer(self, request: Request) -> Tensors:
+        inputs = request.inputs
+        if ("text" in inputs) == ("text_ids" in inputs):
+            raise InputError("send either text or text_ids")
+        outputs = self._encode(inputs) if "text" in inputs else self._decode(inputs)
+        return outputs | {"card": to_column([self._card] * len(outputs["text"]), object)}
+
+    def _encode(self, inputs: Tensors) -> Tensors:
+        rows, added = [], []
+        for row, start in enumerate(column(inputs, "add_start", False, len(inputs["text"]))):
+            with naming_request(row):
+                ids = self._encoder.ids(decode_text(inputs["text"][row, 0], "the text"))
+                rows.append(self._encoder.encode_prompt([Part(ids)]).prompt if start else ids)
+            added.append(len(rows[-1]) > len(ids))
+        return {
+            "text": inputs["text"],
+            "text_ids": pad(rows),
+            "text_lengths": to_column([len(ids) for ids in rows], np.int64),
+            "start_added": to_column(added, bool),
+        }
+
+    def _decode(self, inputs: Tensors) -> Tensors:
+        tokenizer, texts = self._encoder.tokenizer, []
+        for row in range(len(inputs["text_ids"])):
+            with naming_request(row):
+                rules.check_range("ids", ids := unpad(inputs, "text", row), self._limit)
+            named = [token for token in ids.tolist() if name_of(tokenizer, token) is not None]
+            texts.append(tokenizer.decode(named, skip_special_tokens=False) if named else "")
+        return {"text": to_column([text.encode() for text in texts], object)}

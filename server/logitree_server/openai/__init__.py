@@ -1,0 +1,1 @@
+"""OpenAI's completions API, and the tokenizer routes that vLLM serves beside it."""

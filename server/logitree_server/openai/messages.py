@@ -1,0 +1,140 @@
+"""The bodies of requests and replies."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from logitree.errors import InvalidRequestError
+
+_Id = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+_Ids = Annotated[list[_Id], Meta(min_length=1)]
+_Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
+_Zero = Annotated[float, Meta(ge=0, le=0)]
+_Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+Reason = Literal["length", "stop"]
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class CompletionRequest(Struct, forbid_unknown_fields=True):
+    prompt: str | Annotated[list[str | _Id | _Ids], Meta(min_length=1)]
+    model: str | None = None  # There is one model, whatever this says.
+    max_tokens: _Id | None = None
+    echo: bool | None = None
+    logprobs: Annotated[int, Meta(ge=0, le=1024)] | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] | None = None
+    temperature: Annotated[float, Meta(ge=0)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: _Id | None = None
+    seed: _Int64 | None = None
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=256)] | None = None
+    logit_bias: dict[_Id, float] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    cache_salt: str | None = None
+    user: str | None = None
+    # Clients send these at their defaults, and no other value is implemented.
+    best_of: Literal[1] | None = None
+    frequency_penalty: _Zero | None = None
+    presence_penalty: _Zero | None = None
+    suffix: Literal[""] | None = None
+
+    def prompts(self) -> list[str | list[int]]:
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        ids = [item for item in self.prompt if isinstance(item, int)]
+        if ids and len(ids) < len(self.prompt):
+            raise InvalidRequestError("prompt must be a text, a list of ids, or a list of those")
+        return [ids] if ids else [item for item in self.prompt if not isinstance(item, int)]
+
+
+class Logprobs(Struct):
+    tokens: list[str] = []
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[dict[str, float | None] | None] = []
+    text_offset: list[int] = []
+
+
+class CompletionChoice(Struct):
+    index: int
+    text: str
+    logprobs: Logprobs | None
+    finish_reason: Reason | None
+
+
+class Usage(Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    total_tokens: int = 0
+
+
+class Completion(Struct, kw_only=True):
+    id: str
+    object: Literal["text_completion"] = "text_completion"
+    created: int
+    model: str
+    choices: list[CompletionChoice]
+    usage: Usage | None = None
+
+
+class ModelCard(Struct, kw_only=True):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "logitree"
+    max_model_len: int
+
+
+class ModelList(Struct, kw_only=True):
+    object: Literal["list"] = "list"
+    data: list[ModelCard]
+
+
+class TokenizeRequest(Struct, forbid_unknown_fields=True):
+    prompt: str
+    add_special_tokens: bool = True
+    model: str | None = None
+
+
+class Tokenized(Struct):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class DetokenizeRequest(Struct, forbid_unknown_fields=True):
+    tokens: list[_Id]
+    model: str | None = None
+
+
+class Detokenized(Struct):
+    prompt: str
+
+
+class TokenizerInfo(Struct):
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    chat_template: str | None
+    model_max_length: int
+
+
+class ErrorDetail(Struct):
+    message: str
+    type: str
+    param: str | None = None
+    code: str | None = None
+
+
+class ErrorReply(Struct):
+    error: ErrorDetail
+
+
+def error_reply(message: str, status: int) -> bytes:
+    kinds = {401: "authentication_error", 429: "rate_limit_error"}
+    kind = kinds.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    return msgspec.json.encode(ErrorReply(ErrorDetail(message, kind)))

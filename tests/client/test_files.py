@@ -1,0 +1,160 @@
+import csv
+import io
+import json
+import random
+import tracemalloc
+from dataclasses import replace
+
+import msgspec
+import openpyxl
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from logitree import InvalidRequestError
+from logitree.files import read_rows
+from logitree.files.rows import Reading
+
+KNOWN = frozenset({"prompt", "continuation", "choices", "top_k", "cache", "key"})
+PAIRS = Reading(required=[["prompt"], ["continuation"]], known=KNOWN, text_field="continuation")
+CHOICES = replace(PAIRS, required=[["prompt"], ["choices"]], text_field="prompt")
+TEXTS = Reading(required=[["text"]], known=frozenset({"text"}), text_field="text")
+ROWS = [
+    {"prompt": 'Say "café", twice;\nthen\tstop', "continuation": " NA", "Label": "007"},
+    {"prompt": "", "continuation": "  1.50 €", "Label": ""},
+]
+CELLS = [list(ROWS[0]), *(list(row.values()) for row in ROWS)]
+
+
+def read(data, suffix=".csv", reading=PAIRS, **options):
+    file = io.BufferedReader(io.BytesIO(data.encode() if isinstance(data, str) else data))
+    rows = read_rows(file, suffix, replace(reading, **options))
+    return [json.loads(msgspec.json.encode(row.fields)) for row in rows]
+
+
+def delimited(cells, delimiter=","):
+    csv.writer(out := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows(cells)
+    return out.getvalue()
+
+
+def workbook(*sheets, edit=None):
+    book = openpyxl.Workbook()
+    for cells in sheets:
+        sheet = book.create_sheet()
+        for row in cells:
+            sheet.append(row)
+    if edit:
+        edit(sheet)
+    book.save(out := io.BytesIO())
+    return out.getvalue()
+
+
+def parquet(rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), out := io.BytesIO())
+    return out.getvalue()
+
+
+UNTIDY = [["My results", "", ""], [], [" PROMPT", "Continuation ", "Label"], CELLS[1], [], [""] * 3]
+UNTIDY += [CELLS[2], [""] * 3]
+TEXT_FILES = {
+    "csv": delimited(CELLS),
+    "CSV": "sep=;\n" + delimited(UNTIDY, ";"),
+    "tsv": delimited(UNTIDY, "\t"),
+    "txt": delimited(CELLS, "\t"),
+    "jsonl": "\n\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS),
+    "json": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "Json": json.dumps({"requests": ROWS}),
+    "dump": "\n".join(json.dumps(row, indent=1) for row in ROWS),
+}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("suffix", TEXT_FILES)
+def test_text_files_as_people_save_them(suffix, encoding):
+    for ending in "\n", "\r\n", "\r":
+        data, notices = TEXT_FILES[suffix].replace("\n", ending).encode(encoding), []
+        assert read(data, f".{suffix}", notice=notices.append) == read(data, "") == ROWS
+        assert any("1252" in x for x in notices) == (encoding == "cp1252" and not data.isascii())
+
+
+def test_workbooks_and_parquet():
+    assert read(workbook([["Notes"]], UNTIDY), ".XLSX") == read(parquet(ROWS), "") == ROWS
+
+    def pad(sheet):
+        sheet["A2"].number_format = "000"
+
+    numbers = workbook([["prompt", "continuation", "top_k"], [7, 0.1 + 0.2, 3]], edit=pad)
+    assert read(numbers) == [{"prompt": "007", "continuation": "0.3", "top_k": 3}]
+    assert read(workbook(CELLS, CELLS[:2]), sheet="Sheet2") == ROWS[:1]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_cells_come_back(seed):
+    draw = random.Random(seed)
+    rows = [
+        {name: "".join(draw.choices(' ,;\t"\n|é=a', k=6)) + "x" for name in CELLS[0]}
+        for _ in range(5)
+    ]
+    cells = [CELLS[0], *(list(row.values()) for row in rows)]
+    assert read(delimited(cells, draw.choice(",;\t|"))) == rows
+
+
+def test_choices_and_settings():
+    expected = [{"prompt": "Hi", "choices": [" a", "b"], "cache": False}]
+    for cells in [
+        [["prompt", "choices", "cache", "top_k"], ["Hi", '[" a", "b"]', "FALSE", ""]],
+        [["prompt", "choices", "cache"], ["Hi", "[' a', 'b']", "False"]],
+        [["Q", "Choice 1", "choice_2", "choice_3", "cache"], ["Hi", " a", "b", "", "false"]],
+    ]:
+        assert read(delimited(cells), reading=CHOICES, renamed={"q": "prompt"}) == expected
+
+
+def test_plain_text():
+    text = " One, two\r\n\r\n[three]\n"
+    assert read(text, ".txt", TEXTS) == read(text, "", TEXTS) == [{"text": text.replace("\r", "")}]
+    assert read(text, ".txt", TEXTS, format="lines") == [{"text": " One, two"}, {"text": "[three]"}]
+    assert read("Text\nOne, two\n", ".csv", TEXTS) == [{"text": "One, two"}]
+    assert read("да".encode("cp1251"), ".txt", TEXTS, encoding="cp1251") == [{"text": "да"}]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("question,answer\na,b", "no header names the columns prompt and continuation"),
+        ('prompt,continuation\n"a\nb",c\nd,e,f', r"row 3 \(line 4\): it has 3 cells"),
+        ('prompt,continuation\n"a" b,c', "row 2: a cell starts with a quote"),
+        ('prompt,continuation\na,"b\nc,d', "row 2: a cell starts with a quote"),
+        ("prompt,Prompt,continuation\n", "row 1: the header names a column twice"),
+        ("prompt,continuation\nprompt,continuation", "row 2: it repeats the header"),
+        ("prompt;continuation;top_k\na;b;0,5", "row 2: top_k is '0,5'"),
+        ("prompt,continuation,choices\na,b,['a' 'b']", "row 2: choices is"),
+        (b"prompt,continuation\n\xe9,a\n\xc3\xa9,a", "line 3: the file is neither"),
+        ('[{"a": 1},\n{"a": 2}\n{"a": 3}]', "line 3: not JSON, after item 2"),
+        ('[{"a": 1}, 5]', "item 2: not an object"),
+        ('{"requests": [], "model": 1}', "'model' beside"),
+        (b"\x1f\x8b", "compressed"),
+        (workbook(CELLS, CELLS), "pick one with --sheet"),
+        (workbook([CELLS[0], ["=1+1", "b"]]), "row 2: the formula in A2 has no value"),
+        (workbook(CELLS)[:900], "cannot read the file as an .xlsx"),
+        (parquet(ROWS)[:-9], "cannot read the file as Parquet"),
+    ],
+    ids=range(17),
+)
+def test_what_is_broken_is_named(data, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        read(data)
+
+
+@pytest.mark.parametrize("suffix", [".json", ".jsonl", ".csv"])
+def test_memory_does_not_grow_with_the_file(tmp_path, suffix):
+    rows = [{"prompt": "a" * 2000, "continuation": "b"}] * 5000
+    texts = {".json": json.dumps(rows), ".jsonl": "\n".join(map(json.dumps, rows))}
+    text = texts.get(suffix) or delimited([rows[0], *(row.values() for row in rows)])
+    (path := tmp_path / "rows").write_text(text)
+    tracemalloc.start()
+    try:
+        count = sum(1 for _ in read_rows(path.open("rb"), suffix, PAIRS))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert count == 5000 and peak < len(text) / 5
