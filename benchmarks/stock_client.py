@@ -17,9 +17,10 @@ def report(subject: Subject, url: str) -> None:
     found = run_peer(
         "clients", model=str(subject.folder), device=subject.device, url=url, pairs=pairs
     )
-    ratio = found["hf"] / found["local-completions"]
-    result = f"{found['local-completions']:.1f} against {found['hf']:.1f} s, {ratio:.1f}x"
     print(f"\n{HEADER}")
-    row("Few-shot questions through local-completions, against hf", result, "5x", ratio >= 5)
+    for size in "1", "32":
+        ratio = found["hf"] / found[size]
+        result = f"{found[size]:.1f} against {found['hf']:.1f} s, {ratio:.1f}x"
+        row(f"local-completions with batch_size={size}, against hf", result, "5x", ratio >= 5)
     error = found["largest_difference"]
     row("The largest difference between their scores", f"{error:.0e}", "1e-3", error < 1e-3)

@@ -141,8 +141,11 @@ def test_the_tokenizer_routes(front, tokenizer):
 
 def test_our_optimistic_chooser(gpt2):
     choices = [" yes", " Paris is new", " Paris basketball"]
-    with servers.embedded(gpt2) as server, Client(server.url()) as client:
-        with ApiChooser(f"{server.url()}/v1", "any", tokenizers.byte_level()) as chooser:
-            for prompt in "Hi", "The capital is", "Answer", "I like":
-                greedy = client.choose(prompt, choices, method="greedy").choice
-                assert chooser.choose(prompt, choices).choice == greedy
+    with (
+        servers.embedded(gpt2) as server,
+        Client(server.url()) as client,
+        ApiChooser(f"{server.url()}/v1", "any", tokenizers.byte_level()) as chooser,
+    ):
+        for prompt in "Hi", "The capital is", "Answer", "I like":
+            greedy = client.choose(prompt, choices, method="greedy").choice
+            assert chooser.choose(prompt, choices).choice == greedy
