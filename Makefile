@@ -8,7 +8,8 @@ ON_GPU := $(filter cuda%,$(DEVICE))
 VENV := $(if $(ON_GPU),.venv-gpu,.venv)
 DEVICE_FLAG := $(if $(DEVICE),--device $(DEVICE))
 
-.PHONY: serve test lint test-reference test-triton test-install test-gpu bench clean
+.PHONY: serve test lint test-reference test-triton test-install test-browser test-deploy test-gpu
+.PHONY: bench soak fuzz clean
 
 serve: $(VENV)/ready
 	@$(VENV)/bin/logitree serve $(if $(MODEL),"$$MODEL") $(DEVICE_FLAG) $(ARGS)
@@ -26,11 +27,17 @@ test-reference: .venv-reference/ready
 
 # Triton's environment has numpy 1.26, so the nodes' own tests run there too.
 test-triton: .venv/ready .venv-triton/ready
-	.venv-triton/bin/pytest tests/nodes
+	.venv-triton/bin/pytest -n 2 tests/nodes
 	.venv/bin/pytest -m triton $(ARGS)
 
 test-install: .venv/ready
-	.venv/bin/pytest -m install $(ARGS)
+	.venv/bin/pytest -n 3 -m install $(ARGS)
+
+test-browser: .venv/ready
+	.venv/bin/pytest -m browser tests/browser $(ARGS)
+
+test-deploy: .venv/ready
+	.venv/bin/pytest -n 2 -m deploy tests/deploy $(ARGS)
 
 test-gpu: .venv-gpu/ready
 	.venv-gpu/bin/pytest -m '' tests/gpu $(ARGS)
@@ -38,33 +45,45 @@ test-gpu: .venv-gpu/ready
 bench: $(VENV)/ready .venv-peers/ready $(if $(ON_GPU),,.venv-peers/llama)
 	$(VENV)/bin/python -m benchmarks $(DEVICE_FLAG) $(ARGS)
 
+soak: .venv/ready
+	.venv/bin/python -m benchmarks.soak $(ARGS)
+
+fuzz: .venv-fuzz/ready
+	.venv-fuzz/bin/python -m tests.fuzz.routes
+	.venv-fuzz/bin/python -m tests.fuzz.parsers $(ARGS)
+
 clean:
 	rm -rf .venv .venv-*
 
 .venv/ready: pyproject.toml constraints.txt
 	@echo "Installing into $(@D), which takes about a minute"
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -c constraints.txt -e '.[dev]'
+	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	@touch $@
 
 .venv-gpu/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -c constraints.txt -e '.[dev]'
+	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	$(@D)/bin/pip uninstall -q -y onnxruntime onnxruntime-gpu
-	$(@D)/bin/pip install -q -c constraints.txt 'onnxruntime-gpu[cuda,cudnn]'
+	$(@D)/bin/pip install -q --no-compile -c constraints.txt 'onnxruntime-gpu[cuda,cudnn]'
+	@touch $@
+
+.venv-fuzz/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[test,fuzz]'
 	@touch $@
 
 .venv-reference/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -c constraints.txt -e '.[dev,reference]'
+	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[test,reference]'
 	@touch $@
 
 # Only the server's binaries are wanted of nvidia-pytriton, so it comes without its dependencies.
 .venv-triton/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	sed 's/^numpy==.*/numpy==1.26.4/' constraints.txt > $(@D)/constraints.txt
-	$(@D)/bin/pip install -q -c $(@D)/constraints.txt -e '.[dev]'
-	$(@D)/bin/pip install -q -c $(@D)/constraints.txt --no-deps nvidia-pytriton
+	$(@D)/bin/pip install -q --no-compile -c $(@D)/constraints.txt -e '.[test]'
+	$(@D)/bin/pip install -q --no-compile -c $(@D)/constraints.txt --no-deps nvidia-pytriton
 	@touch $@
 
 .venv-peers/ready: benchmarks/peers/requirements.txt

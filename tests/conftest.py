@@ -50,5 +50,14 @@ def host(request):
 
 
 @pytest.fixture(scope="session")
-def front(server):
-    return server
+def gateway(triton):
+    with servers.embedded("--upstream", triton.grpc, verb="gateway") as running:
+        yield running
+
+
+@pytest.fixture(
+    scope="session", params=["server", pytest.param("gateway", marks=pytest.mark.triton)]
+)
+def front(request):
+    """Each server of the JSON routes in turn."""
+    return request.getfixturevalue(request.param)

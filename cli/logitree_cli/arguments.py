@@ -3,10 +3,12 @@
 import argparse
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
 
 from logitree.files import FORMATS
+from logitree_server.settings import Limits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODEL_HELP = "a Hugging Face id, a folder or an .onnx file"
@@ -40,9 +42,6 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument(
         "model", nargs="?", metavar="MODEL", help=f"{_MODEL_HELP} (default: {DEFAULT_MODEL})"
     )
-    serve.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
-    serve.add_argument("--http-port", type=_port, default=8000, help="default: 8000; 0 picks one")
-    serve.add_argument("--grpc-port", type=_port, default=8001, help="default: 8001; 0 picks one")
     serve.add_argument(
         "--model-repository",
         type=Path,
@@ -51,6 +50,18 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_build_options(serve)
     _add_engine_options(serve)
+    _add_server_options(serve).add_argument(
+        "--max-queued-tokens",
+        type=_positive,
+        metavar="N",
+        help="tokens that wait for the model (default: 33554432)",
+    )
+
+    gateway = command("gateway", "serve all of logitree's routes in front of Triton")
+    gateway.add_argument(
+        "--upstream", required=True, metavar="HOST:PORT", help="Triton's gRPC port"
+    )
+    _add_server_options(gateway)
 
     build = command("build", "write a model repository for logitree or Triton")
     build.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
@@ -62,6 +73,32 @@ def _parser() -> argparse.ArgumentParser:
     _add_row_commands(command)
     command("eval", "run lm-evaluation-harness, with --model logitree among its models")
     return parser
+
+
+def _add_server_options(command: argparse.ArgumentParser) -> "argparse._ArgumentGroup":
+    add = command.add_argument
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--http-port", type=_port, default=8000, help="default: 8000; 0 picks one")
+    add("--grpc-port", type=_port, default=8001, help="default: 8001; 0 picks one")
+    add("--api-key", metavar="KEY", help="that callers must send (default: $LOGITREE_API_KEY)")
+    add("--tls-cert", type=Path, metavar="PEM", help="with --tls-key, turns TLS on for both ports")
+    add("--tls-key", type=Path, metavar="PEM")
+    add(
+        "--log-level",
+        choices=["debug", "info", "warning"],
+        default="info",
+        help="debug may show prompts",
+    )
+    limits = command.add_argument_group("limits")
+    for limit in fields(Limits):
+        flag, about = (
+            limit.name.replace("_", "-"),
+            f"{limit.metadata['about']} (default: %(default)s)",
+        )
+        limits.add_argument(
+            f"--{flag}", type=_positive, default=limit.default, metavar="N", help=about
+        )
+    return limits
 
 
 def _add_row_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
@@ -104,6 +141,8 @@ def _add_row_options(command: argparse.ArgumentParser) -> None:
     where = command.add_mutually_exclusive_group(required=True)
     where.add_argument("--model", help=f"{_MODEL_HELP}; needs no server")
     where.add_argument("--url", help="a running server, as http://HOST:PORT or grpc://HOST:PORT")
+    command.add_argument("--api-key", metavar="KEY", help="for --url (default: $LOGITREE_API_KEY)")
+    command.add_argument("--ca-cert", type=Path, metavar="PEM", help="to trust for --url")
     command.add_argument(
         "-o",
         "--output",
@@ -162,6 +201,12 @@ def _add_engine_options(command: argparse.ArgumentParser) -> None:
 def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    if not _count(text):
+        raise argparse.ArgumentTypeError("must be 1 or more")
     return int(text)
 
 

@@ -14,6 +14,6 @@ def connect(model: str | None, arguments: Namespace) -> Host:
 
         return InProcess(hosting.load(arguments, model))
     try:
-        return Transport(arguments.url)
+        return Transport(arguments.url, api_key=arguments.api_key, ca_cert=arguments.ca_cert)
     except ValueError as error:
         raise InvalidRequestError(str(error)) from None

@@ -10,7 +10,10 @@ from logitree_nodes.builder.store import built_model
 from logitree_nodes.engine.device import check_device
 from logitree_server.host.repository import Repository
 
-_RECIPE, _PARAMETERS = ("precision", "weights", "context"), ("device", "cache_mb", "threads")
+_RECIPE, _PARAMETERS = (
+    ("precision", "weights", "context"),
+    ("device", "cache_mb", "threads", "max_queued_tokens"),
+)
 FLAGS = _RECIPE + _PARAMETERS
 _PACKAGE = Path(__file__).parent
 _IN_WHEEL, _IN_CHECKOUT = _PACKAGE / "model_repository", _PACKAGE.parents[1] / "model_repository"
@@ -38,4 +41,4 @@ def load(arguments: Namespace, model: str | None, folder: Path | None = None) ->
 
 
 def _given(arguments: Namespace, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}

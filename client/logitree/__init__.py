@@ -13,6 +13,7 @@ from logitree.errors import (
     OverloadedError,
     ServerError,
     TooLargeError,
+    UnauthorizedError,
     UnavailableError,
 )
 from logitree.handles import Handle
@@ -64,6 +65,7 @@ __all__ = [
     "Stats",
     "Token",
     "TooLargeError",
+    "UnauthorizedError",
     "UnavailableError",
     "Verification",
 ]

@@ -13,6 +13,7 @@ from contextlib import aclosing
 from copy import deepcopy
 from functools import partial
 from numbers import Integral
+from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack, cast
 from weakref import WeakSet
 
@@ -71,16 +72,23 @@ class Windows(TypedDict, total=False):
 
 
 class AsyncClient:
-    """`url` starts with http://, https:// or grpc://.
+    """`url` starts with http://, https://, grpc:// or grpcs://.
 
     `timeout` is in seconds, for each call, or for each piece of a stream. `retries` is how
-    often a call is sent again to a server that is busy, or has gone away.
+    often a call is sent again to a server that is busy, or has gone away. `api_key` is
+    by default `$LOGITREE_API_KEY`, and `ca_cert` is a PEM file to trust in place of the system's.
     """
 
     def __init__(
-        self, url: str = DEFAULT_URL, *, timeout: float | None = None, retries: int = RETRIES
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        timeout: float | None = None,
+        retries: int = RETRIES,
+        api_key: str | None = None,
+        ca_cert: str | Path | None = None,
     ) -> None:
-        self._open(Transport(url, timeout, retries))
+        self._open(Transport(url, timeout, retries, api_key=api_key, ca_cert=ca_cert))
 
     @classmethod
     def over(cls, host: Host) -> Self:

@@ -6,6 +6,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
+from pathlib import Path
 from typing import Any, Self, Unpack
 
 from logitree.async_client import (
@@ -38,9 +39,17 @@ class Client:
     """As AsyncClient, but blocking. Threads may share one, and it works inside a notebook."""
 
     def __init__(
-        self, url: str = DEFAULT_URL, *, timeout: float | None = None, retries: int = RETRIES
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        timeout: float | None = None,
+        retries: int = RETRIES,
+        api_key: str | None = None,
+        ca_cert: str | Path | None = None,
     ) -> None:
-        self._client = AsyncClient(url, timeout=timeout, retries=retries)
+        self._client = AsyncClient(
+            url, timeout=timeout, retries=retries, api_key=api_key, ca_cert=ca_cert
+        )
         self._loop = LoopThread(self._client._host.close)
         self._client._start = self._loop.start
 

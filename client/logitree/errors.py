@@ -4,7 +4,8 @@ import re
 from typing import ClassVar
 
 # Triton puts the ensemble's name first.
-_NAMES_REQUEST = re.compile(r"(?:in ensemble '[^']*', )*request (\d+): (.*)", re.DOTALL)
+_ENSEMBLES = re.compile(r"(?:in ensemble '[^']*', )*")
+_NAMES_REQUEST = re.compile(_ENSEMBLES.pattern + r"request (\d+): (.*)", re.DOTALL)
 _BUSY = "the server is busy: "  # gRPC has one status for this and for a message that is too large.
 
 
@@ -29,6 +30,12 @@ class InvalidRequestError(LogitreeError):
         return cls(f"request {index}: {cause}")
 
 
+class UnauthorizedError(LogitreeError):
+    """The API key is missing or wrong."""
+
+    http_status, grpc_status = 401, "UNAUTHENTICATED"
+
+
 class NotFoundError(LogitreeError):
     """The server has no such model, version or route."""
 
@@ -49,6 +56,10 @@ class OverloadedError(LogitreeError):
     @classmethod
     def because(cls, cause: str) -> "OverloadedError":
         return cls(_BUSY + cause)
+
+    @property
+    def cause(self) -> str:
+        return str(self).removeprefix(_BUSY)
 
 
 class UnavailableError(LogitreeError):
@@ -71,8 +82,8 @@ class DependencyError(LogitreeError):
 
 def from_status(status: str, message: str) -> LogitreeError:
     """The error for an HTTP status code or the name of a gRPC one."""
-    if message.startswith(_BUSY):
-        return OverloadedError(message)
+    if (own := _ENSEMBLES.sub("", message, count=1)).startswith(_BUSY):
+        return OverloadedError(own)
     status = "503" if status in ("502", "504") else status  # From a proxy.
     for kind in LogitreeError.__subclasses__():
         if status in (str(kind.http_status), kind.grpc_status):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import AsyncGenerator
+from ssl import SSLContext
 from typing import Any
 
 import aiohttp
@@ -12,11 +13,15 @@ from logitree.errors import InvalidRequestError, ServerError, from_status
 from logitree.infer import Tensors
 
 
-async def generate_stream(url: str, inputs: Tensors) -> AsyncGenerator[Tensors, None]:
+async def generate_stream(
+    url: str, inputs: Tensors, headers: dict[str, str], tls: SSLContext | None
+) -> AsyncGenerator[Tensors, None]:
     body = {name: _field(name, array.tolist()) for name, array in inputs.items()}
     async with (
         aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session,
-        session.post(url, data=msgspec.json.encode(body)) as response,
+        session.post(
+            url, data=msgspec.json.encode(body), headers=headers, ssl=tls or True
+        ) as response,
     ):
         if response.status != 200:
             raise from_status(str(response.status), _cause(await response.read()))

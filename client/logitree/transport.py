@@ -1,19 +1,23 @@
 """The infer interface over tritonclient, by gRPC or HTTP."""
 
 import asyncio
+import os
+import ssl
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from logitree import routing
 from logitree.errors import LogitreeError, UnavailableError, from_status
 from logitree.infer import Tensors
 from logitree.retries import RETRIES, DeadlineError, Retries
 
-_DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 8001}
+_DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 8001}
 _CAUSES = {  # What aiohttp and gRPC say, and what it means.
     "Bad status line": "this port does not speak HTTP: if it is the gRPC port, use grpc://",
     "Failed parsing HTTP/2": "this port does not speak gRPC: if it is the HTTP port, use http://",
@@ -23,24 +27,39 @@ _CAUSES = {  # What aiohttp and gRPC say, and what it means.
 
 
 class Transport:
-    def __init__(self, url: str, timeout: float | None = None, retries: int = RETRIES) -> None:
+    def __init__(
+        self,
+        url: str,
+        timeout: float | None = None,
+        retries: int = RETRIES,
+        *,
+        api_key: str | None = None,
+        ca_cert: str | Path | None = None,
+    ) -> None:
+        key = (os.environ.get("LOGITREE_API_KEY", "") if api_key is None else api_key).strip()
+        if not (key.isascii() and key.isprintable()):
+            raise ValueError("the API key must be printable ASCII")
+        self._authorization = {"authorization": f"Bearer {key}"} if key else {}
+        self._ca_cert = ca_cert and str(ca_cert)
+        self._tls = ssl.create_default_context(cafile=ca_cert) if ca_cert else None
         self._retries = Retries(retries)
         parts = urlsplit(url)
         if parts.scheme not in _DEFAULT_PORTS or not parts.hostname:
-            raise ValueError(f"the URL must start with http://, https:// or grpc://, not {url!r}")
+            raise ValueError(
+                f"the URL must start with http://, https://, grpc:// or grpcs://, not {url!r}"
+            )
         if parts.path.rstrip("/").endswith(("/score", "/score/text")):
             raise ValueError(f"the URL must be the server's, without the route: {url!r}")
         port = "" if parts.port else f":{_DEFAULT_PORTS[parts.scheme]}"
         self._url, self._scheme, self._timeout = url, parts.scheme, timeout
+        self._is_grpc = parts.scheme.startswith("grpc")
         self._address = parts.netloc + port + parts.path.rstrip("/")
         # Each takes a while to import, so load only the one in use.
-        self._api = import_module(
-            f"tritonclient.{'grpc' if self._scheme == 'grpc' else 'http'}.aio"
-        )
+        self._api = import_module(f"tritonclient.{'grpc' if self._is_grpc else 'http'}.aio")
         self._connection: Any = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._network_errors: tuple[type[Exception], ...] = (OSError,)
-        if self._scheme != "grpc":
+        if not self._is_grpc:
             self._network_errors += (import_module("aiohttp").ClientError,)
 
     async def infer(
@@ -48,6 +67,7 @@ class Transport:
     ) -> Tensors:
         wanted = [self._api.InferRequestedOutput(name) for name in outputs]
         options, failures = {"outputs": wanted, **sequence}, 0
+        options["headers"] = self._headers(inputs, sequence.get("sequence_id"))
         while True:
             try:
                 with self._translating_errors():
@@ -62,7 +82,7 @@ class Transport:
 
     async def stream(self, model: str, inputs: Tensors) -> AsyncGenerator[Tensors, None]:
         """`timeout` is for each response. Once one has come, a failure is final."""
-        source = self._grpc_stream if self._scheme == "grpc" else self._event_stream
+        source = self._grpc_stream if self._is_grpc else self._event_stream
         failures, begun = 0, False
         while True:
             try:
@@ -84,7 +104,8 @@ class Transport:
             yield {"model_name": model, "inputs": self._tensors(inputs)}
 
         # Without this header, an error in a stream comes as text with no status.
-        call = self._connect().stream_infer(requests(), headers={"triton_grpc_error": "true"})
+        headers = self._headers(inputs) | {"triton_grpc_error": "true"}
+        call = self._connect().stream_infer(requests(), headers=headers)
         try:
             async for reply, error in call:
                 if error:
@@ -99,7 +120,11 @@ class Transport:
         from logitree.events import generate_stream
 
         url = f"{self._scheme}://{self._address}/v2/models/{model}/generate_stream"
-        return generate_stream(url, inputs)
+        return generate_stream(url, inputs, self._headers(inputs), self._tls)
+
+    def _headers(self, inputs: Tensors, sequence_id: int | None = None) -> dict[str, str]:
+        key = sequence_id or routing.prefix_key(inputs)  # A sequence must stay on its replica.
+        return self._authorization | ({routing.HEADER: str(key)} if key else {})
 
     def _tensors(self, inputs: Tensors) -> list[Any]:
         tensors = []
@@ -120,10 +145,8 @@ class Transport:
             raise self._unreachable(str(error)) from None
 
     def _failure(self, status: str, message: str) -> LogitreeError:
-        status = status.removeprefix("StatusCode.")
-        if status == UnavailableError.grpc_status:
-            return self._unreachable(message)
-        return from_status(status, message)
+        error = from_status(status.removeprefix("StatusCode."), message)
+        return self._unreachable(message) if isinstance(error, UnavailableError) else error
 
     async def close(self) -> None:
         if self._connection:
@@ -134,9 +157,10 @@ class Transport:
         """A connection belongs to one event loop, so it is made on first use in each."""
         if not self._connection or self._loop is not asyncio.get_running_loop():
             # tritonclient's HTTP default would give up on any call that takes over a minute.
-            http = {"ssl": self._scheme == "https", "conn_timeout": None}
-            options = {} if self._scheme == "grpc" else http
-            self._connection = self._api.InferenceServerClient(self._address, **options)
+            http = {"ssl_context": self._tls, "conn_timeout": None}
+            options = {"root_certificates": self._ca_cert} if self._is_grpc else http
+            secure = self._scheme in ("https", "grpcs")
+            self._connection = self._api.InferenceServerClient(self._address, ssl=secure, **options)
             self._loop = asyncio.get_running_loop()
         return self._connection
 

@@ -44,17 +44,24 @@ class Generator(Node):
     def step(self) -> bool:
         self._runs = [run for run in self._runs if run.reply.awaited()]
         if runs := self._runs[: self._most]:
-            outputs = self._next_logits(runs)
-            for row, run in enumerate(runs):
-                counts = (int(outputs[name][row, 0]) for name in _COUNTS)
-                try:
-                    run.advance(outputs["last_logits"][row, 0], *counts, shared=len(runs) > 1)
-                except ArithmeticError as error:
-                    run.reply.fail(error)
+            self._advance({run: run.next_input() for run in runs})
         return bool(self._runs)
 
-    def _next_logits(self, runs: list[Run]) -> Tensors:
-        rows = [run.next_input() for run in runs]
+    def _advance(self, rows: dict[Run, list[int]]) -> None:
+        try:
+            outputs = self._next_logits(list(rows), list(rows.values()))
+        except Exception as error:
+            for run, ids in rows.items():  # Find whose fault it is.
+                run.reply.fail(error) if len(rows) == 1 else self._advance({run: ids})
+            return
+        for row, run in enumerate(rows):
+            counts = (int(outputs[name][row, 0]) for name in _COUNTS)
+            try:
+                run.advance(outputs["last_logits"][row, 0], *counts, shared=len(rows) > 1)
+            except Exception as error:
+                run.reply.fail(error)
+
+    def _next_logits(self, runs: list[Run], rows: list[list[int]]) -> Tensors:
         ids = pad(rows)
         inputs = {
             "input_ids": ids,

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from hashlib import sha256
 
 import numpy as np
@@ -19,6 +20,7 @@ from logitree_nodes.batch import (
     to_column,
 )
 from logitree_nodes.card import Card
+from logitree_nodes.engine.backlog import Backlog
 from logitree_nodes.engine.blocks import Strand, strands
 from logitree_nodes.engine.device import choose_device
 from logitree_nodes.engine.export import Export
@@ -27,7 +29,7 @@ from logitree_nodes.engine.model import Model
 from logitree_nodes.engine.padded import PaddedScheduler
 from logitree_nodes.engine.scheduler import Scheduler
 from logitree_nodes.engine.tree import Scope
-from logitree_nodes.node import InputError, Node, Reply, Request, Setup, Tensors
+from logitree_nodes.node import InputError, Monitored, Reply, Request, Setup, Tensors
 from logitree_nodes.pairs import read_pairs
 from logitree_nodes.summary import Summary
 
@@ -37,7 +39,7 @@ _Work = tuple[dict[int, Job], Callable[[], Tensors]]
 """The jobs by row, and what gives the outputs once they are done."""
 
 
-class Logits(Node):
+class Logits(Monitored):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._card = Card.read(setup.path("model_dir"))
@@ -47,6 +49,8 @@ class Logits(Node):
                 "OpenAI's routes."
             )
         self._scheduler = _scheduler(setup, self._card)
+        self._backlog = Backlog(setup.integer("max_queued_tokens", 1 << 25, least=1))
+        self._in_doubt = False
 
     def submit(self, request: Request, reply: Reply) -> None:
         started, inputs = time.perf_counter(), request.inputs
@@ -68,10 +72,34 @@ class Logits(Node):
                 "seconds": to_column([time.perf_counter() - started] * rows, np.float64),
             }
 
+        self._backlog.enter(jobs.values(), reply)
+        reply.add_done_callback(self._note_failure)
         self._scheduler.add(Order(jobs.values(), reply, outputs))
 
     def step(self) -> bool:
-        return self._scheduler.step()
+        busy = self._scheduler.step()
+        if in_doubt := self._in_doubt:
+            self._in_doubt = False
+            self._probe()
+        return busy or in_doubt
+
+    def readings(self) -> dict[str, float]:
+        return self._backlog.readings() | self._scheduler.readings()
+
+    def _note_failure(self, reply: Future[Tensors]) -> None:
+        if not reply.cancelled() and (reply.exception() or not self.healthy):
+            self._in_doubt = True
+
+    def _probe(self) -> None:
+        """One token tells a call that was too much from a device that has failed for good."""
+
+        def judge(reply: Future[Tensors]) -> None:
+            self.healthy = not reply.exception()
+
+        ids, row = np.zeros(1, np.int64), np.empty((1, self._card.vocabulary), np.float32)
+        (reply := Reply()).add_done_callback(judge)
+        job = Job(ids, self._strands(ids, Scope(owner=reply), None), row)
+        self._scheduler.add(Order([job], reply, lambda _: {}))
 
     def _summaries(self, inputs: Tensors) -> _Work:
         require(inputs, "prompt_ids", "continuation_ids")

@@ -138,6 +138,16 @@ class Node:
         return False
 
 
+class Monitored(Node):
+    """A node that tells the host how it is doing."""
+
+    healthy = True
+
+    def readings(self) -> dict[str, float]:
+        """Called from any thread."""
+        return {}
+
+
 def offer(node: Node, request: Request, reply: Reply) -> None:
     """Submit a request, so that whatever is wrong with it reaches its own caller alone."""
     try:

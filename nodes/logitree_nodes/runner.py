@@ -21,6 +21,10 @@ class Runner:
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
 
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
     def put(self, request: Request, reply: Reply) -> None:
         self._unanswered.add(reply)
         reply.add_done_callback(self._unanswered.discard)

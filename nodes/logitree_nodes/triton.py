@@ -8,7 +8,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from logitree_nodes.node import InputError, ModelError, Node, Reply, Request, Setup, Tensors, offer
+from logitree_nodes.node import (
+    BusyError,
+    InputError,
+    ModelError,
+    Node,
+    Reply,
+    Request,
+    Setup,
+    Tensors,
+    offer,
+)
 from logitree_nodes.runner import Runner
 from logitree_nodes.sequences import Sequences
 
@@ -101,8 +111,13 @@ class TritonModel:
             failure = kind("the request was cancelled", kind.CANCELLED)
         except InputError as error:
             failure = kind(str(error), kind.INVALID_ARG)
+        except BusyError as error:
+            failure = kind(f"the server is busy: {error}", kind.UNAVAILABLE)
         except Exception as error:  # Left to Triton, it would fail every caller in the batch.
-            self._backend.Logger.log_error(traceback.format_exc())
+            frames = "".join(
+                traceback.format_tb(error.__traceback__)
+            )  # Its message may quote a prompt.
+            self._backend.Logger.log_error(frames + type(error).__name__)
             failure = kind(f"the node failed with {type(error).__name__}")
         return self._backend.InferenceResponse(error=failure)
 

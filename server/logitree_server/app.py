@@ -1,35 +1,89 @@
 """The HTTP application, and the one place where an error becomes a response."""
 
+import asyncio
+import logging
+import re
+import time
 from collections.abc import Mapping
 
 import msgspec
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from logitree.errors import LogitreeError, OverloadedError
+from logitree.errors import LogitreeError, OverloadedError, UnauthorizedError
+from logitree_server import logs, page
+from logitree_server.access import check_key
+from logitree_server.host.catalog import Catalog
 from logitree_server.host.in_process import InProcess
-from logitree_server.host.repository import Repository
 from logitree_server.json_routes import json_routes
+from logitree_server.metrics import Metrics
 from logitree_server.openai.messages import error_reply
 from logitree_server.openai.routes import OpenAIRoutes
-from logitree_server.page import page_routes
 from logitree_server.protocol.rest_routes import kserve_routes
+from logitree_server.settings import Settings
+
+_log = logging.getLogger(__name__)
+
+_HEALTH = re.compile(r"/v2/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready")
 
 
-def http_app(repository: Repository) -> Starlette:
-    host = InProcess(repository)
-    routes = [*json_routes(host.infer), *kserve_routes(repository), *OpenAIRoutes(host).routes]
-    kinds = LogitreeError, HTTPException, ClientDisconnect, Exception
+def http_app(catalog: Catalog, settings: Settings, metrics: Metrics) -> ASGIApp:
+    async def scrape(_: Request) -> Response:
+        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    host = InProcess(catalog)
+    routes = [*json_routes(host.infer), *kserve_routes(catalog), *OpenAIRoutes(host).routes]
+    routes += [*page.page_routes(), Route("/metrics", scrape)]
+    kinds = LogitreeError, HTTPException, ClientDisconnect
     app = Starlette(
-        routes=routes + page_routes(), exception_handlers=dict.fromkeys(kinds, error_response)
+        routes=routes,
+        exception_handlers=dict.fromkeys(kinds, error_response),
+        middleware=[Middleware(_Guard, settings, metrics)],
     )
     app.router.redirect_slashes = False  # To curl, a redirect is an empty reply.
+    app.state.limits = settings.limits
     return app
 
 
-async def error_response(request: Request, error: Exception) -> Response:
+class _Guard:
+    """What every call goes through: its id, the key, errors of last resort, and the metrics."""
+
+    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
+        self._app, self._key, self._metrics = app, settings.api_key, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, status, started = dict(scope["headers"]), 0, time.monotonic()
+        name = logs.begin_request(headers.get(b"x-request-id", b"").decode("latin-1"))
+        is_health = _HEALTH.fullmatch(scope["path"])
+
+        async def send_named(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", name.encode())]
+            await send(message)
+
+        try:
+            if not (is_health or scope["path"] in page.PATHS):
+                check_key(self._key, headers.get(b"authorization", b""))
+            await self._app(scope, receive, send_named)
+        except (Exception, asyncio.CancelledError) as error:  # The second, once the grace is over.
+            if not status:
+                response = await error_response(Request(scope), error)
+                await response(scope, receive, send_named)
+        finally:
+            if not (is_health or scope["path"] == "/metrics"):
+                route = scope["route"].path if "route" in scope else "none"
+                self._metrics.record("http", route, str(status), started)
+
+
+async def error_response(request: Request, error: BaseException) -> Response:
     def response(message: str, status: int, headers: Mapping[str, str] | None = None) -> Response:
         is_openai = request.scope["path"].startswith("/v1/")
         body = (
@@ -40,6 +94,8 @@ async def error_response(request: Request, error: Exception) -> Response:
     match error:
         case OverloadedError():
             return response(str(error), error.http_status, {"retry-after": "1"})
+        case UnauthorizedError():
+            return response(str(error), error.http_status, {"www-authenticate": "Bearer"})
         case LogitreeError():
             return response(str(error), error.http_status)
         case HTTPException():
@@ -49,5 +105,8 @@ async def error_response(request: Request, error: Exception) -> Response:
             return response(message, error.status_code, error.headers)
         case ClientDisconnect():
             return Response(status_code=499)  # Nobody is there to read it.
-        case _:  # Starlette raises it again afterwards, and uvicorn logs it.
+        case asyncio.CancelledError():
+            return response("the server has stopped", 503)
+        case _:
+            _log.error("A call failed", exc_info=error)
             return response("internal error", 500)

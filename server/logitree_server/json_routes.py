@@ -13,7 +13,14 @@ from logitree.infer import Infer
 from logitree.offload import offload
 from logitree.requests import Parser, parse_choice, parse_ids, parse_perplexity, parse_text
 from logitree.results import Choices, Perplexities, Scores
-from logitree_server.protocol.bodies import decode_json, read_body, respond, unless_abandoned
+from logitree_server.protocol.bodies import (
+    decode_json,
+    limits_of,
+    read_body,
+    respond,
+    unless_abandoned,
+)
+from logitree_server.settings import Limits
 
 _Answer = Callable[[Infer, Sequence[object], Parser], Awaitable[Scores | Choices | Perplexities]]
 
@@ -25,7 +32,7 @@ def json_routes(infer: Infer) -> list[Route]:
     def route(path: str, answer: _Answer, parse: Parser) -> Route:
         async def endpoint(request: Request) -> Response:
             body = await read_body(request)
-            items, beside = await offload(len(body), lambda: _read(body))
+            items, beside = await offload(len(body), lambda: _read(body, limits_of(request)))
             reply = await unless_abandoned(request, answer(infer, items, parse))
             if beside:
                 ignored = tuple(sorted(beside.union(reply.ignored_fields)))
@@ -42,10 +49,12 @@ def json_routes(infer: Infer) -> list[Route]:
     ]
 
 
-def _read(body: bytes) -> tuple[list[msgspec.Raw], set[str]]:
+def _read(body: bytes, limits: Limits) -> tuple[list[msgspec.Raw], set[str]]:
     """The requests, and the names of any fields beside them."""
-    fields = decode_json(body, _body_decoder)
+    fields = decode_json(body, _body_decoder, limits)
     try:
-        return _list_decoder.decode(fields.pop("requests")), set(fields)
+        items = _list_decoder.decode(fields.pop("requests"))
     except (KeyError, msgspec.ValidationError):
         raise InvalidRequestError('the body must be {"requests": [...]}') from None
+    limits.check_requests(len(items))
+    return items, set(fields)

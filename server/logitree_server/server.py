@@ -1,74 +1,98 @@
-"""Serves a repository on two ports until a signal stops it."""
+"""Serves a catalog on two ports until a signal stops it."""
 
 import asyncio
 import logging
 import os
+import resource
 import signal
 import socket
+import ssl
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
 
+import grpc
 import uvicorn
 
 from logitree_server.app import http_app
-from logitree_server.host.repository import Repository
+from logitree_server.host.catalog import Catalog
+from logitree_server.metrics import Metrics
+from logitree_server.protocol.connections import limited_protocol
 from logitree_server.protocol.grpc_service import grpc_server
+from logitree_server.settings import Settings
 
 _log = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 30
-_KEEP_ALIVE_SECONDS = 75  # Longer than clients keep a connection, so that they close it first.
+
+def check(settings: Settings) -> None:
+    """Before a model is fetched. The ports close again, so that no caller waits for it to load."""
+    if settings.http_port == settings.grpc_port != 0:
+        raise OSError(f"HTTP and gRPC cannot share port {settings.http_port}")
+    with ExitStack() as stack:
+        for port, purpose in (settings.http_port, "HTTP"), (settings.grpc_port, "gRPC"):
+            stack.enter_context(_bind(settings.host, port, purpose))
+    try:
+        if settings.tls:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*settings.tls, password="")
+    except OSError as error:
+        raise OSError(f"--tls-cert and --tls-key must be PEM, with no password: {error}") from None
 
 
-@dataclass(frozen=True)
-class Ports:
-    """Bound early, so that a port in use is reported before a model is fetched and loaded."""
-
-    http: socket.socket
-    grpc: socket.socket
-
-    @staticmethod
-    def bind(host: str, http_port: int, grpc_port: int) -> "Ports":
-        if http_port == grpc_port != 0:
-            raise OSError(f"HTTP and gRPC cannot share port {http_port}")
-        return Ports(_bind(host, http_port, "HTTP"), _bind(host, grpc_port, "gRPC"))
-
-
-async def serve(repository: Repository, ports: Ports, ready: Callable[[str, str], None]) -> None:
-    """Calls `ready` with the HTTP and gRPC addresses once both accept connections."""
-    app = http_app(repository)
-    http = _HttpServer(
-        uvicorn.Config(
-            app,
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_GRACE_SECONDS,
+async def serve(catalog: Catalog, settings: Settings, ready: Callable[[str, str], None]) -> None:
+    """Calls `ready` with the HTTP and gRPC URLs once both accept connections."""
+    limits, metrics, secure = settings.limits, Metrics(catalog), "s" * bool(settings.tls)
+    with suppress(ValueError):  # The usual 1,024 open files would be the lowest limit of all.
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
         )
+    for model in catalog.models.values():
+        model.max_streams = limits.max_streams
+    http, listening = (
+        _http_server(catalog, settings, metrics),
+        _bind(settings.host, settings.http_port, "HTTP"),
     )
-    grpc, grpc_address = grpc_server(repository), _address(ports.grpc)
-    ports.grpc.close()  # gRPC cannot take over a socket, so this one only kept its place.
-    grpc.add_insecure_port(grpc_address)
-    await grpc.start()
+    rpc = grpc_server(catalog, settings, metrics)
+    with _bind(
+        settings.host, settings.grpc_port, "gRPC"
+    ) as free:  # gRPC cannot take a socket over.
+        grpc_address = _address(free)
+    if settings.tls:
+        chain, key = (path.read_bytes() for path in settings.tls)
+        rpc.add_secure_port(grpc_address, grpc.ssl_server_credentials([(key, chain)]))
+    else:
+        rpc.add_insecure_port(grpc_address)
+    await rpc.start()
     stopping = []
 
     def stop() -> None:
         if http.should_exit:
             os._exit(130)
-        _log.info(
-            "Stopping: running calls get %d s to finish. Ctrl-C stops at once.", _GRACE_SECONDS
-        )
+        _log.info("Stopping: running calls get %d s. Ctrl-C stops at once.", limits.grace_seconds)
         http.should_exit = True
-        stopping.append(asyncio.create_task(grpc.stop(_GRACE_SECONDS)))
+        stopping.append(asyncio.create_task(rpc.stop(limits.grace_seconds)))
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop)
-    ready(_address(ports.http), grpc_address)
-    await http.serve([ports.http])
-    await asyncio.gather(*stopping)
+    ready(f"http{secure}://{_address(listening)}", f"grpc{secure}://{grpc_address}")
+    await http.serve([listening])
+    await asyncio.gather(*stopping, *http.server_state.tasks)
+
+
+def _http_server(catalog: Catalog, settings: Settings, metrics: Metrics) -> uvicorn.Server:
+    chain, key = settings.tls or (None, None)
+    config = uvicorn.Config(
+        http_app(catalog, settings, metrics),
+        http=limited_protocol(settings.limits),
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=settings.limits.idle_seconds,
+        timeout_graceful_shutdown=settings.limits.grace_seconds,
+        ssl_certfile=chain,
+        ssl_keyfile=key,
+    )
+    return _HttpServer(config)
 
 
 class _HttpServer(uvicorn.Server):
@@ -85,7 +109,7 @@ def _bind(host: str, port: int, purpose: str) -> socket.socket:
         bound = socket.socket(family, kind, protocol)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
-        bound.listen()  # Until then, another server could bind it too.
+        bound.listen(2048)  # Until then, another server could bind it too.
     except OSError as error:
         raise OSError(
             f"cannot serve {purpose} on {host}:{port}: {error.strerror}. "

@@ -1,10 +1,12 @@
 """Installs as a user would, outside the checkout and with no extras."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 
+import httpx
 import pytest
 
 from tests.support import oracle, servers
@@ -27,12 +29,23 @@ def git_url(_):
     return f"git+{servers.ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+def as_the_image_does(folder):
+    """From only the files that Docker would be sent."""
+    (context := folder / "context").mkdir()
+    for line in (servers.ROOT / ".dockerignore").read_text().split():
+        if line.startswith("!"):
+            run("cp", "-r", "--parents", line[1:], context, cwd=servers.ROOT)
+    quick = os.environ | {"PYTHON": sys.executable, "PIP_COMPILE": "0"}
+    run("sh", context / "deploy/install.sh", "cpu", folder / "venv", env=quick)
+
+
+@pytest.mark.parametrize("source", [wheel, git_url, as_the_image_does])
 def test_a_plain_install_serves_and_scores(source, llama, tmp_path, monkeypatch):
     monkeypatch.setenv("LOGITREE_CACHE", str(tmp_path / "cache"))
     scripts = tmp_path / "venv/bin"
-    run(sys.executable, "-m", "venv", scripts.parent)
-    run(scripts / "pip", "install", "-q", "--no-compile", source(tmp_path))
+    if package := source(tmp_path):
+        run(sys.executable, "-m", "venv", scripts.parent)
+        run(scripts / "pip", "install", "-q", "--no-compile", package)
     installed = json.loads(run(scripts / "pip", "list", "--format=json"))
     assert not {"torch", "transformers", "pytest"} & {package["name"] for package in installed}
 
@@ -41,6 +54,7 @@ def test_a_plain_install_serves_and_scores(source, llama, tmp_path, monkeypatch)
     run(scripts / "logitree", "build", llama, "--out", "built")
     for arguments in ([llama], ["--model-repository=built"]):
         with servers.embedded(*arguments, program=scripts / "logitree") as server:
+            assert "Copy as curl" in httpx.get(server.url()).text
             for scheme in ("http", "grpc"):
                 assert float(run(scripts / "python", "-c", SCORE, server.url(scheme))) == expected
     row = '{"prompt": "Hi", "continuation": " yes"}'

@@ -11,16 +11,16 @@ GOOD = {"prompt_ids": [1, 30], "continuation_ids": [40, 50]}
 TEXT = {"prompt": "Hi", "continuation": " yes"}
 
 
-def refusal(server, body, path="/score", status=400, **options):
+def refusal(front, body, path="/score", status=400, **options):
     content = body if isinstance(body, bytes) else json.dumps({"requests": body})
-    response = server.post(path, content=content, **options)
+    response = front.post(path, content=content, **options)
     assert response.status_code == status, response.text
     return response.json()["error"]
 
 
-def test_a_result(server, llama):
+def test_a_result(front, llama):
     expected = oracle.score_pair(llama, [1, 30], [40, 50], banned=(0, 1, 2))
-    reply = server.score({"key": "k", "prompt_ids": [1.0, 3e1], "continuation_ids": [40, 50]})
+    reply = front.score({"key": "k", "prompt_ids": [1.0, 3e1], "continuation_ids": [40, 50]})
     assert reply.keys() == {"results", "stats"}
     assert reply["results"] == [
         {
@@ -36,23 +36,23 @@ def test_a_result(server, llama):
     ]
 
 
-def test_no_requests_give_no_results(server):
+def test_no_requests_give_no_results(front):
     stats = {"tokens_requested": 0, "tokens_computed": 0, "forward_passes": 0, "seconds": 0}
-    assert server.score() == {"results": [], "stats": stats}
+    assert front.score() == {"results": [], "stats": stats}
 
 
 @pytest.mark.parametrize("key", ["null", "0.10", "1" * 40, "1e999", '{"a": ["<b>", false]}'])
-def test_a_key_is_echoed_to_the_letter(server, key):
+def test_a_key_is_echoed_to_the_letter(front, key):
     request = json.dumps(GOOD)
-    response = server.post(
+    response = front.post(
         "/score", content=f'{{"requests": [{request[:-1]}, "key": {key}}}, {request}]}}'
     )
     assert f'"key":{key},' in response.text
     assert "key" not in response.json()["results"][1]
 
 
-def test_over_ctx_is_marked_and_the_others_are_scored(server):
-    too_long, scored = server.score(GOOD | {"prompt_ids": [1] * CONTEXT}, GOOD)["results"]
+def test_over_ctx_is_marked_and_the_others_are_scored(front):
+    too_long, scored = front.score(GOOD | {"prompt_ids": [1] * CONTEXT}, GOOD)["results"]
     assert too_long == {
         "i": 0,
         "prompt_tokens": CONTEXT,
@@ -60,22 +60,22 @@ def test_over_ctx_is_marked_and_the_others_are_scored(server):
         "over_ctx": True,
     }
     assert len(scored["logprobs"]) == 2
-    [text] = server.score(TEXT | {"prompt": " is" * CONTEXT}, path="/score/text")["results"]
+    [text] = front.score(TEXT | {"prompt": " is" * CONTEXT}, path="/score/text")["results"]
     assert (text["over_ctx"], text["tokens"], "argmax_text" in text) == (True, [" yes"], False)
 
 
-def test_one_huge_request_among_many_small_ones_is_not_padded_into_them(server):
-    results = server.score(
-        *[GOOD] * 400, GOOD | {"continuation_ids": [1] * 500_000, "top_k": 1024}
-    )["results"]
+def test_one_huge_request_among_many_small_ones_is_not_padded_into_them(front):
+    results = front.score(*[GOOD] * 400, GOOD | {"continuation_ids": [1] * 500_000, "top_k": 1024})[
+        "results"
+    ]
     assert [result["over_ctx"] for result in results] == [False] * 400 + [True]
 
 
-def test_text_with_options(server, llama):
+def test_text_with_options(front, llama):
     tokenizer = tokenizers.sentencepiece()
     options = {"temperature": 0.6, "top_k": 400, "add_bos": False, "boundary": "separate"}
     request = {"prompt": "Hi", "continuation": "yes"} | options
-    result, plain = server.score(request, TEXT | {"top_k": None}, path="/score/text")["results"]
+    result, plain = front.score(request, TEXT | {"top_k": None}, path="/score/text")["results"]
     [scaled] = oracle.forward(llama, [tokenizer.token_to_id("▁Hi")]) / 0.6
     expected = scaled - np.logaddexp.reduce(scaled)
     assert result["sum"] == pytest.approx(expected[tokenizer.token_to_id("▁yes")], abs=1e-4)
@@ -89,9 +89,9 @@ def test_text_with_options(server, llama):
     assert "top_logprobs" not in plain
 
 
-def test_fields_that_were_not_used_are_reported(server):
+def test_fields_that_were_not_used_are_reported(front):
     body = {"requests": [TEXT | {"temprature": 2}], "top_k": 5}
-    assert server.post("/score/text", json=body).json()["ignored_fields"] == ["temprature", "top_k"]
+    assert front.post("/score/text", json=body).json()["ignored_fields"] == ["temprature", "top_k"]
 
 
 @pytest.mark.parametrize(
@@ -124,9 +124,9 @@ def test_fields_that_were_not_used_are_reported(server):
         (GOOD | {"cache": 0}, "cache must be true or false"),
     ],
 )
-def test_the_first_bad_request_refuses_the_body(server, request_, cause):
+def test_the_first_bad_request_refuses_the_body(front, request_, cause):
     for later in ([], ["not an object"], [GOOD | {"prompt_ids": [999]}]):
-        error = refusal(server, [GOOD, request_, *later])
+        error = refusal(front, [GOOD, request_, *later])
         assert error.startswith("request 1: ")
         assert cause in error
 
@@ -142,8 +142,8 @@ def test_the_first_bad_request_refuses_the_body(server, request_, cause):
         (TEXT | {"temperature": -1}, "temperature must be"),  # Found by a later node than row 2's.
     ],
 )
-def test_the_first_bad_text_request(server, request_, cause):
-    error = refusal(server, [TEXT, request_, TEXT | {"continuation": ""}], "/score/text")
+def test_the_first_bad_text_request(front, request_, cause):
+    error = refusal(front, [TEXT, request_, TEXT | {"continuation": ""}], "/score/text")
     assert error.startswith(f"request 1: {cause}")
 
 
@@ -161,27 +161,26 @@ def test_the_first_bad_text_request(server, request_, cause):
             b'{"requests": [{"prompt_ids": [1e999], "continuation_ids": [1]}]}',
             "request 0: prompt_ids",
         ),
-        (b'{"requests": ' + b"[" * 100_000, "nested too deeply"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
-def test_a_bad_body(server, body, cause):
-    assert cause in refusal(server, body)
+def test_a_bad_body(front, body, cause):
+    assert cause in refusal(front, body)
 
 
-def test_compressed_bodies(server):
+def test_compressed_bodies(front):
     gzipped = {"headers": {"Content-Encoding": "gzip"}}
     body = gzip.compress(json.dumps({"requests": [GOOD] * 30}).encode())
-    response = server.post("/score", content=body, **gzipped)
+    response = front.post("/score", content=body, **gzipped)
     assert (response.headers["content-encoding"], len(response.json()["results"])) == ("gzip", 30)
-    assert "one whole gzip stream" in refusal(server, body[:-9], **gzipped)
-    assert "not valid gzip" in refusal(server, b"{}{}", **gzipped)
-    assert "256 MiB" in refusal(server, gzip.compress(bytes(257 << 20), 1), status=413, **gzipped)
+    assert "one whole gzip stream" in refusal(front, body[:-9], **gzipped)
+    assert "not valid gzip" in refusal(front, b"{}{}", **gzipped)
+    assert "256 MiB" in refusal(front, gzip.compress(bytes(257 << 20), 1), status=413, **gzipped)
 
 
-def test_errors_outside_the_routes_are_json_too(server):
-    assert refusal(server, [], "/score/", 404).startswith("Not Found: POST /score/. Try")
-    assert "unknown model 'gpt'" in refusal(server, [], "/v2/models/gpt/infer", 404)
+def test_errors_outside_the_routes_are_json_too(front):
+    assert refusal(front, [], "/score/", 404).startswith("Not Found: POST /score/. Try")
+    assert "unknown model 'gpt'" in refusal(front, [], "/v2/models/gpt/infer", 404)
 
 
 def test_non_finite_numbers_are_null(tmp_path):

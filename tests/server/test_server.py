@@ -78,6 +78,34 @@ def test_sigterm_lets_a_running_call_finish(gated):
     assert server.process.wait(30) == 0
 
 
+def test_a_call_that_outlasts_the_grace_gets_503(tmp_path):
+    folder = repositories.node(tmp_path, "gate", GATE)
+    body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [2]}]}
+    with (
+        servers.embedded("--model-repository", tmp_path, "--grace-seconds=1") as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        call = pool.submit(server.post, "/v2/models/gate/infer", json=body)
+        while not (folder / "calls").exists():
+            time.sleep(0.01)
+        server.process.terminate()
+        status = call.result().status_code
+        (folder / "open").touch()
+        assert (status, server.process.wait(30)) == (503, 0)
+        assert not servers.listens(int(server.http.split(":")[1]))
+
+
+def test_a_node_that_has_failed_for_good_makes_the_server_unready(tmp_path):
+    folder = repositories.node(tmp_path, "sick", "self.healthy = False; return {'y': x}")
+    source = (folder / "model.py").read_text().replace("(Node)", "(Monitored)")
+    (folder / "model.py").write_text(f"from logitree_nodes.node import Monitored\n{source}")
+    with servers.embedded("--model-repository", tmp_path) as server, connect(server) as kserve:
+        assert kserve.client.is_server_ready()
+        kserve.infer("sick", X)
+        assert not (kserve.client.is_server_ready() or kserve.client.is_server_live())
+        assert httpx.get(f"{server.url()}/v2/health/ready").status_code == 503
+
+
 def test_reflection(server):
     with grpc.insecure_channel(server.grpc) as channel:
         database = ProtoReflectionDescriptorDatabase(channel)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 LOGITREE = str(Path(sys.executable).parent / "logitree")
@@ -24,13 +25,22 @@ class Server:
     http: str
     grpc: str
     process: subprocess.Popen
-    output: str = ""
+    log: Path
+
+    @property
+    def output(self):
+        return self.log.read_text()
 
     def url(self, scheme="http"):
-        return f"{scheme}://{getattr(self, scheme)}"
+        return f"{scheme}://{getattr(self, scheme[:4])}"
 
     def post(self, path, **options):
         return httpx.post(self.url() + path, timeout=600, **options)
+
+    def metrics(self):
+        """By name, and then the labels' values."""
+        families = text_string_to_metric_families(httpx.get(f"{self.url()}/metrics").text)
+        return {(x.name, *x.labels.values()): x.value for own in families for x in own.samples}
 
     def score(self, *requests, path="/score"):
         response = self.post(path, json={"requests": requests})
@@ -44,14 +54,14 @@ def logitree(*arguments, **options):
 
 
 @contextmanager
-def embedded(*arguments, program=LOGITREE, **options):
-    command = [program, "serve", *map(str, arguments), "--http-port=0", "--grpc-port=0"]
-    with _running(command, **options) as (process, log):
-        _wait(process, log, lambda: "curl" in log.read_text())
+def embedded(*arguments, program=LOGITREE, verb="serve", **options):
+    command = [program, verb, "--http-port=0", "--grpc-port=0", *map(str, arguments)]
+    with running(command, **options) as (process, log):
+        wait(process, log, lambda: "curl" in log.read_text())
         yield Server(
-            *re.search(r"http://(\S+) and grpc://(\S+)\.", log.read_text()).groups(),
+            *re.search(r"https?://(\S+) and grpcs?://(\S+)\.", log.read_text()).groups(),
             process,
-            log.read_text(),
+            log,
         )
 
 
@@ -80,9 +90,14 @@ def triton(repository, python_venv=TRITON_VENV):
             *("--grpc-address=127.0.0.1", f"--grpc-port={grpc}"),
             "--allow-metrics=false",
         ]
-        with _running(command, env=environment) as (process, log):
-            _wait(process, log, lambda: "Started HTTPService" in log.read_text(errors="replace"))
-            yield Server(f"127.0.0.1:{http}", f"127.0.0.1:{grpc}", process)
+        with running(command, env=environment) as (process, log):
+            wait(process, log, lambda: listens(http) and listens(grpc))
+            yield Server(f"127.0.0.1:{http}", f"127.0.0.1:{grpc}", process, log)
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
 
 
 def free_ports(count):
@@ -92,7 +107,7 @@ def free_ports(count):
 
 
 @contextmanager
-def _running(command, **options):
+def running(command, **options):
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             command, stdout=log, stderr=subprocess.STDOUT, start_new_session=True, **options
@@ -108,7 +123,7 @@ def _running(command, **options):
             process.wait()
 
 
-def _wait(process, log, is_ready):
+def wait(process, log, is_ready):
     deadline = time.monotonic() + 240
     while not is_ready():
         if process.poll() is not None or time.monotonic() > deadline:

@@ -1,6 +1,7 @@
 """Shares the pool's slots between orders, so that none gets stuck or loses its prefix."""
 
 from collections.abc import Sequence
+from itertools import islice, takewhile
 
 from logitree_nodes.arrays import Ints
 from logitree_nodes.engine.job import Job, Order
@@ -34,6 +35,10 @@ class Admission:
     @property
     def idle(self) -> bool:
         return not (self._line or self._stems)
+
+    @property
+    def used(self) -> int:
+        return self._tree.used
 
     def add(self, order: Order) -> None:
         self._line.append(order)
@@ -74,7 +79,9 @@ class Admission:
             finished = order.pop_finished()
             if order.jobs:
                 prefixes += self._hold_prefixes(order.jobs[0])
-            for job in finished:
+            # Only a pass that failed leaves more than one job begun.
+            ahead = takewhile(lambda job: job.paths, islice(order.jobs, 1, None))
+            for job in [*finished, *ahead]:
                 self._let_go(job)
             if not order.jobs:
                 self._tree.release(self._stems.pop(order))

@@ -31,6 +31,7 @@ class ForwardPass:
         self._runs: list[Run] = []
         self._ids: list[Ints] = []
         self._readings: list[_Reading] = []
+        self._before: list[tuple[Job, int, int]] = []
         self._placements: dict[Job, Placement] = {}
 
     @property
@@ -43,6 +44,7 @@ class ForwardPass:
         return len(self._runs) + len(self._readings)
 
     def take(self, job: Job) -> None:
+        self._before.append((job, job.rows_read, job.tokens_computed))
         self._placements[job] = placement = Placement(job.strands, [p.slots for p in job.paths])
         self._jobs_left -= 1  # A job that is wholly cached still takes time.
         filled = self._take_tokens(job, placement)
@@ -87,6 +89,8 @@ class ForwardPass:
         """After a failure, so that no later job trusts the slots that this pass was to fill."""
         for run in self._runs:
             self._ledger.clear(run.path[run.positions])
+        for job, *progress in self._before:
+            job.rows_read, job.tokens_computed = progress
 
     def _chunks(self) -> Iterator[list[_Reading]]:
         """The readings, in chunks whose logits fit the device's budget."""

@@ -50,6 +50,9 @@ class PaddedScheduler:
             self._run(batch)
         return bool(self._turns or self._served)
 
+    def readings(self) -> dict[str, float]:
+        return {}
+
     def _fits(self, row: _Row, batch: list[_Row]) -> bool:
         """The first row sets the width. No other may be wider, or be mostly padding."""
         if not batch:

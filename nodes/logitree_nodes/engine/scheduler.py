@@ -12,7 +12,7 @@ _LONGEST_SHORT_ORDER = 1024  # The pool keeps room for three times this.
 
 class Scheduler:
     def __init__(self, model: Model, *, context: int, cache_slots: int, pass_tokens: int) -> None:
-        self._model, self._pass_tokens = model, pass_tokens
+        self._model, self._pass_tokens, self._cache_slots = model, pass_tokens, cache_slots
         short = min(pass_tokens, _LONGEST_SHORT_ORDER)
         model.allocate(capacity(context, cache_slots, short))
         self._admission = Admission(context=context, cache_slots=cache_slots, short=short)
@@ -29,24 +29,36 @@ class Scheduler:
         """Run one pass, and tell whether any order is left."""
         # The last pass's orders queue behind those that arrived while it ran.
         self._turns.extend(self._admission.admit() + self._served)
-        forward = ForwardPass(self._model, self._admission.ledger, self._pass_tokens)
-        served = []
-        try:
-            while self._turns and not forward.full:
-                served.append(order := self._turns.popleft())
-                if not order.reply.done():
-                    self._offer(order, forward)
-            forward.run()
-        except Exception as error:
-            forward.undo()
-            for order in served:
-                order.reply.fail(error)
+        served = self._pass(self._turns)
         self._admission.settle(served)
         self._served = [order for order in served if order.jobs]
         for order in served:
             if not order.jobs:
                 order.finish()
         return not self._admission.idle
+
+    def readings(self) -> dict[str, float]:
+        return {"cache_tokens": self._admission.used, "cache_capacity_tokens": self._cache_slots}
+
+    def _pass(self, turns: deque[Order]) -> list[Order]:
+        """Takes orders while there is room. If that fails, each is tried alone."""
+        forward = ForwardPass(self._model, self._admission.ledger, self._pass_tokens)
+        served = []
+        try:
+            while turns and not forward.full:
+                served.append(order := turns.popleft())
+                if not order.reply.done():
+                    self._offer(order, forward)
+            forward.run()
+            return served
+        except Exception as error:
+            forward.undo()
+            if len(served) == 1:
+                served[0].reply.fail(error)
+                return served
+        for order in served:  # Here, once the failure has let go of its memory.
+            self._pass(deque([order]))
+        return served
 
     def _offer(self, order: Order, forward: ForwardPass) -> None:
         size = forward.size

@@ -4,22 +4,22 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from logitree_nodes import Request, Tensors
-from logitree_server.host.repository import Repository
+from logitree_server.host.catalog import Catalog
 
 
 class InProcess:
-    def __init__(self, repository: Repository) -> None:
-        self._repository = repository
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
 
     async def infer(
         self, model: str, inputs: Tensors, outputs: Sequence[str], **sequence: int
     ) -> Tensors:
-        return await self._repository.find(model).infer(Request(inputs, sequence, outputs))
+        return await self._catalog.find(model).infer(Request(inputs, sequence, outputs))
 
     async def stream(self, model: str, inputs: Tensors) -> AsyncGenerator[Tensors, None]:
-        async with aclosing(self._repository.find(model).stream(Request(inputs))) as responses:
+        async with aclosing(self._catalog.find(model).stream(Request(inputs))) as responses:
             async for outputs, _ in responses:
                 yield outputs
 
     async def close(self) -> None:
-        self._repository.close()
+        self._catalog.close()

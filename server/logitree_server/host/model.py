@@ -1,13 +1,15 @@
 """A served model: its tensors, and the checks that every call to it goes through."""
 
 import asyncio
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
 from tritonclient.grpc import model_config_pb2
 
-from logitree.errors import InvalidRequestError, ServerError
+from logitree.errors import InvalidRequestError, OverloadedError, ServerError
 from logitree_nodes import ModelError, Request, Tensors
 from logitree_server.host.config import ModelConfig
 from logitree_server.host.datatypes import DTYPES
@@ -24,11 +26,25 @@ class Model(ABC):
         self.decoupled: bool = config.model_transaction_policy.decoupled
         self.inputs = {tensor.name: self._spec(tensor) for tensor in config.input}
         self.outputs = {tensor.name: self._spec(tensor) for tensor in config.output}
+        self.max_streams = math.inf  # Of a decoupled model's calls.
+        self._active, self._calls, self._seconds = 0, 0, 0.0
+
+    @property
+    def healthy(self) -> bool:
+        return True
+
+    def readings(self) -> dict[str, float]:
+        """For the metrics. A name that ends in _total only grows."""
+        return {
+            "model_calls_active": self._active,
+            "model_calls_total": self._calls,
+            "model_seconds_total": self._seconds,
+        }
 
     async def infer(self, request: Request) -> Tensors:
         """The outputs that the request wants, less any that the model chose not to produce."""
         request = self._checked(request)
-        return self._results(await self._run(request, None), request.outputs)
+        return self._results(await self._counted(request, None), request.outputs)
 
     async def stream(self, request: Request) -> AsyncGenerator[tuple[Tensors, bool], None]:
         """Each response, and whether it is the last. Only a decoupled model has several."""
@@ -36,7 +52,7 @@ class Model(ABC):
             yield await self.infer(request), True
             return
         request, parts = self._checked(request), asyncio.Queue[Tensors | None]()
-        task = asyncio.create_task(self._run(request, parts.put_nowait))
+        task = asyncio.create_task(self._counted(request, parts.put_nowait))
         task.add_done_callback(lambda _: parts.put_nowait(None))
         try:
             while (part := await parts.get()) is not None:
@@ -47,6 +63,19 @@ class Model(ABC):
 
     @abstractmethod
     async def _run(self, request: Request, on_part: OnPart | None) -> Tensors: ...
+
+    async def _counted(self, request: Request, on_part: OnPart | None) -> Tensors:
+        if self.decoupled and self._active >= self.max_streams:
+            raise OverloadedError.because(f"{self._active} streams are open (--max-streams)")
+        started = time.monotonic()
+        self._active += 1
+        try:
+            return await self._run(request, on_part)
+        finally:
+            elapsed = time.monotonic() - started
+            self._active -= 1
+            self._calls += 1
+            self._seconds += elapsed
 
     def _checked(self, request: Request) -> Request:
         inputs = {

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
 
-from logitree.errors import InvalidRequestError, NotFoundError
+from logitree.errors import InvalidRequestError, OverloadedError
 from logitree_nodes import InputError, ModelError, Request, Tensors
-from logitree_nodes.node import Call
+from logitree_nodes.node import BusyError, Call
 from logitree_server.host.backends import load_node
+from logitree_server.host.catalog import Catalog
 from logitree_server.host.config import read_config
 from logitree_server.host.ensemble import Ensemble
 from logitree_server.host.model import Model
@@ -19,14 +19,14 @@ class _LoadError(ModelError):
     """Already names the model at fault, so the ensembles above it add nothing."""
 
 
-class Repository:
+class Repository(Catalog):
     """`overrides` replace the value of a parameter in every model that declares it."""
 
     def __init__(self, folder: Path, overrides: Mapping[str, str] | None = None) -> None:
+        super().__init__()
         self._folder, self._overrides = folder.absolute(), overrides or {}
         self._loading: list[str] = []
         self._node_loops: list[asyncio.Runner] = []
-        self.models: dict[str, Model] = {}
         if not any(folder.glob("*/config.pbtxt")):
             raise ModelError(f"{folder} is not a model repository: it has no */config.pbtxt")
         try:
@@ -40,13 +40,6 @@ class Repository:
             self.close()
             raise
 
-    def find(self, name: str, version: str = "") -> Model:
-        if name not in self.models:
-            raise NotFoundError(f"unknown model {name[:100]!r}: there are {', '.join(self.models)}")
-        if version not in ("", (model := self.models[name]).version):
-            raise NotFoundError(f"model {name!r} is served at version {model.version} only")
-        return model
-
     async def infer(self, model: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         return await self.find(model).infer(Request(inputs, outputs=outputs))
 
@@ -57,12 +50,6 @@ class Repository:
         for runner in self._node_loops:
             runner.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _caller(self) -> Call:
         """A node calls from its own thread and loop, so that it never waits for ours."""
         self._node_loops.append(runner := asyncio.Runner(loop_factory=asyncio.new_event_loop))
@@ -72,6 +59,8 @@ class Repository:
                 return runner.run(self.infer(model, inputs, outputs))
             except InvalidRequestError as error:
                 raise InputError(str(error)) from None
+            except OverloadedError as error:
+                raise BusyError(error.cause) from None
 
         return call
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from logitree.errors import InvalidRequestError, OverloadedError, ServerError
 from logitree_nodes import InputError, Node, Request, Tensors
-from logitree_nodes.node import BusyError, Reply
+from logitree_nodes.node import BusyError, Monitored, Reply
 from logitree_nodes.runner import Runner
 from logitree_nodes.sequences import Sequences
 from logitree_server.host.config import ModelConfig
@@ -20,11 +20,19 @@ _SMALL_BYTES = 4096
 class Worker(Model):
     def __init__(self, config: ModelConfig, version: str, node: Node) -> None:
         super().__init__(config, version)
+        self._monitored = node if isinstance(node, Monitored) else None
         self._sequences = _sequences(config)
         self._quick = node.quick and not self._sequences  # A sequence must keep its order.
         delay = config.dynamic_batching.max_queue_delay_microseconds / 1e6
         batches = config.HasField("dynamic_batching") or self.decoupled
         self._runner = Runner(node, self.name, delay if batches else None)
+
+    @property
+    def healthy(self) -> bool:
+        return self._runner.alive and (not self._monitored or self._monitored.healthy)
+
+    def readings(self) -> dict[str, float]:
+        return super().readings() | (self._monitored.readings() if self._monitored else {})
 
     def close(self) -> None:
         self._runner.close()

@@ -24,6 +24,7 @@ from logitree_server.protocol.bodies import (
     event,
     event_stream,
     json_response,
+    limits_of,
     read_body,
     respond,
     unless_abandoned,
@@ -53,6 +54,7 @@ class OpenAIRoutes:
 
     async def _completions(self, request: Request) -> Response:
         asked, info = await _read(request, messages.CompletionRequest), await self._info()
+        limits_of(request).check_requests(len(asked.prompts()) * (asked.n or 1))
         completer = Completer(self._host, info, asked)
         name = f"cmpl-{secrets.token_hex(12)}"
         reply = partial(Completion, id=name, created=int(time.time()), model=info.name)
@@ -97,7 +99,9 @@ class OpenAIRoutes:
 
 async def _read(request: Request, kind: type[T]) -> T:
     body = await read_body(request)
-    return await offload(len(body), lambda: decode_json(body, msgspec.json.Decoder(kind)))
+    return await offload(
+        len(body), lambda: decode_json(body, msgspec.json.Decoder(kind), limits_of(request))
+    )
 
 
 async def _joined(pieces: AsyncGenerator[CompletionChoice, None]) -> list[CompletionChoice]:

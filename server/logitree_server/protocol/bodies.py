@@ -4,16 +4,17 @@ import asyncio
 import re
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Mapping
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import msgspec
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
-from logitree.errors import InvalidRequestError, TooLargeError
+from logitree.errors import InvalidRequestError
 from logitree.json_errors import explain
 from logitree.offload import offload
-from logitree_server.protocol.metadata import MAX_MESSAGE_BYTES
+from logitree_server.settings import Limits
 
 T = TypeVar("T")
 
@@ -22,21 +23,32 @@ _WORTH_COMPRESSING = 1024
 _REFUSED = re.compile(r"[^,]*;\s*q=0(\.0*)?\s*(,|$)")
 
 
+def limits_of(request: Request) -> Limits:
+    return cast(Limits, request.app.state.limits)
+
+
 async def read_body(request: Request) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
-    received = bytearray()
-    async for chunk in request.stream():
+    limits, received, chunks = limits_of(request), bytearray(), request.stream()
+    limits.check_body(int(request.headers.get("content-length", 0)))
+    while True:
+        try:
+            async with asyncio.timeout(limits.idle_seconds):
+                if (chunk := await anext(chunks, None)) is None:
+                    break
+        except TimeoutError:
+            raise HTTPException(408, "the upload stalled (--idle-seconds)") from None
         received += chunk
-        _check_size(len(received))
+        limits.check_body(len(received))
     encoding = request.headers.get("content-encoding", "identity").lower()
     if encoding == "identity":
         return bytes(received)
     if encoding not in _WINDOW_BITS:
         raise InvalidRequestError("Content-Encoding must be gzip or deflate")
-    return await asyncio.to_thread(_decompress, bytes(received), encoding)
+    return await asyncio.to_thread(_decompress, bytes(received), encoding, limits)
 
 
-def decode_json(body: bytes, decoder: msgspec.json.Decoder[T]) -> T:
+def decode_json(body: bytes, decoder: msgspec.json.Decoder[T], limits: Limits) -> T:
+    limits.check_depth(body)
     try:
         body.decode()  # The decoder does not check the parts that it leaves raw.
         return decoder.decode(body.removeprefix(b"\xef\xbb\xbf"))
@@ -87,18 +99,13 @@ async def unless_abandoned(request: Request, work: Awaitable[T]) -> T:
         hang_up.cancel()
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_MESSAGE_BYTES:
-        raise TooLargeError(f"the body is over the limit of {MAX_MESSAGE_BYTES >> 20} MiB")
-
-
-def _decompress(body: bytes, encoding: str) -> bytes:
+def _decompress(body: bytes, encoding: str, limits: Limits) -> bytes:
     stream = zlib.decompressobj(_WINDOW_BITS[encoding])
     try:
-        plain = stream.decompress(body, MAX_MESSAGE_BYTES + 1)
+        plain = stream.decompress(body, limits.body_bytes + 1)
     except zlib.error as error:
         raise InvalidRequestError(f"the body is not valid {encoding}: {error}") from None
-    _check_size(len(plain))
+    limits.check_body(len(plain))
     if not stream.eof or stream.unused_data:
         raise InvalidRequestError(f"the body is not one whole {encoding} stream")
     return plain

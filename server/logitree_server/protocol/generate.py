@@ -15,18 +15,21 @@ from logitree_server.host.model import Model
 from logitree_server.host.tensor_spec import TensorSpec
 from logitree_server.protocol import tensors
 from logitree_server.protocol.bodies import decode_json, event
+from logitree_server.settings import Limits
 
 _JSON_INPUTS = "parts", "messages"  # Whose lists are JSON text too.
 
 _decoder = msgspec.json.Decoder(dict[str, Any])
 
 
-def decode(model: Model, body: bytes, *, stream: bool) -> tuple[Request, dict[str, Any]]:
+def decode(
+    model: Model, body: bytes, limits: Limits, *, stream: bool
+) -> tuple[Request, dict[str, Any]]:
     """The request, and the fields that every response to it starts with.
 
     A field, at the top or under `parameters`, is the input of its name, or else a parameter.
     """
-    fields = decode_json(body, _decoder)
+    fields = decode_json(body, _decoder, limits)
     if not isinstance(nested := fields.pop("parameters", None) or {}, dict):
         raise InvalidRequestError("parameters must be an object")
     if twice := fields.keys() & nested.keys():
@@ -38,7 +41,8 @@ def decode(model: Model, body: bytes, *, stream: bool) -> tuple[Request, dict[st
     inputs, parameters = Tensors(), {}
     for name, value in fields.items():
         if spec := model.inputs.get(name):
-            with tensors.reading_input(inputs, name, spec.datatype, ()):
+            shape = [len(value)] if isinstance(value, list) else []
+            with tensors.reading_input(inputs, name, spec.datatype, shape, limits):
                 inputs[name] = _tensor(spec, value, is_json=name in _JSON_INPUTS)
         elif isinstance(value, str | int | float):
             parameters[name] = value

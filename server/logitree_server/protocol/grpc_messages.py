@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from tritonclient.grpc import service_pb2
+
 from logitree.errors import InvalidRequestError
 from logitree_nodes import Request, Tensors
 from logitree_server.host.datatypes import DATATYPES
 from logitree_server.protocol import tensors
+from logitree_server.settings import Limits
 
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -17,9 +20,10 @@ _CONTENTS = {
     **{f"INT{bits}": "int_contents" for bits in (8, 16, 32)},
     **{f"UINT{bits}": "uint_contents" for bits in (8, 16, 32)},
 }
+_PARAMETERS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
 
-def decode(message: Any) -> Request:
+def decode(message: Any, limits: Limits) -> Request:
     raw = message.raw_input_contents
     if raw and len(raw) != len(message.inputs):
         raise InvalidRequestError(f"{len(message.inputs)} inputs, but {len(raw)} raw contents")
@@ -28,7 +32,7 @@ def decode(message: Any) -> Request:
     inputs: Tensors = {}
     for at, tensor in enumerate(message.inputs):
         name, datatype, shape = tensor.name, tensor.datatype, list(tensor.shape)
-        with tensors.reading_input(inputs, name, datatype, shape):
+        with tensors.reading_input(inputs, name, datatype, shape, limits):
             typed = {field.name: values for field, values in tensor.contents.ListFields()}
             if raw and typed:
                 raise InvalidRequestError("it has typed contents, in a request with raw contents")
@@ -52,3 +56,27 @@ def encode(outputs: Tensors, response: Any) -> Any:
         response.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
         response.raw_output_contents.append(tensors.to_raw(array))
     return response
+
+
+def encode_request(model: str, request: Request) -> Any:
+    """For the gateway, as is `decode_response`."""
+    message = service_pb2.ModelInferRequest(model_name=model)
+    for name, array in request.inputs.items():
+        message.inputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
+        message.raw_input_contents.append(tensors.to_raw(array))
+    for name in request.outputs:
+        message.outputs.add(name=name)
+    for name, value in request.parameters.items():
+        if name != "binary_data_output" and not name.startswith("triton_"):  # About our own reply.
+            try:
+                setattr(message.parameters[name], _PARAMETERS[type(value)], value)
+            except ValueError:
+                raise InvalidRequestError(f"parameter {name[:100]!r} is over 64 bits") from None
+    return message
+
+
+def decode_response(message: Any) -> Tensors:
+    return {
+        tensor.name: tensors.from_raw(raw, tensor.datatype, list(tensor.shape))
+        for tensor, raw in zip(message.outputs, message.raw_output_contents, strict=True)
+    }

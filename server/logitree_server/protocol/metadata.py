@@ -3,11 +3,9 @@
 from importlib.metadata import version
 from typing import Any
 
+from logitree_server.host.catalog import Catalog
 from logitree_server.host.model import Model
-from logitree_server.host.repository import Repository
 from logitree_server.host.tensor_spec import TensorSpec
-
-MAX_MESSAGE_BYTES = 256 << 20
 
 
 def server_metadata() -> dict[str, Any]:
@@ -25,10 +23,10 @@ def model_metadata(model: Model) -> dict[str, Any]:
     }
 
 
-def repository_index(repository: Repository) -> list[dict[str, str]]:
+def repository_index(catalog: Catalog) -> list[dict[str, str]]:
     return [
         {"name": name, "version": model.version, "state": "READY"}
-        for name, model in sorted(repository.models.items())
+        for name, model in sorted(catalog.models.items())
     ]
 
 

@@ -10,6 +10,7 @@ from logitree_server.host.datatypes import DATATYPES
 from logitree_server.host.model import Model
 from logitree_server.protocol import tensors
 from logitree_server.protocol.bodies import decode_json
+from logitree_server.settings import Limits
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
 
@@ -39,17 +40,17 @@ class Message(msgspec.Struct):
 _decoder = msgspec.json.Decoder(Message)
 
 
-def decode(body: bytes, json_length: str | None) -> tuple[Message, Tensors]:
+def decode(body: bytes, json_length: str | None, limits: Limits) -> tuple[Message, Tensors]:
     """With a length, the body is that much JSON, and then the binary inputs in their order."""
     at = len(body) if json_length is None else _read_length(json_length, len(body))
-    message = decode_json(body[:at], _decoder)
+    message = decode_json(body[:at], _decoder, limits)
     for parameters in [t.parameters for t in message.inputs] + [
         t.parameters for t in message.outputs
     ]:
         tensors.refuse_extensions(parameters)
     inputs: Tensors = {}
     for tensor in message.inputs:
-        with tensors.reading_input(inputs, tensor.name, tensor.datatype, tensor.shape):
+        with tensors.reading_input(inputs, tensor.name, tensor.datatype, tensor.shape, limits):
             size = tensor.parameters.get("binary_data_size")
             if (size is None) == (tensor.data is None):
                 raise InvalidRequestError("it needs either data or binary_data_size")

@@ -8,39 +8,42 @@ from starlette.routing import Route
 
 import logitree_nodes
 from logitree.offload import offload
+from logitree_server.host.catalog import Catalog
 from logitree_server.host.model import Model
-from logitree_server.host.repository import Repository
 from logitree_server.protocol import generate, metadata, rest_messages
 from logitree_server.protocol.bodies import (
     event_stream,
     json_response,
+    limits_of,
     read_body,
     respond,
     unless_abandoned,
 )
 
 
-def kserve_routes(repository: Repository) -> list[Route]:
+def kserve_routes(catalog: Catalog) -> list[Route]:
     def find(request: Request) -> Model:
-        return repository.find(request.path_params["name"], request.path_params.get("version", ""))
+        return catalog.find(request.path_params["name"], request.path_params.get("version", ""))
 
     async def server(_: Request) -> Response:
         return json_response(metadata.server_metadata())
 
     async def live(_: Request) -> Response:
-        return json_response({"live": True})
+        return json_response({"live": catalog.live}, 200 if catalog.live else 503)
 
     async def ready(_: Request) -> Response:
-        return json_response({"ready": True})
+        is_ready = await catalog.ready()
+        return json_response({"ready": is_ready}, 200 if is_ready else 503)
 
     async def index(_: Request) -> Response:
-        return json_response(metadata.repository_index(repository))
+        return json_response(metadata.repository_index(catalog))
 
     async def model_metadata(request: Request) -> Response:
         return json_response(metadata.model_metadata(find(request)))
 
     async def model_ready(request: Request) -> Response:
-        return json_response({"name": find(request).name, "ready": True})
+        name, is_ready = find(request).name, await catalog.ready()
+        return json_response({"name": name, "ready": is_ready}, 200 if is_ready else 503)
 
     async def model_config(request: Request) -> Response:
         return json_response(_plain(find(request).config))
@@ -48,7 +51,9 @@ def kserve_routes(repository: Repository) -> list[Route]:
     async def infer(request: Request) -> Response:
         model, body = find(request), await read_body(request)
         json_length = request.headers.get(rest_messages.JSON_LENGTH_HEADER)
-        message, inputs = await offload(len(body), lambda: rest_messages.decode(body, json_length))
+        message, inputs = await offload(
+            len(body), lambda: rest_messages.decode(body, json_length, limits_of(request))
+        )
         wanted = [output.name for output in message.outputs]
         work = model.infer(logitree_nodes.Request(inputs, message.parameters, wanted))
         outputs = await unless_abandoned(request, work)
@@ -58,13 +63,17 @@ def kserve_routes(repository: Repository) -> list[Route]:
 
     async def generate_whole(request: Request) -> Response:
         model, body = find(request), await read_body(request)
-        call, head = await offload(len(body), lambda: generate.decode(model, body, stream=False))
+        call, head = await offload(
+            len(body), lambda: generate.decode(model, body, limits_of(request), stream=False)
+        )
         outputs = await unless_abandoned(request, model.infer(call))
         return await respond(request, generate.encode(head, outputs))
 
     async def generate_stream(request: Request) -> Response:
         model, body = find(request), await read_body(request)
-        call, head = await offload(len(body), lambda: generate.decode(model, body, stream=True))
+        call, head = await offload(
+            len(body), lambda: generate.decode(model, body, limits_of(request), stream=True)
+        )
         responses = model.stream(call)
         first, _ = await unless_abandoned(request, anext(responses))  # A refusal gets its status.
         return event_stream(generate.events(head, first, responses))

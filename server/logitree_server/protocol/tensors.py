@@ -14,6 +14,7 @@ from logitree.errors import InvalidRequestError
 from logitree_nodes import Tensors
 from logitree_nodes.arrays import Array
 from logitree_server.host.datatypes import DTYPES
+from logitree_server.settings import Limits
 
 _LENGTH = struct.Struct("<I")  # Stands before each element of a raw BYTES tensor.
 _JSON_TYPES: dict[str, set[type]] = {
@@ -29,7 +30,7 @@ _MAX_ELEMENTS = 1 << 40
 
 @contextmanager
 def reading_input(
-    inputs: Tensors, name: str, datatype: str, shape: Sequence[int]
+    inputs: Tensors, name: str, datatype: str, shape: Sequence[int], limits: Limits
 ) -> Iterator[None]:
     """Checks what an input declares, and puts its name on whatever is wrong with its data."""
     try:
@@ -39,6 +40,7 @@ def reading_input(
             raise InvalidRequestError(f"unknown datatype {reprlib.repr(datatype)}")
         if len(shape) > _MAX_RANK or min(shape, default=0) < 0:
             raise InvalidRequestError(f"{reprlib.repr(list(shape))} is not a shape")
+        limits.check_tensor(name, shape)
         if math.prod(size or 1 for size in shape) > _MAX_ELEMENTS:
             raise InvalidRequestError(f"the shape {reprlib.repr(list(shape))} is too large")
         yield

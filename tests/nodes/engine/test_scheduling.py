@@ -162,6 +162,44 @@ def test_a_failed_pass_leaves_the_cache_sound(llama, monkeypatch):
     assert engine.score([PAIR])["sum"][0, 0] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_pass_that_runs_out_of_memory_fails_only_the_call_that_caused_it(
+    llama, monkeypatch, seed
+):
+    def fill(model, runs, ids, real=Model.fill):
+        real(model, runs, ids)
+        if 399 in ids:
+            raise MemoryError
+
+    random = np.random.default_rng(seed)
+    calls = [random_pairs(random, 6, longest=CONTEXT, vocabulary=399) for _ in range(8)]
+    expected = [Engine(llama).score(pairs)["sum"].tolist() for pairs in calls]
+    monkeypatch.setattr(Model, "fill", fill)
+    engine, good, bad = (
+        Engine(llama, cache_mb=seed % 2, pass_tokens=[64, 512][seed % 3 > 0]),
+        [],
+        [],
+    )
+    for pairs in calls:
+        bad.append(engine.submit([([*pairs[0][0][:5], 399], [1])])[0])
+        good.append(engine.submit(pairs)[1])
+    engine.drain()
+    assert [scores()["sum"].tolist() for scores in good] == expected
+    assert all(isinstance(reply.exception(0), MemoryError) for reply in bad)
+    assert engine.logits.healthy and engine.logits.readings()["queued_tokens"] == 0
+
+
+def test_a_device_that_fails_every_pass_is_unhealthy_until_one_works(llama, monkeypatch):
+    engine = Engine(llama)
+    with monkeypatch.context() as patch:
+        patch.setattr(Model, "fill", lambda *_: 1 / 0)
+        engine.submit([PAIR])
+        engine.drain()
+    assert not engine.logits.healthy
+    engine.score([PAIR])
+    assert engine.logits.healthy
+
+
 def test_logits_are_never_held_all_at_once(tmp_path):
     sizes = {"vocab_size": 8000, "max_position_embeddings": 1000, "num_hidden_layers": 1}
     folder = checkpoints.write_llama(tmp_path, **sizes)

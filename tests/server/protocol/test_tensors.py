@@ -6,9 +6,10 @@ import pytest
 import tritonclient.http
 from tritonclient.utils import np_to_triton_dtype
 
-from logitree import InvalidRequestError
+from logitree import InvalidRequestError, TooLargeError
 from logitree_server.host.datatypes import DTYPES
 from logitree_server.protocol import rest_messages
+from logitree_server.settings import Limits
 
 
 def encoded(array, binary):
@@ -26,7 +27,7 @@ def test_what_tritonclient_writes_is_read_back(datatype):
         if datatype == "BYTES":
             array.flat = [("é\0" * (length % 4)).encode() for length in array.flat]
         for binary in (True, False) if datatype != "FP16" else (True,):
-            ours = rest_messages.decode(*encoded(array, binary))[1]["x"]
+            ours = rest_messages.decode(*encoded(array, binary), Limits())[1]["x"]
             assert (ours.dtype, ours.tolist()) == (array.dtype, array.tolist())
 
 
@@ -42,7 +43,7 @@ def test_what_tritonclient_writes_is_read_back(datatype):
         ("BYTES", [1], [1], "not BYTES"),
         ("INT64", [2, 2], [[1, 2, 3], [4]], "nesting"),
         ("INT64", [2], [[1], [2]], r"element 0 is \[1\]"),
-        ("INT64", [10**6, 10**6], [1], "elements, not 1"),
+        ("INT64", [2**26], [1], "elements, not 1"),
         ("INT64", [0, 2**63], [], "too large"),
         ("INT64", [-1, -1], [1], "not a shape"),
         ("INT65", [1], [1], "unknown datatype"),
@@ -52,7 +53,7 @@ def test_what_tritonclient_writes_is_read_back(datatype):
 def test_nothing_is_coerced(datatype, shape, data, cause):
     body = {"inputs": [{"name": "x", "datatype": datatype, "shape": shape, "data": data}]}
     with pytest.raises(InvalidRequestError, match=f"input 'x': .*{cause}"):
-        rest_messages.decode(json.dumps(body).encode(), None)
+        rest_messages.decode(json.dumps(body).encode(), None, Limits())
 
 
 def test_a_damaged_body_is_read_or_refused_and_never_crashes():
@@ -63,7 +64,9 @@ def test_a_damaged_body_is_read_or_refused_and_never_crashes():
         at = draw.randrange(len(body))
         patch = draw.choice([b"", b"9", b"-", b"[", b'"', b"\xff", b".5", b"e99", b"9" * 30])
         try:
-            rest_messages.decode(body[:at] + patch + body[at + draw.randrange(3) :], length)
-        except InvalidRequestError:
+            rest_messages.decode(
+                body[:at] + patch + body[at + draw.randrange(3) :], length, Limits()
+            )
+        except (InvalidRequestError, TooLargeError):
             refused += 1
     assert 2000 < refused < 4000

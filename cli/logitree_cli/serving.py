@@ -1,0 +1,48 @@
+"""What `logitree serve` and `logitree gateway` have in common."""
+
+import os
+import signal
+import sys
+from argparse import Namespace
+from dataclasses import fields
+
+from logitree import InvalidRequestError
+from logitree_server import logs, server
+from logitree_server.host.catalog import Catalog
+from logitree_server.settings import Limits, Settings
+
+_EXAMPLE = '{"requests": [{"prompt": "The capital of France is", "continuation": " Paris"}]}'
+
+
+def checked_settings(arguments: Namespace) -> Settings:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # Until it serves, it has no work to end.
+    key = (arguments.api_key or os.environ.get("LOGITREE_API_KEY", "")).strip()
+    if arguments.api_key is not None and not arguments.api_key.strip():
+        raise InvalidRequestError("--api-key is empty")
+    if not (key.isascii() and key.isprintable()):
+        raise InvalidRequestError("the API key must be printable ASCII")
+    if bool(arguments.tls_cert) != bool(arguments.tls_key):
+        raise InvalidRequestError("TLS needs both --tls-cert and --tls-key")
+    settings = Settings(
+        host=arguments.host,
+        http_port=arguments.http_port,
+        grpc_port=arguments.grpc_port,
+        limits=Limits(**{limit.name: getattr(arguments, limit.name) for limit in fields(Limits)}),
+        api_key=key or None,
+        tls=arguments.tls_cert and (arguments.tls_cert, arguments.tls_key),
+    )
+    server.check(settings)
+    return settings
+
+
+async def serve(catalog: Catalog, settings: Settings, name: object, log_level: str) -> None:
+    def announce(http: str, grpc: str) -> None:
+        example = f"{http}/v2/health/ready"
+        if "score_text" in catalog.models:
+            example = f"{http}/score/text -H 'Content-Type: application/json' -d '{_EXAMPLE}'"
+            example += ' -H "Authorization: Bearer $LOGITREE_API_KEY"' * bool(settings.api_key)
+        print(f"Serving {name} at {http} and {grpc}. Open the first in a browser, or try:\n")
+        print(f"curl {example}\n", flush=True)
+
+    with logs.structured(log_level):
+        await server.serve(catalog, settings, announce)

@@ -1,0 +1,46 @@
+# Push the image of deploy/Dockerfile to your own registry, and name it below.
+apiVersion: serving.kserve.io/v1beta1
+kind: InferenceService
+metadata:
+  name: logitree
+  annotations:
+    prometheus.io/scrape: "true"
+    prometheus.io/port: "8000"
+spec:
+  predictor:
+    minReplicas: 1
+    terminationGracePeriodSeconds: 40
+    containers:
+      - name: kserve-container
+        image: registry.example.com/logitree:gpu
+        args: [serve, HuggingFaceTB/SmolLM2-135M-Instruct, --host, 0.0.0.0, --device, cuda]
+        env:
+          - name: LOGITREE_API_KEY
+            valueFrom:
+              secretKeyRef: {name: logitree, key: api-key, optional: true}
+          - name: HF_TOKEN
+            valueFrom:
+              secretKeyRef: {name: logitree, key: hf-token, optional: true}
+        ports:
+          - {containerPort: 8000, protocol: TCP}  # For gRPC in its place: port 8001, named h2c.
+        startupProbe:  # The first start fetches and builds the model.
+          httpGet: {path: /v2/health/ready, port: 8000}
+          periodSeconds: 10
+          failureThreshold: 180
+        readinessProbe:
+          httpGet: {path: /v2/health/ready, port: 8000}
+          timeoutSeconds: 5
+        livenessProbe:
+          httpGet: {path: /v2/health/live, port: 8000}
+          timeoutSeconds: 5
+        resources:
+          requests: {cpu: "2", memory: 8Gi}
+          limits: {cpu: "4", memory: 16Gi, nvidia.com/gpu: "1"}
+        securityContext:
+          runAsNonRoot: true
+          allowPrivilegeEscalation: false
+          capabilities: {drop: [ALL]}
+        volumeMounts:
+          - {name: models, mountPath: /models}
+    volumes:
+      - {name: models, emptyDir: {}}  # A claim here keeps the model between pods.

@@ -1,0 +1,101 @@
+# docker compose up                        one server on a GPU
+# docker compose --profile cpu up          one server on a CPU
+# docker compose --profile triton up       NVIDIA's Triton, behind `logitree gateway`
+# docker compose --profile replicas up     a server on each of two GPUs, behind nginx
+# docs/deployment.md lists the variables.
+name: logitree
+
+x-published: &published
+  - ${BIND:-127.0.0.1}:${HTTP_PORT:-8000}:8000
+  - ${BIND:-127.0.0.1}:${GRPC_PORT:-8001}:8001
+
+x-confined: &confined
+  init: true
+  restart: unless-stopped
+  stop_grace_period: 40s  # The server gives running calls 30.
+  cap_drop: [ALL]
+  security_opt: [no-new-privileges:true]
+  logging: {driver: local}  # It rotates.
+
+x-logitree: &logitree
+  <<: *confined
+  image: logitree:gpu
+  build: {context: ., dockerfile: deploy/Dockerfile}
+  pull_policy: build
+  environment: [HF_TOKEN, LOGITREE_API_KEY]
+  volumes: [models:/models]
+  command: >-
+    serve "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --host 0.0.0.0 --device cuda
+    --precision ${PRECISION:-float32} ${ARGS:-}
+
+x-cpu-image: &cpu-image
+  image: logitree:cpu
+  build: {context: ., dockerfile: deploy/Dockerfile, args: {KIND: cpu}}
+
+x-first-gpu: &first-gpu
+  resources:
+    reservations:
+      devices: [{driver: nvidia, device_ids: ["${GPU:-0}"], capabilities: [gpu]}]
+
+services:
+  logitree:
+    <<: *logitree
+    profiles: ["", gpu]  # The empty name is on when no other is.
+    deploy: *first-gpu
+    ports: *published
+
+  cpu:
+    <<: [*cpu-image, *logitree]
+    profiles: [cpu]
+    command: >-
+      serve "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --host 0.0.0.0 --device cpu
+      --precision ${PRECISION:-float32} ${ARGS:-}
+    ports: *published
+
+  triton:
+    <<: *confined
+    profiles: [triton]
+    build: {context: ., dockerfile: deploy/triton.Dockerfile}
+    environment:
+      HF_TOKEN:
+      MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      PRECISION: ${PRECISION:-float32}
+    volumes: [models:/models]
+    shm_size: 4gb  # Its Python nodes pass tensors through shared memory.
+    deploy: *first-gpu
+
+  gateway:
+    <<: [*cpu-image, *logitree]
+    profiles: [triton]
+    command: gateway --upstream triton:8001 --host 0.0.0.0 ${ARGS:-}
+    depends_on: {triton: {condition: service_healthy}}
+    ports: *published
+
+  replica-1:
+    <<: *logitree
+    profiles: [replicas]
+    deploy: *first-gpu
+
+  replica-2:
+    <<: *logitree
+    profiles: [replicas]
+    image: logitree:gpu-2  # The same layers. Two builds cannot write one name at once.
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, device_ids: ["${SECOND_GPU:-1}"], capabilities: [gpu]}]
+
+  nginx:
+    <<: *confined
+    profiles: [replicas]
+    image: nginxinc/nginx-unprivileged:1.28.0-alpine
+    volumes: [./deploy/nginx.conf:/etc/nginx/nginx.conf:ro]
+    depends_on:
+      replica-1: {condition: service_healthy, restart: true}
+      replica-2: {condition: service_healthy, restart: true}
+    healthcheck:
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8000/v2/health/ready"]
+    ports: *published
+
+volumes:
+  models:

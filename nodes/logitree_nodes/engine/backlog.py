@@ -1,0 +1,41 @@
+"""The tokens that wait in the logits node, and those that it has done."""
+
+import threading
+from collections.abc import Collection
+
+from logitree_nodes.engine.job import Job
+from logitree_nodes.node import BusyError, Reply
+
+
+class Backlog:
+    def __init__(self, limit: int) -> None:
+        self._limit, self._lock = limit, threading.Lock()  # A reply may end on any thread.
+        self._queued = self._requested = self._computed = 0
+
+    def enter(self, jobs: Collection[Job], reply: Reply) -> None:
+        """A call of any size is taken if none waits, and a generation is never cut off."""
+        size = sum(len(job.tokens) for job in jobs)
+        goes_on = all(job.lease for job in jobs)
+        with self._lock:
+            if self._queued and self._queued + size > self._limit and not goes_on:
+                raise BusyError(
+                    f"{self._queued} tokens are queued, and the limit is {self._limit} "
+                    "(--max-queued-tokens)"
+                )
+            self._queued += size
+
+        def leave(_: object) -> None:
+            with self._lock:
+                self._queued -= size
+                self._computed += (computed := sum(job.tokens_computed for job in jobs))
+                # A generation sends its whole text at each step, and only what is new counts.
+                self._requested += computed if goes_on else size
+
+        reply.add_done_callback(leave)
+
+    def readings(self) -> dict[str, float]:
+        return {
+            "queued_tokens": self._queued,
+            "tokens_requested_total": self._requested,
+            "tokens_computed_total": self._computed,
+        }

@@ -1,0 +1,70 @@
+"""uvicorn's HTTP protocol, with limits on connections that have no request in progress."""
+
+import asyncio
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from logitree_server.settings import Limits
+
+_HEADER_BYTES = 1 << 16
+_CAUSE = b'{"error":"the headers are over the limit of 64 KiB"}'
+_REFUSAL = (
+    b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
+    b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(_CAUSE), _CAUSE)
+)
+
+
+def limited_protocol(limits: Limits) -> type[asyncio.Protocol]:
+    idle: dict[HttpToolsProtocol, asyncio.TimerHandle] = {}  # Oldest first.
+
+    class Protocol(HttpToolsProtocol):
+        """A connection is idle until a request's headers are whole, however slowly they come."""
+
+        _idle_bytes, _in_body = 0, False
+
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            self._rest()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._wake()
+            super().connection_lost(exc)
+
+        def data_received(self, data: bytes) -> None:
+            in_body = (
+                self._in_body
+            )  # The rest of a refused body is read, so that its sender sees why.
+            super().data_received(data)
+            self._idle_bytes += len(data) if self in idle and not in_body else 0
+            if self._idle_bytes > _HEADER_BYTES and not self.transport.is_closing():
+                self.transport.write(_REFUSAL)
+                self.transport.close()
+
+        def on_headers_complete(self) -> None:
+            self._wake()
+            self._in_body = True
+            super().on_headers_complete()
+
+        def on_message_complete(self) -> None:
+            self._in_body = False
+            super().on_message_complete()
+
+        def on_response_complete(self) -> None:
+            if not (self.pipeline or self.transport.is_closing()):
+                self._rest()
+            super().on_response_complete()
+
+        def _rest(self) -> None:
+            self._wake()
+            idle[self] = self.loop.call_later(limits.idle_seconds, self.transport.close)
+            if len(idle) > limits.max_idle_connections:
+                idle.pop(oldest := next(iter(idle))).cancel()
+                oldest.transport.close()
+
+        def _wake(self) -> None:
+            self._idle_bytes = 0
+            if timer := idle.pop(self, None):
+                timer.cancel()
+
+    return Protocol

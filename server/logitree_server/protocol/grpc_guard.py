@@ -1,0 +1,91 @@
+"""What every gRPC call goes through: its id, the key, the limit on streams, and the metrics."""
+
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
+from typing import Any
+
+import grpc
+
+from logitree.errors import LogitreeError, OverloadedError, ServerError
+from logitree_server import logs
+from logitree_server.access import check_key
+from logitree_server.metrics import Metrics
+from logitree_server.settings import Settings
+
+_log = logging.getLogger(__name__)
+
+_HEALTH = {"ServerLive", "ServerReady", "ModelReady"}
+
+
+def for_caller(error: Exception) -> LogitreeError:
+    if isinstance(error, LogitreeError):
+        return error
+    _log.error("A gRPC call failed", exc_info=error)
+    return ServerError("internal error")
+
+
+class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self._settings, self._metrics, self._streams = settings, metrics, 0
+
+    async def intercept_service(self, find: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        if not (handler := await find(details)):
+            return None
+        method, headers = details.method.rpartition("/")[2], dict(details.invocation_metadata or ())
+        watch = partial(self._watching, method, headers.get("x-request-id", ""))
+        try:
+            if method not in _HEALTH:
+                check_key(self._settings.api_key, headers.get("authorization", "").encode())
+        except LogitreeError as error:  # As a stream, so that its message is never read.
+            return grpc.stream_stream_rpc_method_handler(partial(_refuse, watch, error))
+        if handler.unary_unary:
+            return handler._replace(unary_unary=partial(_unary, watch, handler.unary_unary))
+        if handler.stream_stream:
+            return handler._replace(
+                stream_stream=partial(self._stream, watch, handler.stream_stream)
+            )
+        return handler
+
+    async def _stream(
+        self, watch: Any, method: Any, messages: Any, context: Any
+    ) -> AsyncIterator[Any]:
+        async with watch(context):
+            if self._streams >= (most := self._settings.limits.max_streams):
+                raise OverloadedError.because(f"{most} streams are open (--max-streams)")
+            self._streams += 1
+            try:
+                async with aclosing(method(messages, context)) as responses:
+                    async for response in responses:
+                        yield response
+            finally:
+                self._streams -= 1
+
+    @asynccontextmanager
+    async def _watching(self, method: str, given_id: str, context: Any) -> AsyncIterator[None]:
+        status, started = "CANCELLED", time.monotonic()
+        trailers = (("x-request-id", logs.begin_request(given_id)),)
+        context.set_trailing_metadata(trailers)
+        try:
+            yield
+            status = "OK"
+        except NotImplementedError:
+            await context.abort(grpc.StatusCode[status := "UNIMPLEMENTED"], f"there is no {method}")
+        except Exception as raised:
+            status = (error := for_caller(raised)).grpc_status
+            await context.abort(grpc.StatusCode[status], str(error), trailers)
+        finally:
+            if method not in _HEALTH:
+                self._metrics.record("grpc", method, status, started)
+
+
+async def _unary(watch: Any, method: Any, message: Any, context: Any) -> Any:
+    async with watch(context):
+        return await method(message, context)
+
+
+async def _refuse(watch: Any, error: Exception, _: Any, context: Any) -> None:
+    async with watch(context):
+        raise error

@@ -1,0 +1,20 @@
+"""Schemathesis against a real server, on its own OpenAPI description."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.support import checkpoints, servers
+
+# A schema cannot say which ids a model has or what its template takes, so a body that fits the
+# schema may still get 400.
+FLAGS = ["--checks=all", "--exclude-checks=positive_data_acceptance", "--max-examples=300"]
+
+with tempfile.TemporaryDirectory() as folder:
+    os.environ["LOGITREE_CACHE"] = f"{folder}/cache"
+    with servers.embedded(checkpoints.write_llama(Path(folder, "model"))) as server:
+        program = Path(sys.executable).with_name("schemathesis")
+        command = [program, "run", f"{server.url()}/openapi.json", *FLAGS]
+        sys.exit(subprocess.run(command, cwd=folder, check=False).returncode)
