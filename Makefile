@@ -61,11 +61,12 @@ clean:
 	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	@touch $@
 
-.venv-gpu/ready: pyproject.toml constraints.txt
+.venv-gpu/ready: pyproject.toml constraints.txt deploy/cuda-constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	$(@D)/bin/pip uninstall -q -y onnxruntime onnxruntime-gpu
-	$(@D)/bin/pip install -q --no-compile -c constraints.txt 'onnxruntime-gpu[cuda,cudnn]'
+	$(@D)/bin/pip install -q --no-compile -c constraints.txt -c deploy/cuda-constraints.txt \
+		'onnxruntime-gpu[cuda,cudnn]'
 	@touch $@
 
 .venv-fuzz/ready: pyproject.toml constraints.txt

@@ -16,5 +16,6 @@ esac
 if [ "$kind" != cpu ]; then
     # The two packages overwrite each other. The extras are the CUDA and cuDNN that it is built for.
     "$venv/bin/pip" uninstall -q -y onnxruntime
-    "$venv/bin/pip" install -q -c "$pins" 'onnxruntime-gpu[cuda,cudnn]'
+    "$venv/bin/pip" install -q -c "$pins" -c "$source/deploy/cuda-constraints.txt" \
+        'onnxruntime-gpu[cuda,cudnn]'
 fi

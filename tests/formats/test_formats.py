@@ -27,3 +27,7 @@ def test_a_repository_of_each_format_still_serves(tmp_path, version, kind):
             spans = [0, 0] + [1] * len(ids[2:-1])
             isolated = oracle.score_pair(checkpoint, ids[:-1], ids[-1:], spans)["sum"]
             assert c.score(parts, "Paris").sum == pytest.approx(isolated, abs=1e-4)
+        if version >= 2:
+            start = ids[:1] if kind == "packed" else [0]  # BOS, or else EOS.
+            whole = oracle.score_pair(checkpoint, start, ids[kind == "packed" :])["sum"]
+            assert c.perplexity("The capital is Paris").sum == pytest.approx(whole, abs=1e-4)

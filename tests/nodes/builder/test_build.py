@@ -32,6 +32,7 @@ def test_sharded_bfloat16_weights(tmp_path):
 
 def test_the_card_has_the_models_facts(llama, tmp_path):
     assert Card.read(built_model(str(llama))) == Card(
+        name=llama.name,
         vocabulary=400,
         context=320,
         head_size=8,
@@ -39,14 +40,19 @@ def test_the_card_has_the_models_facts(llama, tmp_path):
         bos_id=1,
         eos_id=2,
         end_ids=(2,),
+        rotary=True,
+        chat_template=checkpoints.TEMPLATE,
+        special_tokens={"bos_token": "<s>", "eos_token": "</s>"},
     )
     folder = checkpoints.write_gpt2(tmp_path)
     named = {"bos_token": None, "eos_token": {"content": "!"}}
     (folder / "tokenizer_config.json").write_text(json.dumps(named))
     assert Card.read(built_model(str(folder))) == Card(
+        name=folder.name,
         vocabulary=400,
         context=320,
         head_size=12,
+        special_tokens={"eos_token": "!"},
         eos_id=0,
         end_ids=(tokenizers.byte_level().token_to_id("<|endoftext|>"),),
     )
