@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -28,6 +29,6 @@ def test_a_repository_of_each_format_still_serves(tmp_path, version, kind):
             isolated = oracle.score_pair(checkpoint, ids[:-1], ids[-1:], spans)["sum"]
             assert c.score(parts, "Paris").sum == pytest.approx(isolated, abs=1e-4)
         if version >= 2:
-            start = ids[:1] if kind == "packed" else [0]  # BOS, or else EOS.
-            whole = oracle.score_pair(checkpoint, start, ids[kind == "packed" :])["sum"]
+            bos = json.loads((checkpoint / "config.json").read_text())["bos_token_id"]
+            whole = oracle.score_pair(checkpoint, [bos], [x for x in ids if x != bos])["sum"]
             assert c.perplexity("The capital is Paris").sum == pytest.approx(whole, abs=1e-4)
