@@ -1,6 +1,7 @@
 """Serves a catalog on two ports until a signal stops it."""
 
 import asyncio
+import gc
 import logging
 import os
 import resource
@@ -61,6 +62,7 @@ async def serve(catalog: Catalog, settings: Settings, ready: Callable[[str, str]
     else:
         rpc.add_insecure_port(grpc_address)
     await rpc.start()
+    gc.freeze()  # What is loaded stays, and walking it would stall each large reply.
     stopping = []
 
     def stop() -> None:

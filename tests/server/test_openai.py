@@ -1,5 +1,7 @@
 """The `openai` package, unchanged."""
 
+import random
+
 import httpx
 import numpy as np
 import openai
@@ -55,6 +57,18 @@ def test_the_token_from_the_echos_pass_is_the_one_that_is_generated(complete):
     options = {"echo": True, "max_tokens": 1, "logprobs": 3, "temperature": 0}
     quick, generated = (complete(prompts, stop=stop, **options).choices for stop in (None, "never"))
     assert quick == generated
+
+
+def test_an_echo_is_the_same_alone_and_after_prompts_that_start_alike(complete, tokenizer):
+    draw, whole = random.Random(0), tokenizer.encode("a 🦊 ќе is").ids
+    prompts = [
+        whole[: draw.randint(1, len(whole))] + draw.choices(whole, k=draw.randint(0, 2))
+        for _ in range(40)
+    ]
+    options = {"echo": True, "max_tokens": 1, "logprobs": 2, "temperature": 0}
+    for prompt, choice in zip(prompts, complete(prompts, **options).choices, strict=True):
+        alone = complete(prompt, **options).choices[0]
+        assert (choice.text, choice.logprobs) == (alone.text, alone.logprobs)
 
 
 def test_echoed_tokens_join_to_the_text(complete):

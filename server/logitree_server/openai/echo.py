@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,22 +23,38 @@ class Echo(NamedTuple):
 
 
 async def echoes(infer: Infer, prompts: Sequence[list[int]], top: int, salt: str) -> list[Echo]:
-    """One more id is scored, of no account itself, so that the same pass gives the last row."""
+    """One more id is scored, of no account itself, so that the same pass gives the last row.
+
+    A harness sends prompts that are nearly alike, so each takes its start from the one before.
+    """
     options, found = {"top_k": max(top, 1), "cache_salt": salt}, list[Echo]()
-    requests = [{"prompt_ids": p[:1], "continuation_ids": [*p[1:], 0], **options} for p in prompts]
+    starts = [_shared(before, ids) for before, ids in pairwise([[], *prompts])]
+    requests = [
+        {"prompt_ids": ids[: start or 1], "continuation_ids": [*ids[start or 1 :], 0], **options}
+        for ids, start in zip(prompts, starts, strict=True)
+    ]
     for call in cut([parse_ids(request) for request in requests]):
         scores = await infer(call.model, call.inputs(), _SCORES)
         for row in range(len(call.requests)):
-            ids = prompts[call.start + row]
-            own = {name: array[row, : len(ids)] for name, array in scores.items()}
+            ids, start = prompts[call.start + row], starts[call.start + row]
+            known = found[-1].tokens[:start] if start else []
+            own = {name: x[row, : len(ids) + 1 - (start or 1)] for name, x in scores.items()}
             texts = await infer("detokenizer", _to_spell(ids, own), ["tokens", "top_tokens"])
-            found.append(await offload(own["top_ids"].size, partial(_echo, ids, own, texts, top)))
+            work = partial(_echo, ids, known, own, texts, top)
+            found.append(await offload(own["top_ids"].size, work))
     return found
 
 
+def _shared(before: list[int], ids: list[int]) -> int:
+    """Neither's last token counts, since its text has what is left of an unfinished character."""
+    length = max(min(len(before), len(ids)) - 1, 0)
+    return next((at for at in range(length) if before[at] != ids[at]), length)
+
+
 def _to_spell(ids: list[int], scores: Tensors) -> Tensors:
-    """All the ids, and one that has no text, after no prompt. The first has no alternatives."""
-    predicted = np.pad(scores["top_ids"], ((1, 0), (1, 0)), constant_values=-1)
+    """All the ids, and one that has no text, after no prompt. Only the scored have alternatives."""
+    unscored = len(ids) + 1 - len(scores["top_ids"])
+    predicted = np.pad(scores["top_ids"], ((unscored, 0), (1, 0)), constant_values=-1)
     return {
         "prompt_ids": column([0], np.int64),
         "prompt_lengths": column([0], np.int64),
@@ -46,8 +63,11 @@ def _to_spell(ids: list[int], scores: Tensors) -> Tensors:
     }
 
 
-def _echo(ids: list[int], scores: Tensors, spelt: Tensors, top: int) -> Echo:
-    columns = scores["top_ids"], spelt["top_tokens"][0, 1:], scores["top_logprobs"]
+def _echo(ids: list[int], known: list[Token], scores: Tensors, spelt: Tensors, top: int) -> Echo:
+    *texts, cut_short = map(bytes.decode, spelt["tokens"][0].tolist())
+    texts[-1] += cut_short
+    start = len(known := known or [Token(ids[0], texts[0], None, False, [])])
+    columns = scores["top_ids"], spelt["top_tokens"][0, start:], scores["top_logprobs"]
     *rows, last = (
         [
             Candidate(id=i, token=t.decode(), logprob=p)
@@ -56,10 +76,8 @@ def _echo(ids: list[int], scores: Tensors, spelt: Tensors, top: int) -> Echo:
         ]
         for row in zip(*(array.tolist() for array in columns), strict=True)
     )
-    *texts, cut_short = (text.decode() for text in spelt["tokens"][0].tolist())
-    texts[-1] += cut_short
-    fields = zip(ids, texts, [None, *scores["logprobs"].tolist()], [[], *rows], strict=False)
-    tokens = [Token(token, text, logprob, False, row[:top]) for token, text, logprob, row in fields]
+    fields = zip(ids[start:], texts[start:], scores["logprobs"][:-1].tolist(), rows, strict=True)
+    tokens = known + [Token(i, text, logprob, False, row[:top]) for i, text, logprob, row in fields]
     best, label = last[0], last[0].token or ""
     if best.id != scores["argmax"][-1] or "\\x" in label or "\ufffd" in "".join(texts):
         return Echo(tokens, None)
