@@ -158,3 +158,10 @@ def test_memory_does_not_grow_with_the_file(tmp_path, suffix):
     finally:
         tracemalloc.stop()
     assert count == 5000 and peak < len(text) / 5
+
+
+def test_spaces_after_the_delimiters_are_kept_with_a_notice():
+    notices = []
+    rows = read("prompt, continuation\na, b\n", notice=notices.append)
+    assert rows == [{"prompt": "a", "continuation": " b"}]
+    assert notices == ["The header has spaces before names. In a row, such a space is scored"]

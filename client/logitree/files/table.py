@@ -40,6 +40,8 @@ def read_table(records: Iterator[tuple[str, Sequence[Any]]], reading: Reading) -
     names += {_plain(name) for name, own in columns if own == "choices"}
     if len(set(names)) < sum(bool(name.strip()) for name, _ in columns):
         raise InvalidRequestError(f"{place}: the header names a column twice")
+    if any(own in _TEXTS and name.startswith(" ") for name, own in columns):
+        reading.notice("The header has spaces before names. In a row, such a space is scored")
     for place, cells in records:
         if all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells):
             continue
