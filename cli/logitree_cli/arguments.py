@@ -91,13 +91,9 @@ def _add_server_options(command: argparse.ArgumentParser) -> "argparse._Argument
     )
     limits = command.add_argument_group("limits")
     for limit in fields(Limits):
-        flag, about = (
-            limit.name.replace("_", "-"),
-            f"{limit.metadata['about']} (default: %(default)s)",
-        )
-        limits.add_argument(
-            f"--{flag}", type=_positive, default=limit.default, metavar="N", help=about
-        )
+        flag = f"--{limit.name.replace('_', '-')}"
+        about = f"{limit.metadata['about']} (default: %(default)s)"
+        limits.add_argument(flag, type=_positive, default=limit.default, metavar="N", help=about)
     return limits
 
 

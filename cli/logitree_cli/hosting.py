@@ -10,10 +10,8 @@ from logitree_nodes.builder.store import built_model
 from logitree_nodes.engine.device import check_device
 from logitree_server.host.repository import Repository
 
-_RECIPE, _PARAMETERS = (
-    ("precision", "weights", "context"),
-    ("device", "cache_mb", "threads", "max_queued_tokens"),
-)
+_RECIPE = "precision", "weights", "context"
+_PARAMETERS = "device", "cache_mb", "threads", "max_queued_tokens"
 FLAGS = _RECIPE + _PARAMETERS
 _PACKAGE = Path(__file__).parent
 _IN_WHEEL, _IN_CHECKOUT = _PACKAGE / "model_repository", _PACKAGE.parents[1] / "model_repository"

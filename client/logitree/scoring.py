@@ -92,18 +92,15 @@ async def _send(
     inputs = await offload(call.size, call.inputs)
     if dry_run:
         inputs["dry_run"] = np.ones((len(call.requests), 1), bool)
+    wanted = call.output_names()[: 1 if dry_run else None]
     try:
-        return [
-            (call, await infer(call.model, inputs, call.output_names()[: 1 if dry_run else None]))
-        ]
+        return [(call, await infer(call.model, inputs, wanted))]
     except TooLargeError as error:
         if not (half := len(call.requests) // 2):
             raise TooLargeError(f"request {call.start}: {error}") from None
-        first = replace(call, requests=call.requests[:half])
-        second = replace(call, start=call.start + half, requests=call.requests[half:])
-        return await _send(infer, first, dry_run=dry_run) + await _send(
-            infer, second, dry_run=dry_run
-        )
+        first = await _send(infer, replace(call, requests=call.requests[:half]), dry_run=dry_run)
+        rest = replace(call, start=call.start + half, requests=call.requests[half:])
+        return first + await _send(infer, rest, dry_run=dry_run)
     except InvalidRequestError as error:
         if error.index is None and len(call.requests) > 1:
             raise

@@ -114,9 +114,8 @@ class TritonModel:
         except BusyError as error:
             failure = kind(f"the server is busy: {error}", kind.UNAVAILABLE)
         except Exception as error:  # Left to Triton, it would fail every caller in the batch.
-            frames = "".join(
-                traceback.format_tb(error.__traceback__)
-            )  # Its message may quote a prompt.
+            # Not its message, which may quote a prompt.
+            frames = "".join(traceback.format_tb(error.__traceback__))
             self._backend.Logger.log_error(frames + type(error).__name__)
             failure = kind(f"the node failed with {type(error).__name__}")
         return self._backend.InferenceResponse(error=failure)

@@ -47,14 +47,10 @@ async def serve(catalog: Catalog, settings: Settings, ready: Callable[[str, str]
         )
     for model in catalog.models.values():
         model.max_streams = limits.max_streams
-    http, listening = (
-        _http_server(catalog, settings, metrics),
-        _bind(settings.host, settings.http_port, "HTTP"),
-    )
-    rpc = grpc_server(catalog, settings, metrics)
-    with _bind(
-        settings.host, settings.grpc_port, "gRPC"
-    ) as free:  # gRPC cannot take a socket over.
+    http, rpc = _http_server(catalog, settings, metrics), grpc_server(catalog, settings, metrics)
+    listening = _bind(settings.host, settings.http_port, "HTTP")
+    # gRPC cannot take a socket over.
+    with _bind(settings.host, settings.grpc_port, "gRPC") as free:
         grpc_address = _address(free)
     if settings.tls:
         chain, key = (path.read_bytes() for path in settings.tls)

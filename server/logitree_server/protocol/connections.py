@@ -32,9 +32,8 @@ def limited_protocol(limits: Limits) -> type[asyncio.Protocol]:
             super().connection_lost(exc)
 
         def data_received(self, data: bytes) -> None:
-            in_body = (
-                self._in_body
-            )  # The rest of a refused body is read, so that its sender sees why.
+            # The rest of a refused body is read, so that its sender sees why.
+            in_body = self._in_body
             super().data_received(data)
             self._idle_bytes += len(data) if self in idle and not in_body else 0
             if self._idle_bytes > _HEADER_BYTES and not self.transport.is_closing():
