@@ -60,6 +60,8 @@ services:
       HF_TOKEN:
       MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       PRECISION: ${PRECISION:-float32}
+      BUILD_ARGS: ${BUILD_ARGS:-}
+      CACHE_MB: ${CACHE_MB:-1024}
     volumes: [models:/models]
     shm_size: 4gb  # Its Python nodes pass tensors through shared memory.
     deploy: *first-gpu

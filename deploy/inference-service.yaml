@@ -4,11 +4,12 @@ kind: InferenceService
 metadata:
   name: logitree
   annotations:
-    prometheus.io/scrape: "true"
+    prometheus.io/scrape: "true"  # With an API key, use a scrape job that sends it.
     prometheus.io/port: "8000"
 spec:
   predictor:
     minReplicas: 1
+    timeout: 600  # Seconds for one call, which is the most that Knative allows by default.
     terminationGracePeriodSeconds: 40
     containers:
       - name: kserve-container

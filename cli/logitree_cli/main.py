@@ -13,6 +13,7 @@ from logitree_nodes import ModelError
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Its own lines are not JSON.
     logging.basicConfig(format="%(message)s")
     for package in ("logitree_nodes", "logitree_server"):
         logging.getLogger(package).setLevel(logging.INFO)

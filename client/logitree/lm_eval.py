@@ -3,13 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import lm_eval.models  # noqa: F401  The harness lists its own models only while it knows none.
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
 from tqdm import tqdm
 
 from logitree import vocabulary
@@ -20,6 +20,7 @@ from logitree.prompts import Span
 from logitree.transport import Transport
 
 T = TypeVar("T")
+_Arguments = dict[str, Any]
 
 _log = logging.getLogger(__name__)
 
@@ -39,9 +40,8 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         *,
         max_length: int | None = None,
         max_gen_toks: int = 256,
-        batch_size: object = None,  # The harness passes these three, whatever the model.
+        batch_size: object = None,  # The server makes its own batches.
         max_batch_size: object = None,
-        device: object = None,
         **model: Any,
     ) -> None:
         super().__init__()
@@ -54,6 +54,17 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         self._info = self._loop.wait(vocabulary.model_info(self._host.infer))
         self.max_length = min(max_length or self._info.context, self._info.context)
         self.max_gen_toks = max_gen_toks
+
+    @classmethod
+    def create_from_arg_obj(cls, arg_dict: _Arguments, additional_config: Any = None) -> Self:
+        """The harness's own `--device` is cuda:0 by default, whether or not there is one."""
+        device = (additional_config or {}).get("device")
+        is_chosen = "pretrained" in arg_dict and device not in (None, "cuda:0")
+        return cls(**({"device": device} | arg_dict if is_chosen else arg_dict))
+
+    @classmethod
+    def create_from_arg_string(cls, arg_string: str, additional_config: Any = None) -> Self:
+        return cls.create_from_arg_obj(simple_parse_args_string(arg_string), additional_config)
 
     @property
     def eot_token_id(self) -> int | None:

@@ -17,6 +17,8 @@ from logitree.errors import LogitreeError, UnavailableError, from_status
 from logitree.infer import Tensors
 from logitree.retries import RETRIES, DeadlineError, Retries
 
+_Headers = dict[str, str]
+
 _DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 8001}
 _CAUSES = {  # What aiohttp and gRPC say, and what it means.
     "Bad status line": "this port does not speak HTTP: if it is the gRPC port, use grpc://",
@@ -48,7 +50,7 @@ class Transport:
             raise ValueError(
                 f"the URL must start with http://, https://, grpc:// or grpcs://, not {url!r}"
             )
-        if parts.path.rstrip("/").endswith(("/score", "/score/text")):
+        if parts.path.rstrip("/").endswith(("/score", "/score/text", "/v1", "/completions")):
             raise ValueError(f"the URL must be the server's, without the route: {url!r}")
         port = "" if parts.port else f":{_DEFAULT_PORTS[parts.scheme]}"
         self._url, self._scheme, self._timeout = url, parts.scheme, timeout
@@ -67,8 +69,8 @@ class Transport:
     ) -> Tensors:
         wanted = [self._api.InferRequestedOutput(name) for name in outputs]
         options, failures = {"outputs": wanted, **sequence}, 0
-        options["headers"] = self._headers(inputs, sequence.get("sequence_id"))
         while True:
+            options["headers"] = self._headers(inputs, failures, sequence.get("sequence_id"))
             try:
                 with self._translating_errors():
                     async with asyncio.timeout(self._timeout):
@@ -85,9 +87,10 @@ class Transport:
         source = self._grpc_stream if self._is_grpc else self._event_stream
         failures, begun = 0, False
         while True:
+            headers = self._headers(inputs, failures)
             try:
                 with self._translating_errors():
-                    async with aclosing(source(model, inputs)) as responses:
+                    async with aclosing(source(model, inputs, headers)) as responses:
                         while outputs := await asyncio.wait_for(
                             anext(responses, None), self._timeout
                         ):
@@ -99,12 +102,14 @@ class Transport:
                     raise
                 await self._retries.pause_or_raise(error, failures := failures + 1)
 
-    async def _grpc_stream(self, model: str, inputs: Tensors) -> AsyncGenerator[Tensors, None]:
+    async def _grpc_stream(
+        self, model: str, inputs: Tensors, headers: _Headers
+    ) -> AsyncGenerator[Tensors, None]:
         async def requests() -> AsyncGenerator[dict[str, Any], None]:
             yield {"model_name": model, "inputs": self._tensors(inputs)}
 
         # Without this header, an error in a stream comes as text with no status.
-        headers = self._headers(inputs) | {"triton_grpc_error": "true"}
+        headers = headers | {"triton_grpc_error": "true"}
         call = self._connect().stream_infer(requests(), headers=headers)
         try:
             async for reply, error in call:
@@ -116,14 +121,17 @@ class Transport:
         finally:
             call.cancel()
 
-    def _event_stream(self, model: str, inputs: Tensors) -> AsyncGenerator[Tensors, None]:
+    def _event_stream(
+        self, model: str, inputs: Tensors, headers: _Headers
+    ) -> AsyncGenerator[Tensors, None]:
         from logitree.events import generate_stream
 
         url = f"{self._scheme}://{self._address}/v2/models/{model}/generate_stream"
-        return generate_stream(url, inputs, self._headers(inputs), self._tls)
+        return generate_stream(url, inputs, headers, self._tls)
 
-    def _headers(self, inputs: Tensors, sequence_id: int | None = None) -> dict[str, str]:
-        key = sequence_id or routing.prefix_key(inputs)  # A sequence must stay on its replica.
+    def _headers(self, inputs: Tensors, failures: int, sequence_id: int | None = None) -> _Headers:
+        """A sequence must stay on its replica, and a call that has failed may go to any."""
+        key = sequence_id or (None if failures else routing.prefix_key(inputs))
         return self._authorization | ({routing.HEADER: str(key)} if key else {})
 
     def _tensors(self, inputs: Tensors) -> list[Any]:
@@ -138,7 +146,7 @@ class Transport:
         try:
             yield
         except InferenceServerException as error:
-            raise self._failure(str(error.status()), error.message()) from None
+            raise self._failure(str(error.status()), str(error.message())) from None
         except TimeoutError:
             raise DeadlineError(f"{self._url} did not answer in time") from None
         except self._network_errors as error:

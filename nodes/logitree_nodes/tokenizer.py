@@ -7,33 +7,31 @@ import numpy as np
 from logitree_nodes.batch import decode_text, naming_request, pad, require, to_column
 from logitree_nodes.card import Card
 from logitree_nodes.completion import TextsToIds, stands_alone
-from logitree_nodes.node import InputError, Node, Request, Setup, Tensors
+from logitree_nodes.node import InputError, Setup, Tensors
+from logitree_nodes.row_by_row import RowByRow, Rows
 from logitree_nodes.text.boundary import PairEncoder, encoding_options
 from logitree_nodes.text.prompts import PromptReader
 
 
-class Tokenizer(Node):
-    quick = True
-
+class Tokenizer(RowByRow):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._encode = None if stands_alone(setup) else _Pairs(setup.path("model_dir"))
         self._texts_to_ids = TextsToIds(setup)
 
-    def infer(self, request: Request) -> Tensors:
-        inputs = request.inputs
+    def rows(self, inputs: Tensors) -> Rows:
         if "texts" in inputs or "strings" in inputs:
             return self._texts_to_ids(inputs)
         if not self._encode:
             raise InputError("this tokenizer has no built model, so it takes texts or strings only")
-        return self._encode(inputs)
+        return (yield from self._encode(inputs))
 
 
 class _Pairs:
     def __init__(self, folder: Path) -> None:
         self._encoder, self._prompts = PairEncoder.load(folder), PromptReader(Card.read(folder))
 
-    def __call__(self, inputs: Tensors) -> Tensors:
+    def __call__(self, inputs: Tensors) -> Rows:
         require(inputs, "continuation")
         splits = []
         for row in range(len(inputs["continuation"])):
@@ -42,6 +40,7 @@ class _Pairs:
                 continuation = decode_text(inputs["continuation"][row, 0], "continuation")
                 prompt = self._prompts.row(inputs, row)
                 splits.append(self._encoder.encode(prompt, continuation, **options))
+            yield row
         prompt_lengths = to_column([len(split.prompt) for split in splits], np.int64)
         continuation_ids = pad([split.continuation for split in splits])
         continuation_lengths = to_column([len(split.continuation) for split in splits], np.int64)

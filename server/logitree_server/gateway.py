@@ -57,7 +57,7 @@ async def upstream(address: str) -> AsyncIterator[Catalog]:
         except grpc.RpcError as error:
             raise UnavailableError(
                 f"cannot list the models of {address} ({error.code().name}): "
-                "--upstream is the gRPC port of a running Triton"
+                "--upstream is the gRPC port of a running Triton, with no TLS and no key"
             ) from None
         yield catalog
 

@@ -53,8 +53,8 @@ def _read(body: bytes, limits: Limits) -> tuple[list[msgspec.Raw], set[str]]:
     """The requests, and the names of any fields beside them."""
     fields = decode_json(body, _body_decoder, limits)
     try:
-        items = _list_decoder.decode(fields.pop("requests"))
+        limits.check_list(listed := bytes(fields.pop("requests")))
+        items = _list_decoder.decode(listed)
     except (KeyError, msgspec.ValidationError):
         raise InvalidRequestError('the body must be {"requests": [...]}') from None
-    limits.check_requests(len(items))
     return items, set(fields)

@@ -40,10 +40,10 @@ class _Request(Struct, kw_only=True):
 class _Prompted(_Request, kw_only=True):
     prompt: str | list[str | Part] | None = None
     messages: list[Message] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: Annotated[Any, Meta(description="Ignored without messages")] = None
     boundary: Literal["joint", "separate"] | None = "joint"
     add_bos: bool | None = None
-    verify: bool | None = False
+    verify: Annotated[Any, Meta(description="Ignored unless it is true or false")] = False
 
 
 class IdsRequest(_Request, kw_only=True):
@@ -99,6 +99,10 @@ _ROUTES: dict[str, tuple[str, Any, Any, Any]] = {  # A summary, the body, an exa
     ),
     "/tokenizer_info": ("Describe the tokenizer", None, None, messages.TokenizerInfo),
 }
+_WITH_MESSAGES = {
+    "if": {"required": ["messages"], "properties": {"messages": {"type": "array"}}},
+    "then": {"properties": {"chat_template_kwargs": {"type": ["object", "null"]}}},
+}
 _ERRORS = {
     "400": "The input is wrong",
     "401": "The API key is missing or wrong",
@@ -118,6 +122,8 @@ def description() -> dict[str, Any]:
         )
         references |= dict(zip(kinds, own, strict=True))
         schemas |= _with_null_numbers(parts) if kinds is replies else parts
+    for kind in TextRequest, ChoiceRequest:
+        schemas[kind.__name__] |= _WITH_MESSAGES
     return {
         "openapi": "3.1.0",
         "info": {"title": "logitree", "version": version("logitree")},

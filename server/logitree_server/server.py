@@ -40,11 +40,10 @@ def check(settings: Settings) -> None:
 
 async def serve(catalog: Catalog, settings: Settings, ready: Callable[[str, str], None]) -> None:
     """Calls `ready` with the HTTP and gRPC URLs once both accept connections."""
-    limits, metrics, secure = settings.limits, Metrics(catalog), "s" * bool(settings.tls)
+    limits, metrics, secure = settings.limits, Metrics(catalog), "s" if settings.tls else ""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # The usual 1,024 open files would be the lowest limit of all.
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
-        )
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     for model in catalog.models.values():
         model.max_streams = limits.max_streams
     http, rpc = _http_server(catalog, settings, metrics), grpc_server(catalog, settings, metrics)

@@ -1,16 +1,18 @@
 """What an operator may set. The command line makes a flag of each limit."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from logitree.errors import TooLargeError
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+Array = NDArray[Any]
+
 _PIECE = 1 << 20
 
 
@@ -47,17 +49,35 @@ class Limits:
             raise _over(f"input {name[:100]!r} is", limit, "max-tensor-elements")
 
     def check_depth(self, json: bytes) -> None:
-        """Counts the brackets that are outside strings, without parsing."""
-        marks = json.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-        depth = quotes = 0
-        for start in range(0, len(marks) if len(marks) > self.max_json_depth else 0, _PIECE):
-            piece = np.frombuffer(marks[start : start + _PIECE], np.uint8)
-            quoted = quotes + np.cumsum(piece == ord('"'))
-            steps = np.isin(piece, list(b"[{")).astype(np.int8) - np.isin(piece, list(b"]}"))
-            depths = depth + np.cumsum(np.where(quoted % 2, 0, steps))
+        for _, depths in _structure(json, b"", least=self.max_json_depth):
             if depths.max() > self.max_json_depth:
                 raise _over("the JSON's nesting is", self.max_json_depth, "max-json-depth")
-            depth, quotes = depths[-1], quoted[-1]
+
+    def check_list(self, json: bytes) -> None:
+        """Before it is parsed, since tiny items then take thirty times their size."""
+        count = 1
+        for marks, depths in _structure(json, b",", least=self.max_requests):
+            if (count := count + np.sum((marks == ord(",")) & (depths == 1))) > self.max_requests:
+                raise _over("the requests are", self.max_requests, "max-requests")
+
+
+def _structure(json: bytes, extra: bytes, least: int) -> Iterator[tuple[Array, Array]]:
+    """In pieces, the brackets and `extra` marks outside strings, and the depth after each.
+
+    Nothing, unless there are more than `least`.
+    """
+    others = bytes(range(256)).translate(None, b'"[]{}' + extra)
+    marks = json.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, others)
+    if len(marks) <= least:
+        return
+    depth = quotes = 0
+    for start in range(0, len(marks), _PIECE):
+        piece = np.frombuffer(marks[start : start + _PIECE], np.uint8)
+        quoted = quotes + np.cumsum(piece == ord('"'))
+        piece = np.where(quoted % 2, 0, piece)
+        steps = np.isin(piece, list(b"[{")).astype(np.int8) - np.isin(piece, list(b"]}"))
+        yield piece, (depths := depth + np.cumsum(steps))
+        depth, quotes = depths[-1], quoted[-1]
 
 
 def _over(subject: str, limit: object, flag: str) -> TooLargeError:

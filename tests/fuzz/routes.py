@@ -16,5 +16,5 @@ with tempfile.TemporaryDirectory() as folder:
     os.environ["LOGITREE_CACHE"] = f"{folder}/cache"
     with servers.embedded(checkpoints.write_llama(Path(folder, "model"))) as server:
         program = Path(sys.executable).with_name("schemathesis")
-        command = [program, "run", f"{server.url()}/openapi.json", *FLAGS]
+        command = [program, "run", f"{server.url()}/openapi.json", *FLAGS, *sys.argv[1:]]
         sys.exit(subprocess.run(command, cwd=folder, check=False).returncode)

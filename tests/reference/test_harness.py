@@ -90,9 +90,9 @@ def test_three_back_ends_agree(transformers, gpt2, tasks):
         "--model",
         "logitree",
         "--model_args",
-        f"pretrained={gpt2}",
+        f"pretrained={gpt2},device=cpu",
         "--tasks",
         tasks / "pick.yaml",
     )
     ended = servers.logitree("eval", *flags)
-    assert f"{accuracy:.4f}" in ended.stdout, ended.stderr
+    assert f"{accuracy:.4f}" in ended.stdout and "Traceback" not in ended.stderr, ended.stderr

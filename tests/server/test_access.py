@@ -98,6 +98,18 @@ def test_only_health_and_the_page_are_open(guarded, web, authority):
                 call()
 
 
+def test_a_pooled_tls_connection_does_not_delay_the_exit(authority, tmp_path):
+    repositories.node(tmp_path, "plain")
+    tls = "--tls-cert", authority.with_name("cert.pem"), "--tls-key", authority.with_name("key.pem")
+    with (
+        servers.embedded("--model-repository", tmp_path, *tls, "--grace-seconds=20") as server,
+        httpx.Client(verify=ssl.create_default_context(cafile=authority)) as pooled,
+    ):
+        pooled.get(f"{server.url('https')}/v2").raise_for_status()
+        server.process.terminate()
+        assert server.process.wait(60) == 0 and "timeout" not in server.output
+
+
 def test_a_failure_shows_its_stack_in_the_log_and_the_prompt_nowhere(tmp_path):
     repositories.node(tmp_path, "bad", "raise KeyError(x.item())", datatype="STRING")
     body = {"inputs": [{"name": "x", "datatype": "BYTES", "shape": [1, 1], "data": [SECRET]}]}

@@ -197,3 +197,11 @@ def test_non_finite_numbers_are_null(tmp_path):
     assert (minus_inf["logprobs"][0], minus_inf["sum"]) == (None, None)
     assert minus_inf["logprobs"][1] < 0
     assert (nan["logprobs"], nan["top_logprobs"][0][0]["logprob"]) == ([None, None], None)
+
+
+@pytest.mark.parametrize("name", ["chat_template_kwargs", "verify"])
+def test_a_column_with_an_options_name_is_ignored_as_the_description_says(front, name):
+    row = {"prompt": "Hi", "choices": [" a"], name: [1]}
+    assert front.post("/choose", json={"requests": [row]}).json()["ignored_fields"] == [name]
+    schemas = httpx.get(f"{front.url()}/openapi.json").json()["components"]["schemas"]
+    assert not {"type", "anyOf"} & schemas["ChoiceRequest"]["properties"][name].keys()

@@ -55,7 +55,7 @@ def test_a_body_past_a_limit_is_413_and_names_it(tight, path, body, flag):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_depth_is_counted_outside_strings(seed):
+def test_depth_and_length_are_counted_outside_strings(seed):
     draw, value = random.Random(seed), 0
     for _ in range(depth := draw.randint(2, 9)):
         text = "".join(draw.choices('[]{}"\\é', k=draw.randint(0, 9)))
@@ -63,6 +63,9 @@ def test_depth_is_counted_outside_strings(seed):
     Limits(max_json_depth=depth).check_depth(body := json.dumps(value).encode())
     with pytest.raises(TooLargeError):
         Limits(max_json_depth=depth - 1).check_depth(body)
+    Limits(max_requests=depth).check_list(body := json.dumps([[value, ","]] * depth).encode())
+    with pytest.raises(TooLargeError):
+        Limits(max_requests=depth - 1).check_list(body)
 
 
 @pytest.mark.parametrize("scheme", ["http", "grpc"])
@@ -106,11 +109,33 @@ def test_a_busy_server_says_so_and_the_client_tries_again(tight, scheme):
     asyncio.run(run())
 
 
+def test_more_generations_than_streams_all_finish(tight):
+    async def run():
+        async with AsyncClient(tight.url("grpc"), retries=12) as client:
+            return await asyncio.gather(*(client.generate("Hi", max_tokens=1) for _ in range(8)))
+
+    assert all(made.finish_reason for made in asyncio.run(run()))
+    reply = tight.post("/v1/completions", json={"prompt": "Hi", "n": 3, "max_tokens": 2})
+    assert len(reply.json()["choices"]) == 3
+
+
+def test_a_body_of_many_prompts_holds_nobody_up_and_ends_with_its_caller(server):
+    def tokenized():
+        return server.metrics()["logitree_model_calls_total", "vocabulary"]
+
+    body, before = json.dumps({"prompt": ["a"] * 200_000, "max_tokens": 0}).encode(), tokenized()
+    with connection(server) as caller:
+        head = b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n"
+        caller.sendall(head % len(body) + body)
+        while tokenized() < before + 10:
+            pass
+    while (done := tokenized()) != tokenized():
+        pass
+    assert done < before + 200_000
+
+
 def test_silent_connections_are_closed_and_keep_nobody_out(tight):
-    silent, stalled, endless = (
-        [connection(tight) for _ in range(20)],
-        *(connection(tight) for _ in "ab"),
-    )
+    *silent, stalled, endless = (connection(tight) for _ in range(22))
     silent[-1].sendall(b"GET / HTTP/1.1\r\nhalf: a head")
     stalled.sendall(b"POST /score HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{")
     endless.sendall(b"GET / HTTP/1.1\r\nlong: " + b"a" * 70_000)

@@ -71,6 +71,11 @@ def test_an_echo_is_the_same_alone_and_after_prompts_that_start_alike(complete, 
         assert (choice.text, choice.logprobs) == (alone.text, alone.logprobs)
 
 
+def test_no_two_seeds_share_a_choice(complete):
+    replies = [complete("Hi", n=4, seed=seed, logit_bias=NO_END) for seed in range(4)]
+    assert len({choice.text for reply in replies for choice in reply.choices}) == 16
+
+
 def test_echoed_tokens_join_to_the_text(complete):
     text = "I like 🦊 basketball"
     for prompt, choice in zip(

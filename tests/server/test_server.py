@@ -96,12 +96,13 @@ def test_a_call_that_outlasts_the_grace_gets_503(tmp_path):
 
 
 def test_a_node_that_has_failed_for_good_makes_the_server_unready(tmp_path):
-    folder = repositories.node(tmp_path, "sick", "self.healthy = False; return {'y': x}")
+    folder = repositories.node(tmp_path, "sick", "self.healthy = False; raise MemoryError")
     source = (folder / "model.py").read_text().replace("(Node)", "(Monitored)")
     (folder / "model.py").write_text(f"from logitree_nodes.node import Monitored\n{source}")
     with servers.embedded("--model-repository", tmp_path) as server, connect(server) as kserve:
         assert kserve.client.is_server_ready()
-        kserve.infer("sick", X)
+        with pytest.raises(InferenceServerException, match="UNAVAILABLE"):  # So, try another.
+            kserve.infer("sick", X)
         assert not (kserve.client.is_server_ready() or kserve.client.is_server_live())
         assert httpx.get(f"{server.url()}/v2/health/ready").status_code == 503
 

@@ -8,8 +8,9 @@ from logitree_nodes import rules
 from logitree_nodes.batch import column, decode_text, naming_request, pad, to_column
 from logitree_nodes.card import Card
 from logitree_nodes.choice.ranking import METHODS
-from logitree_nodes.node import InputError, Node, Request, Setup, Tensors
+from logitree_nodes.node import InputError, Setup, Tensors
 from logitree_nodes.pairs import MAX_TOP_K
+from logitree_nodes.row_by_row import RowByRow, Rows
 from logitree_nodes.text.boundary import PairEncoder, Split, encoding_options
 from logitree_nodes.text.prompts import PromptReader
 
@@ -26,25 +27,24 @@ class _Row:
     top_k: int = 0
 
 
-class ChoiceTokenizer(Node):
-    quick = True
-
+class ChoiceTokenizer(RowByRow):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._card = Card.read(setup.path("model_dir"))
         self._encoder = PairEncoder.load(setup.path("model_dir"))
         self._prompts = PromptReader(self._card)
 
-    def infer(self, request: Request) -> Tensors:
-        inputs, rows, firsts = request.inputs, list[_Row](), []
+    def rows(self, inputs: Tensors) -> Rows:
+        rows, firsts = list[_Row](), []
         count = len(inputs["choices"])
         if any(len(array) != count for array in inputs.values()):
             raise InputError("the inputs differ in batch size")
         for at, method in enumerate(column(inputs, "method", b"sum", count)):
             with naming_request(at):
-                own = self._rows(inputs, at, method, room=MAX_ROWS - len(rows))
+                own = self._choices(inputs, at, method, room=MAX_ROWS - len(rows))
             rows += own
             firsts.append(own[0].split)
+            yield at
         places = np.array([row.place for row in rows], np.int64)
         passed_on = {
             f"row_{name}": to_column(column(inputs, name, default, count), dtype)[places[:, 0]]
@@ -62,7 +62,7 @@ class ChoiceTokenizer(Node):
             "isolated": to_column([any(split.spans) for split in firsts], bool),
         }
 
-    def _rows(self, inputs: Tensors, at: int, method: bytes, room: int) -> list[_Row]:
+    def _choices(self, inputs: Tensors, at: int, method: bytes, room: int) -> list[_Row]:
         if method not in METHODS:
             raise InputError(f"method must be one of {b', '.join(METHODS).decode()}")
         choices = [decode_text(choice, "a choice") for choice in inputs["choices"][at]]

@@ -28,8 +28,8 @@ class Backlog:
             with self._lock:
                 self._queued -= size
                 self._computed += (computed := sum(job.tokens_computed for job in jobs))
-                # A generation sends its whole text at each step, and only what is new counts.
-                self._requested += computed if goes_on else size
+                # Work that was dropped is not saved, nor is a generation's text at each step.
+                self._requested += computed if goes_on or reply.cancelled() else size
 
         reply.add_done_callback(leave)
 

@@ -26,7 +26,7 @@ class Repository(Catalog):
         super().__init__()
         self._folder, self._overrides = folder.absolute(), overrides or {}
         self._loading: list[str] = []
-        self._node_loops: list[asyncio.Runner] = []
+        self._node_loops: list[asyncio.AbstractEventLoop] = []
         if not any(folder.glob("*/config.pbtxt")):
             raise ModelError(f"{folder} is not a model repository: it has no */config.pbtxt")
         try:
@@ -47,16 +47,16 @@ class Repository(Catalog):
         for model in self.models.values():
             if isinstance(model, Worker):
                 model.close()
-        for runner in self._node_loops:
-            runner.close()
+        for loop in self._node_loops:
+            loop.close()
 
     def _caller(self) -> Call:
         """A node calls from its own thread and loop, so that it never waits for ours."""
-        self._node_loops.append(runner := asyncio.Runner(loop_factory=asyncio.new_event_loop))
+        self._node_loops.append(loop := asyncio.new_event_loop())
 
         def call(model: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
             try:
-                return runner.run(self.infer(model, inputs, outputs))
+                return loop.run_until_complete(self.infer(model, inputs, outputs))
             except InvalidRequestError as error:
                 raise InputError(str(error)) from None
             except OverloadedError as error:

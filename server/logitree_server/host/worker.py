@@ -4,9 +4,10 @@ import asyncio
 import logging
 from dataclasses import replace
 
-from logitree.errors import InvalidRequestError, OverloadedError, ServerError
+from logitree.errors import InvalidRequestError, OverloadedError, ServerError, UnavailableError
 from logitree_nodes import InputError, Node, Request, Tensors
 from logitree_nodes.node import BusyError, Monitored, Reply
+from logitree_nodes.row_by_row import RowByRow
 from logitree_nodes.runner import Runner
 from logitree_nodes.sequences import Sequences
 from logitree_server.host.config import ModelConfig
@@ -24,7 +25,8 @@ class Worker(Model):
         self._sequences = _sequences(config)
         self._quick = node.quick and not self._sequences  # A sequence must keep its order.
         delay = config.dynamic_batching.max_queue_delay_microseconds / 1e6
-        batches = config.HasField("dynamic_batching") or self.decoupled
+        takes_turns = self.decoupled or isinstance(node, RowByRow)
+        batches = config.HasField("dynamic_batching") or takes_turns
         self._runner = Runner(node, self.name, delay if batches else None)
 
     @property
@@ -46,12 +48,16 @@ class Worker(Model):
             raise OverloadedError.because(str(error)) from None
         except Exception as error:
             _log.exception("Model %r failed", self.name)
-            raise ServerError(f"model {self.name!r} failed with {type(error).__name__}") from None
+            # If the fault is this server's, the call may go to another replica.
+            broken = not self.healthy or isinstance(error, UnavailableError)
+            kind = UnavailableError if broken else ServerError
+            raise kind(f"model {self.name!r} failed with {type(error).__name__}") from None
 
     async def _answer(self, request: Request, on_part: OnPart | None) -> Tensors:
         loop = asyncio.get_running_loop()
         reply = Reply(on_part and (lambda part: loop.call_soon_threadsafe(on_part, part)))
         if self._quick and _is_small(request.inputs) and self._runner.run_here(request, reply):
+            await asyncio.sleep(0)  # Or a caller with many small calls would hold the loop.
             return reply.result(timeout=0)
         self._runner.put(request, reply)
         return await asyncio.wrap_future(reply)  # Cancelling this cancels the reply.

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from itertools import accumulate
+from random import Random
 from typing import NamedTuple, cast
 
 from msgspec.structs import replace
@@ -22,7 +23,7 @@ from logitree_server.openai.messages import (
 )
 
 _DEFAULT_TOKENS = 16
-_GENERATIONS_AT_ONCE = 64
+_GENERATIONS_AT_ONCE = 32  # Half of those that run together, which leaves room for other callers.
 
 
 class _Piece(NamedTuple):
@@ -43,7 +44,7 @@ class Completer:
         self._most = _DEFAULT_TOKENS if request.max_tokens is None else request.max_tokens
         self.usage = Usage()
 
-    async def pieces(self) -> AsyncGenerator[CompletionChoice, None]:
+    async def pieces(self, max_streams: int) -> AsyncGenerator[CompletionChoice, None]:
         """Of all the choices, as they come. Every prompt is checked before the first."""
         prompts, count = await self._prompts(), self._request.n or 1
         self._count(prompt_tokens=sum(len(prompt.encoded.ids) for prompt in prompts))
@@ -58,11 +59,10 @@ class Completer:
                         logprobs = self._logprobs(tokens, offset)
                         ready.put_nowait(CompletionChoice(index, text, logprobs, reason))
                         offset += len(text)
+                await asyncio.sleep(0)  # An echo alone waits for nothing, and would hold the loop.
 
-        tasks = {
-            asyncio.create_task(work())
-            for _ in range(min(len(prompts) * count, _GENERATIONS_AT_ONCE))
-        }
+        workers = min(len(prompts) * count, _GENERATIONS_AT_ONCE, max_streams)
+        tasks = {asyncio.create_task(work()) for _ in range(workers)}
         for task in tasks:
             task.add_done_callback(ready.put_nowait)
         try:
@@ -131,8 +131,8 @@ class Completer:
     def _sampling(self, number: int) -> Sampling:
         request, names = self._request, ("temperature", "top_p", "top_k", "stop", "logit_bias")
         options = {name: getattr(request, name) for name in (*names, "cache_salt")}
-        if request.seed is not None:  # Each choice has its own, within 64 bits.
-            options["seed"] = request.seed ^ number
+        if (seed := request.seed) is not None:  # Each choice has its own, unlike any other seed's.
+            options["seed"] = Random(f"{seed} {number}").getrandbits(63) if number else seed
         options |= {"max_tokens": self._most, "add_bos": False, "top_logprobs": request.logprobs}
         return cast(Sampling, options)
 

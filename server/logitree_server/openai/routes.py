@@ -58,7 +58,7 @@ class OpenAIRoutes:
         completer = Completer(self._host, info, asked)
         name = f"cmpl-{secrets.token_hex(12)}"
         reply = partial(Completion, id=name, created=int(time.time()), model=info.name)
-        pieces = completer.pieces()
+        pieces = completer.pieces(limits_of(request).max_streams)
         if asked.stream:
             first = await unless_abandoned(request, anext(pieces))  # A refusal gets its status.
             wanted = asked.stream_options and asked.stream_options.include_usage
@@ -79,14 +79,14 @@ class OpenAIRoutes:
     async def _tokenize(self, request: Request) -> Response:
         asked = await _read(request, messages.TokenizeRequest)
         text, add_start = asked.prompt.encode(), asked.add_special_tokens
-        ids, _ = await vocabulary.tokenize(self._host.infer, text, add_start=add_start)
+        call = vocabulary.tokenize(self._host.infer, text, add_start=add_start)
+        ids, _ = await unless_abandoned(request, call)
         return json_response(messages.Tokenized(ids, len(ids), (await self._info()).context))
 
     async def _detokenize(self, request: Request) -> Response:
         ids = (await _read(request, messages.DetokenizeRequest)).tokens
-        return json_response(
-            messages.Detokenized(await vocabulary.detokenize(self._host.infer, ids))
-        )
+        text = await unless_abandoned(request, vocabulary.detokenize(self._host.infer, ids))
+        return json_response(messages.Detokenized(text))
 
     async def _card(self) -> messages.ModelCard:
         info = await self._info()

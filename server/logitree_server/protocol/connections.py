@@ -1,6 +1,9 @@
 """uvicorn's HTTP protocol, with limits on connections that have no request in progress."""
 
 import asyncio
+import os
+import socket
+from contextlib import suppress
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -16,7 +19,7 @@ _REFUSAL = (
 
 
 def limited_protocol(limits: Limits) -> type[asyncio.Protocol]:
-    idle: dict[HttpToolsProtocol, asyncio.TimerHandle] = {}  # Oldest first.
+    idle: dict[Protocol, asyncio.TimerHandle] = {}  # Oldest first.
 
     class Protocol(HttpToolsProtocol):
         """A connection is idle until a request's headers are whole, however slowly they come."""
@@ -25,6 +28,10 @@ def limited_protocol(limits: Limits) -> type[asyncio.Protocol]:
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
+            self._socket = transport.get_extra_info("socket")
+            if option := getattr(socket, "TCP_USER_TIMEOUT", None):  # For a reply that is not read.
+                milliseconds = min(1000 * limits.idle_seconds, (1 << 31) - 1)
+                self._socket.setsockopt(socket.IPPROTO_TCP, option, milliseconds)
             self._rest()
 
         def connection_lost(self, exc: Exception | None) -> None:
@@ -54,12 +61,25 @@ def limited_protocol(limits: Limits) -> type[asyncio.Protocol]:
                 self._rest()
             super().on_response_complete()
 
+        def shutdown(self) -> None:
+            self._hang_up() if self in idle else super().shutdown()
+
+        def _hang_up(self) -> None:
+            """TLS waits for the peer's goodbye, which a pooled connection never sends."""
+            if self.transport.is_closing():
+                return
+            impatient = self.scheme == "https" and not self.transport.get_write_buffer_size()
+            self.transport.close()
+            if impatient:
+                with suppress(OSError), socket.socket(fileno=os.dup(self._socket.fileno())) as raw:
+                    raw.shutdown(socket.SHUT_RD)
+
         def _rest(self) -> None:
             self._wake()
-            idle[self] = self.loop.call_later(limits.idle_seconds, self.transport.close)
+            idle[self] = self.loop.call_later(limits.idle_seconds, self._hang_up)
             if len(idle) > limits.max_idle_connections:
                 idle.pop(oldest := next(iter(idle))).cancel()
-                oldest.transport.close()
+                oldest._hang_up()
 
         def _wake(self) -> None:
             self._idle_bytes = 0

@@ -1,9 +1,10 @@
 """What every gRPC call goes through: its id, the key, the limit on streams, and the metrics."""
 
+import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -54,6 +55,9 @@ class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     ) -> AsyncIterator[Any]:
         async with watch(context):
             if self._streams >= (most := self._settings.limits.max_streams):
+                # Python's client loses a status that comes while it is still writing.
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(anext(aiter(messages), None), timeout=1)
                 raise OverloadedError.because(f"{most} streams are open (--max-streams)")
             self._streams += 1
             try:

@@ -44,9 +44,7 @@ def decode(body: bytes, json_length: str | None, limits: Limits) -> tuple[Messag
     """With a length, the body is that much JSON, and then the binary inputs in their order."""
     at = len(body) if json_length is None else _read_length(json_length, len(body))
     message = decode_json(body[:at], _decoder, limits)
-    for parameters in [t.parameters for t in message.inputs] + [
-        t.parameters for t in message.outputs
-    ]:
+    for parameters in [t.parameters for side in (message.inputs, message.outputs) for t in side]:
         tensors.refuse_extensions(parameters)
     inputs: Tensors = {}
     for tensor in message.inputs:

@@ -52,7 +52,7 @@ def refuse_extensions(parameters: Mapping[str, Any]) -> None:
     """Triton's extensions that would change what a tensor means."""
     for name in ("shared_memory_region", "classification"):
         if name in parameters:
-            raise InvalidRequestError(f"the embedded host does not implement {name}")
+            raise InvalidRequestError(f"this server does not implement {name}")
 
 
 def from_raw(raw: bytes | memoryview, datatype: str, shape: Sequence[int]) -> Array:
