@@ -150,6 +150,9 @@ def _add_row_options(command: argparse.ArgumentParser) -> None:
         "--format", choices=FORMATS, help="of FILE: text is one row, and lines a row for each line"
     )
     command.add_argument("--encoding", type=_encoding, help="default: UTF-8, or Windows-1252")
+    command.add_argument(
+        "--no-quoting", action="store_true", help="in CSV or TSV, a quote is text like any other"
+    )
     command.add_argument("--sheet", help="of a workbook that has several")
     command.add_argument(
         "--column",

@@ -87,6 +87,32 @@ def test_text_never_becomes_a_formula(run, tmp_path):
     assert [cell.value for cell in columns["sum"]] == pytest.approx(sums, rel=1e-14)
     stored = pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pydict()
     assert (stored["prompt"], stored["sum"]) == (texts, sums)
+    assert (stored["=name"][0], columns["=name"][0].value) == (2**60, str(2**60))
+
+
+def test_flags_fill_empty_cells_and_lines(run, client, tmp_path):
+    (file := tmp_path / "rows.csv").write_text("prompt,continuation\n, yes\n")
+    (lines := tmp_path / "lines.txt").write_text("Hi\n")
+    for flags in (file, "--prompt", "Hi"), (lines, "--format=lines", "--continuation", " yes"):
+        assert [row["sum"] for row in run("score", *flags)[0]] == [client.score("Hi", " yes").sum]
+
+
+def test_no_input_or_file_is_passed_over_in_silence(run, server, tmp_path):
+    (file := tmp_path / "rows.jsonl").write_text(json.dumps({"text": "Hi", "note": "a" * 40_000}))
+    assert "put FILE before it" in run("choose", "--choices", " a", " b", file)[1]
+    assert "does not exist" in run("generate", "data/prompts")[1]
+    assert "line 1: note is past" in run("perplexity", file, "-o", tmp_path / "out.xlsx")[1]
+    (tmp_path / "out.csv.partial").touch()
+    assert ".partial exists" in run("perplexity", file, "-o", tmp_path / "out.csv")[1]
+    piped = servers.logitree("score", "--continuation=a", "--url", server.url(), input="{}")
+    assert "standard input is read only if FILE is -" in piped.stderr
+
+
+@pytest.mark.parametrize("flags", [("perplexity", "--text=Hi"), ("generate", "Hi")])
+def test_a_model_in_the_same_process_ends_cleanly(llama, flags):
+    ended = servers.logitree(*flags, "--model", llama)
+    assert (ended.returncode, "Traceback" in ended.stderr) == (0, False)
+    assert json.loads(ended.stdout)["token_count"]
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "xlsx"])

@@ -106,7 +106,8 @@ def test_choices_and_settings():
         [["prompt", "choices", "cache"], ["Hi", "[' a', 'b']", "False"]],
         [["Q", "Choice 1", "choice_2", "choice_3", "cache"], ["Hi", " a", "b", "", "false"]],
     ]:
-        assert read(delimited(cells), reading=CHOICES, renamed={"q": "prompt"}) == expected
+        renamed = {"q": "prompt"} if "Q" in cells[0] else {}
+        assert read(delimited(cells), reading=CHOICES, renamed=renamed) == expected
 
 
 def test_plain_text():
@@ -165,3 +166,43 @@ def test_spaces_after_the_delimiters_are_kept_with_a_notice():
     rows = read("prompt, continuation\na, b\n", notice=notices.append)
     assert rows == [{"prompt": "a", "continuation": " b"}]
     assert notices == ["The header has spaces before names. In a row, such a space is scored"]
+
+
+def test_choice_columns_go_by_their_names():
+    expected = [{"prompt": "Hi", "choices": ["a", "b", "c"]}]
+    for names in ["choice_b", "choice_c", "choice_a"], ["choice_2", "choice_10", "choice1"]:
+        row = dict(zip(["prompt", *names], ["Hi", "b", "c", "a"], strict=True))
+        for data in delimited([row, row.values()]), json.dumps(row | {"choice_11": None}):
+            assert read(data, "", CHOICES) == expected
+
+
+@pytest.mark.parametrize("data", [delimited(CELLS), json.dumps(ROWS)])
+def test_a_column_that_is_not_there_is_named(data):
+    with pytest.raises(InvalidRequestError, match="has no column 'lable'"):
+        read(data, renamed={"lable": "key"})
+
+
+def test_a_pipe_is_a_table_only_with_a_header_and_says_when_it_is_one_text():
+    for data, suffix in ("Mine\ntext,n\nHi,1", ""), ("Mine\ntext\tn\nHi\t1", ".txt"):
+        assert read(data, suffix, TEXTS) == [{"text": "Hi", "n": "1"}]
+    for data, suffix in [
+        ("Kinds:\nimage, text, sound\nand more", ""),
+        ("Text\nA line", ".md"),
+        ('{"a": 1} is JSON.\nMore', ".txt"),
+    ]:
+        notices = []
+        assert read(data, suffix, TEXTS, notice=notices.append) == [{"text": data}]
+        assert len(notices) == (not suffix)
+
+
+def test_doubtful_rows_get_a_notice_and_quotes_can_be_text():
+    data, notices = 'prompt\tcontinuation\tn\n"Hi\t a\t1\n5"\t b\t2\nHi\t c\nHi\t d\n', []
+    assert len(read(data, notice=notices.append)) == 3
+    assert [x.split(": ")[0] for x in notices] == ["row 2", "row 3 (line 4)"]
+    assert [row["prompt"] for row in read(data, quoting=False)] == ['"Hi', '5"', "Hi", "Hi"]
+
+
+def test_parquet_with_times_from_pandas():
+    table = pyarrow.table({"text": ["Hi"], "at": pyarrow.array([1], pyarrow.timestamp("ns"))})
+    pyarrow.parquet.write_table(table, out := io.BytesIO())
+    assert read(out.getvalue(), "", TEXTS)[0]["at"] == "1970-01-01 00:00:00.000000001"

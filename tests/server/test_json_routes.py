@@ -1,6 +1,7 @@
 import gzip
 import json
 
+import httpx
 import numpy as np
 import pytest
 

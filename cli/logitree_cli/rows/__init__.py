@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> None:
         stack.enter_context(closing(output))
         # A file is read three times, so that a bad row is found before a model is even fetched,
         # and one that the model refuses before hours of work. A pipe can be read only once.
-        total = sum(1 for _ in source.items()) if source.can_repeat else None
+        total = sum(1 for _ in output.checked(source.items())) if source.can_repeat else None
         # The loop runs for one batch at a time: while it does, Ctrl-C cannot end a blocking read.
         runner = stack.enter_context(asyncio.Runner())
         host = connect(arguments.model, arguments)
@@ -37,11 +37,12 @@ def run(arguments: Namespace) -> None:
             with _naming_rows(batch):
                 runner.run(command.check(host, [item.request for item in batch]))
         try:
-            _answer(command, output.skip_done(source.items()), output, host, runner, total)
-            output.finish()
+            items = output.skip_done(output.checked(source.items()))
+            _answer(command, items, output, host, runner, total)
         except BaseException as error:
             error.add_note(output.advice())
             raise
+        output.finish()
     print(output.tally.summary(arguments.command), file=sys.stderr)
 
 

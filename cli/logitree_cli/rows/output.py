@@ -35,6 +35,9 @@ class Output:
         self._file, self.tally = file, Tally()
         self._with_inputs = False
 
+    def checked(self, items: Iterator[Item]) -> Iterator[Item]:
+        return items
+
     def begin(self, run: str) -> None:
         """Takes what tells this run from another on the same rows."""
 
@@ -107,8 +110,16 @@ class _File(Output):
         if self._resumed:
             self._resume()
         own_file = self._resumed and (self._record.may_replace or not self._with_inputs)
-        if path.exists() and not (overwrite or own_file):
-            raise FileExistsError(f"{path} exists: pass --overwrite to replace it")
+        for taken, is_own in (path, own_file), (self._lines_path, self._resumed):
+            if taken.exists() and not (overwrite or is_own):
+                raise FileExistsError(f"{taken} exists: pass --overwrite to replace it")
+        if overwrite and self._record_path.exists():
+            print(f"Starting {path} again. Without --overwrite it would resume", file=sys.stderr)
+
+    def checked(self, items: Iterator[Item]) -> Iterator[Item]:
+        for item in items:
+            tables.check_fit(self._path, item.place, item.fields)
+            yield item
 
     def begin(self, run: str) -> None:
         if self._resumed and run != self._record.run:

@@ -3,9 +3,11 @@
 import io
 import os
 import re
+import stat
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -13,10 +15,12 @@ import msgspec
 
 from logitree import InvalidRequestError
 from logitree.fields import Fields
-from logitree.files import read_rows
+from logitree.files import choices, read_rows
 from logitree.files.rows import Reading, Row
 from logitree_cli.rows.commands import Command
 from logitree_cli.rows.gold import read_gold
+
+_PLAIN = "text", "lines"
 
 
 class Item(NamedTuple):
@@ -38,42 +42,51 @@ class Source:
         if arguments.command == "generate" and file and _is_no_file(file):
             file, self._given["prompt"] = None, file
         self._flags_alone = file is None and command.text_field in self._given
-        if arguments.command == "score" and self._flags_alone:
-            self._given.setdefault("prompt", "")
         self.path = None if file in (None, "-") else Path(file)
         if self.path and not self.path.exists():
             raise FileNotFoundError(f"{self.path} does not exist")
-        if file is None and not self._flags_alone and sys.stdin.isatty():
-            raise InvalidRequestError(f"give a FILE, or --{command.text_field}, or pipe rows in")
+        if file is None:
+            self._check_without_file()
         self.can_repeat = self._flags_alone or bool(self.path and self.path.is_file())
-        if unknown := [
-            own
-            for own in dict(arguments.column).values()
-            if own not in command.known and not own.startswith("choice_")
-        ]:
-            raise InvalidRequestError(
-                f"--column: {unknown[0]!r} is not a field of {arguments.command}"
-            )
+        for own in dict(arguments.column).values():
+            if own not in command.known and not choices.place_of(own):
+                raise InvalidRequestError(
+                    f"--column: {own!r} is not a field of {arguments.command}"
+                )
         left = [either for either in command.required if not self._given.keys() & either]
-        if arguments.command == "score" and arguments.format in ("text", "lines"):
+        text_field = command.text_field
+        if arguments.command == "score" and "continuation" in self._given:
+            text_field = "prompt"
+        if arguments.command == "score" and (self._flags_alone or arguments.format in _PLAIN):
             self._given.setdefault("prompt", "")
         self._reading = Reading(
-            required=left or [(command.text_field,)],
+            required=left or [(text_field,)],
             known=command.known,
-            text_field=command.text_field,
+            text_field=text_field,
             renamed=dict(arguments.column),
             format=arguments.format,
             encoding=arguments.encoding,
             sheet=arguments.sheet,
+            quoting=not arguments.no_quoting,
             notice=self._notice,
         )
+
+    def _check_without_file(self) -> None:
+        field = self._command.text_field
+        if os.path.isfile(last := self._given.get("choices", [""])[-1]):  # noqa: PTH113
+            raise InvalidRequestError(f"--choices has taken {last}: put FILE before it")
+        if not self._flags_alone and sys.stdin.isatty():
+            raise InvalidRequestError(f"give a FILE, or --{field}, or pipe rows in")
+        if self._flags_alone and _is_piped():  # It may never end, as under a script's own pipe.
+            self._notice(f"With --{field}, standard input is read only if FILE is -")
 
     def items(self) -> Iterator[Item]:
         for place, own in self._rows():
             fields, read = dict(own), Fields(own)
             try:
                 for name, value in self._given.items():
-                    if read.value(name) is None and not (name == "prompt" and "messages" in own):
+                    lacks = read.value(name) is None or own[name] == ""  # As an empty cell.
+                    if lacks and not (name == "prompt" and "messages" in own):
                         fields[name] = value
                 request = self._command.parse(fields)
                 gold = read_gold(fields, request) if "gold" in self._command.known else None
@@ -96,6 +109,16 @@ class Source:
             print(message, file=sys.stderr)
 
 
+def _is_piped() -> bool:
+    with suppress(OSError, AttributeError):  # It may be closed.
+        mode = os.fstat(sys.stdin.fileno()).st_mode
+        return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
+    return False
+
+
 def _is_no_file(word: str) -> bool:
-    """A file's name has a suffix, so that a misspelt one is not taken for a prompt."""
-    return not (word == "-" or os.path.exists(word) or re.fullmatch(r"\S+\.[A-Za-z]{2,7}", word))  # noqa: PTH110  Path's raises on a long text.
+    """A file's name has a suffix or a folder, so that a misspelt one is not taken for a prompt."""
+    exists = os.path.exists(word)  # noqa: PTH110  Path's raises on a long text.
+    return not (
+        word == "-" or exists or re.fullmatch(r"\S+\.[A-Za-z]{2,7}|[\w.~-]*(/[\w.-]+)+", word)
+    )

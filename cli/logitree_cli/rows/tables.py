@@ -3,7 +3,7 @@
 import csv
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import partial
@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from logitree import InvalidRequestError
+from logitree import InvalidRequestError, TooLargeError
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?\d*\.?\d+([eE][+-]?\d+)?")
@@ -40,12 +40,28 @@ class _Rows:
                 yield {name: _value(raw) for name, raw in row.items()}
 
 
+class _Wide(int):
+    """An integer that a spreadsheet would round."""
+
+
 def _value(raw: msgspec.Raw) -> Any:
-    """A number that a spreadsheet would round stays text."""
+    """A number that no table can hold stays text."""
     with suppress(msgspec.DecodeError):
         if type(value := msgspec.json.decode(raw)) is not int or abs(value) < 10**15:
             return value
+        if abs(value) < 1 << 63:
+            return _Wide(value)
     return bytes(raw).decode()
+
+
+def check_fit(target: Path, place: str, fields: Mapping[str, Any]) -> None:
+    """So that a row is refused before the work, where that can be known."""
+    for name, value in fields.items() if target.suffix.lower() == ".xlsx" else ():
+        if len(_text(_value(msgspec.Raw(msgspec.json.encode(value))))) > _XLSX_CHARACTERS:
+            raise InvalidRequestError(
+                f"{place}: {name[:100]} is past the {_XLSX_CHARACTERS} characters of a sheet's "
+                "cell: write another kind of file"
+            )
 
 
 def convert(lines: Path, target: Path) -> None:
@@ -67,7 +83,7 @@ def replacing(target: Path) -> Iterator[Path]:
 
 
 def _text(value: Any) -> str:
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    return str(value) if isinstance(value, str | _Wide) else msgspec.json.encode(value).decode()
 
 
 def _delimited(delimiter: str, rows: _Rows, path: Path) -> None:
@@ -86,22 +102,16 @@ def _xlsx(rows: _Rows, path: Path) -> None:
 
     with Workbook(path, {"constant_memory": True}) as book:
         book.set_properties({"created": datetime(2000, 1, 1)})  # The same rows, the same bytes.
-        sheet = book.add_worksheet("results")
-        for at, row in enumerate(chain([list(rows.kinds)], rows)):
-            for column, value in enumerate(row):
-                if value is None:
-                    continue
-                write = {
-                    bool: sheet.write_boolean,
-                    int: sheet.write_number,
-                    float: sheet.write_number,
-                }
-                own = write.get(type(value))
+        sheet, names = book.add_worksheet("results"), list(rows.kinds)
+        native = {bool: sheet.write_boolean, int: sheet.write_number, float: sheet.write_number}
+        for at, row in enumerate(chain([names], rows)):
+            for column, value in ((n, x) for n, x in enumerate(row) if x is not None):
+                own = native.get(type(value))
                 if own(at, column, value) if own else sheet.write_string(at, column, _text(value)):
-                    raise InvalidRequestError(
-                        f"row {at + 1} does not fit a sheet, which takes {_XLSX_ROWS} rows and "
-                        f"{_XLSX_CHARACTERS} characters in a cell. The results are kept, as JSON "
-                        "Lines, in the .partial file"
+                    raise TooLargeError(
+                        f"{names[column][:100]} of result {at} does not fit a sheet, which takes "
+                        f"{_XLSX_ROWS} rows and {_XLSX_CHARACTERS} characters in a cell. All the "
+                        "results are kept, as JSON Lines, in the .partial file"
                     )
 
 
@@ -111,7 +121,7 @@ def _parquet(rows: _Rows, path: Path) -> None:
 
     native = [
         ({bool}, pa.bool_()),
-        ({int}, pa.int64()),
+        *((kinds, pa.int64()) for kinds in ({int}, {_Wide}, {int, _Wide})),
         ({float}, pa.float64()),
         ({int, float}, pa.float64()),
     ]

@@ -5,18 +5,21 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import BinaryIO
 
 from logitree.errors import InvalidRequestError
-from logitree.files import text
+from logitree.fields import Fields
+from logitree.files import choices, text
 from logitree.files.delimited import header_delimiter, read_delimited
 from logitree.files.json_rows import read_json
 from logitree.files.rows import Reading, Row
+from logitree.files.table import HEADER_WITHIN
 
 FORMATS = "jsonl", "json", "csv", "tsv", "xlsx", "parquet", "text", "lines"
 
 _BY_SUFFIX = {f".{name}": name for name in FORMATS} | {".ndjson": "jsonl", ".tab": "tsv"}
+_PROSE = ".txt", ".md", ".rst"
 _BY_START = {b"PK\x03\x04": "xlsx", b"PAR1": "parquet"}
 _REFUSED = {
     b"\x1f\x8b": "the file is compressed: unpack it first",
@@ -34,40 +37,67 @@ def read_rows(file: io.BufferedReader, suffix: str, reading: Reading) -> Iterato
     kind = reading.format or _BY_START.get(start[:4]) or _BY_SUFFIX.get(suffix.lower())
     if kind in _BY_START.values() and (reading.format or start[:4] in _BY_START):
         return _binary(file, kind == "xlsx", reading)
-    pieces, head = text.pieces(file, reading), []
+    pieces = text.pieces(file, reading)
+    if kind in ("text", "lines"):
+        return _plain(pieces, kind, reading)
+    guessing = not (kind or reading.renamed) and reading.is_met_by([reading.text_field])
+    head = list(_up_to_text(pieces))
+    first = "".join(head).lstrip()
+    if kind in ("json", "jsonl") or _is_json(first, strictly=guessing):
+        return _named(read_json(chain(head, pieces)), reading)
+    if guessing and not _is_header(first, suffix, reading, first=True):
+        head += islice(pieces, HEADER_WITHIN - 1)
+        if not any(_is_header(line, suffix, reading, first=False) for line in head):
+            if first and not suffix:
+                reading.notice(f"No header names {reading.needs}, so this is read as one text")
+            return _plain(chain(head, pieces), "text", reading)
+    return read_delimited(text.lines(chain(head, pieces)), reading)
+
+
+def _up_to_text(pieces: Iterator[str]) -> Iterator[str]:
     for piece in pieces:
-        head.append(piece)
+        yield piece
         if piece.strip():
-            break
-    pieces, first = chain(head, pieces), "".join(head).lstrip()
-    if kind not in ("text", "lines") and (kind in ("json", "jsonl") or _is_json(first)):
-        return _renamed(read_json(pieces), reading)
-    if kind not in ("text", "lines") and (kind or _is_table(first, suffix, reading)):
-        return read_delimited(text.lines(pieces), reading)
-    if kind != "lines":
-        return iter([Row("the text", {reading.text_field: "".join(pieces)})] if first else [])
+            return
+
+
+def _is_json(first: str, *, strictly: bool) -> bool:
+    """Strictly, a whole line must also end as a line of JSON does."""
+    if strictly and first.endswith("\n") and not first.rstrip().endswith(tuple("{}[],")):
+        return False
+    return bool(re.match(r'\[?\s*\{\s*("|$)|\[\s*\]?\s*$', first))
+
+
+def _is_header(line: str, suffix: str, reading: Reading, *, first: bool) -> bool:
+    """Where plain text would do for a row, a header must not look like prose."""
+    delimiter = header_delimiter(line, reading)
+    if delimiter in (None, "\t") or suffix.lower() in _PROSE:
+        return delimiter == "\t"
+    return first or (str(delimiter) in line and f"{delimiter} " not in line)
+
+
+def _plain(pieces: Iterator[str], kind: str, reading: Reading) -> Iterator[Row]:
+    if kind == "text":
+        whole = "".join(pieces)
+        return iter([Row("the text", {reading.text_field: whole})] if whole.strip() else [])
     numbered = enumerate((line.removesuffix("\n") for line in text.lines(pieces)), 1)
     return (Row(f"line {n}", {reading.text_field: line}) for n, line in numbered if line.strip())
 
 
-def _is_json(first: str) -> bool:
-    return bool(re.match(r'\[?\s*\{\s*("|$)|\[\s*\]?\s*$', first))
-
-
-def _is_table(first: str, suffix: str, reading: Reading) -> bool:
-    """Where plain text would do for a row, only a header makes a table."""
-    if not reading.is_met_by([reading.text_field]):
-        return True
-    delimiter = header_delimiter(first, reading)
-    return delimiter == "\t" or (delimiter is not None and suffix.lower() != ".txt")
-
-
-def _renamed(rows: Iterator[Row], reading: Reading) -> Iterator[Row]:
+def _named(rows: Iterator[Row], reading: Reading) -> Iterator[Row]:
+    """JSON's rows, with the fields that a table's columns would give."""
+    met, place = set[str](), None
     for place, fields in rows:
-        renamed = {reading.renamed.get(name, name): value for name, value in fields.items()}
-        if len(renamed) < len(fields):
+        met |= fields.keys() & reading.renamed
+        named = {reading.renamed.get(name, name): value for name, value in fields.items()}
+        if len(named) < len(fields):
             raise InvalidRequestError(f"{place}: --column gives it two fields of one name")
-        yield Row(place, renamed)
+        if "choices" in reading.known and "choices" not in named:
+            ones = {name: Fields(named).value(name) for name in named if choices.place_of(name)}
+            named = choices.gathered(named | ones)
+        yield Row(place, named)
+    if place:
+        reading.check_renamed(met)
 
 
 def _binary(file: BinaryIO, is_xlsx: bool, reading: Reading) -> Iterator[Row]:

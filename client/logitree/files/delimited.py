@@ -3,12 +3,14 @@
 import csv
 from collections.abc import Iterator
 from itertools import chain, count, islice
+from typing import Any
 
 from logitree.errors import InvalidRequestError
 from logitree.files.rows import Reading, Row
 from logitree.files.table import HEADER_WITHIN, is_header, no_header, read_table
 
 DELIMITERS = ",;\t|"
+_Records = Iterator[tuple[str, list[str]]]
 _NONE = "\x1f"  # A lone column has no delimiter.
 
 
@@ -18,7 +20,8 @@ def read_delimited(lines: Iterator[str], reading: Reading) -> Iterator[Row]:
         if delimiter := header_delimiter(line, reading):
             if titles := sum(bool(line.strip(f"{DELIMITERS} \n")) for line in above):
                 reading.notice(f"Lines skipped above the header: {titles}")
-            return read_table(_records(chain([line], lines), delimiter, len(above)), reading)
+            records = _records(chain([line], lines), delimiter, len(above), reading)
+            return read_table(_noting_doubts(records, delimiter, reading), reading)
         above.append(line)
     if first := next((line for line in above if line.strip()), None):
         raise no_header(reading, first)
@@ -32,8 +35,9 @@ def header_delimiter(line: str, reading: Reading) -> str | None:
     return max(found, key=lambda mark: len(splits[mark]), default=None)
 
 
-def _records(lines: Iterator[str], delimiter: str, above: int) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+def _records(lines: Iterator[str], delimiter: str, above: int, reading: Reading) -> _Records:
+    quoting: Any = csv.QUOTE_MINIMAL if reading.quoting else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)
     for number in count(above + 1):
         line = above + reader.line_num + 1
         place = f"row {number}" if line == number else f"row {number} (line {line})"
@@ -43,7 +47,23 @@ def _records(lines: Iterator[str], delimiter: str, above: int) -> Iterator[tuple
         except csv.Error:
             raise InvalidRequestError(
                 f"{place}: a cell starts with a quote, and does not end with one: "
-                "put quotes around the whole cell, and double those inside it"
+                "put quotes around the whole cell, and double those inside it, or pass --no-quoting"
             ) from None
         if delimiter != _NONE or "".join(cells).strip(DELIMITERS):
             yield place, cells
+
+
+def _noting_doubts(records: _Records, delimiter: str, reading: Reading) -> _Records:
+    """A notice for the first row of each kind that is valid, but may not be what was meant."""
+    yield (header := next(records))
+    width, noted = sum(bool(name.strip()) for name in header[1]), set[str]()
+    for place, cells in records:
+        doubt = None
+        if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+            doubt = "a quoted cell has tabs and line breaks. If those are rows, pass --no-quoting"
+        elif len(cells) < width and "".join(cells).strip():
+            doubt = "it has fewer cells than the header, so its last columns are read as empty"
+        if doubt and doubt not in noted:
+            noted.add(doubt)
+            reading.notice(f"{place}: {doubt}")
+        yield place, cells

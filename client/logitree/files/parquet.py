@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
 from logitree.files.rows import Reading, Row
@@ -14,7 +15,13 @@ def read_parquet(file: BinaryIO, reading: Reading) -> Iterator[Row]:
     table = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     if not is_header(names := table.schema_arrow.names, reading):
         raise no_header(reading, ", ".join(names))
-    batches = ([column.to_pylist() for column in b.columns] for b in table.iter_batches(256))
+    batches = (list(map(_values, b.columns)) for b in table.iter_batches(256))
     rows = enumerate(chain.from_iterable(zip(*batch, strict=True) for batch in batches), 1)
     records = ((f"row {number}", cells) for number, cells in rows)
     return read_table(chain([("the schema", names)], records), reading)
+
+
+def _values(column: Any) -> Any:
+    """Python has no nanoseconds, which is what pandas stores times in."""
+    in_nanoseconds = getattr(column.type, "unit", None) == "ns"
+    return (column.cast(pa.string()) if in_nanoseconds else column).to_pylist()

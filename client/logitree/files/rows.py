@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from logitree.errors import InvalidRequestError
+
 
 class Row(NamedTuple):
     place: str  # Such as "line 3", as an editor or a spreadsheet would show it.
@@ -21,11 +23,17 @@ class Reading:
     format: str | None = None
     encoding: str | None = None
     sheet: str | None = None
+    quoting: bool = True
     notice: Callable[[str], object] = lambda _: None
 
     def is_met_by(self, names: Iterable[str | None]) -> bool:
         present = set(names)
         return all(present.intersection(either) for either in self.required)
+
+    def check_renamed(self, columns: Iterable[str], key: Callable[[str], str] = str) -> None:
+        present = set(map(key, columns))
+        if missing := [column for column in self.renamed if key(column) not in present]:
+            raise InvalidRequestError(f"--column: the file has no column {missing[0]!r}")
 
     @property
     def needs(self) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from logitree.errors import InvalidRequestError
+from logitree.files import choices
 from logitree.files.rows import Reading, Row
 
 HEADER_WITHIN = 100
@@ -17,7 +18,6 @@ HEADER_WITHIN = 100
 
 _TEXTS = {"prompt", "continuation", "text", "key"}
 _WORDS = {"boundary", "method", "cache_salt", "stop", "gold"}  # As text, but absent where empty.
-_ONE_CHOICE = re.compile(r"choice(_?\d+|_[a-z])")
 _NO_COMMA = re.compile(r"""['"]\s+['"]""")  # As numpy prints a list. Python would join the two.
 
 
@@ -37,9 +37,10 @@ def read_table(records: Iterator[tuple[str, Sequence[Any]]], reading: Reading) -
     place, header = next(records)
     columns = [(str(name), _field(str(name), reading)) for name in header]
     names = [own or name for name, own in columns if own != "choices" and name.strip()]
-    names += {_plain(name) for name, own in columns if own == "choices"}
+    names += {_renamed(name, reading) for name, own in columns if own == "choices"}
     if len(set(names)) < sum(bool(name.strip()) for name, _ in columns):
         raise InvalidRequestError(f"{place}: the header names a column twice")
+    reading.check_renamed(map(str, header), _plain)
     if any(own in _TEXTS and name.startswith(" ") for name, own in columns):
         reading.notice("The header has spaces before names. In a row, such a space is scored")
     for place, cells in records:
@@ -60,7 +61,7 @@ def _plain(name: str) -> str:
 def _field(name: str, reading: Reading) -> str | None:
     """The request's field that a column is for."""
     name = _renamed(name, reading)
-    name = "choices" if _ONE_CHOICE.fullmatch(name) else name
+    name = "choices" if choices.place_of(name) else name
     return name if name in reading.known else None
 
 
@@ -86,19 +87,15 @@ def _fields(
                 fields[f"column_{at}"] = cell
         elif own is None or own in _TEXTS:
             fields[own or name] = cell
-        elif own == "choices" and _renamed(name, reading) != own:
-            if not isinstance(fields.setdefault(own, []), list):
-                raise InvalidRequestError("it has both choices and a column for one choice")
-            fields[own].append(cell)
+        elif own == "choices" and (one := _renamed(name, reading)) != own:
+            fields[one] = cell
         elif isinstance(cell, str) and own not in _WORDS:
             fields |= {own: _setting(own, cell)} if cell.strip() else {}
         elif cell not in ("", None):
             fields[own] = cell
-    while isinstance(choices := fields.get("choices"), list) and choices[-1:] in ([""], [None]):
-        choices.pop()
     if fields.get("prompt") == "" and fields.keys() & {"messages", "prompt_ids"}:
         del fields["prompt"]
-    return fields
+    return choices.gathered(fields) if "choices" in reading.known else fields
 
 
 def _setting(name: str, cell: str) -> Any:

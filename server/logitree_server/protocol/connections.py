@@ -19,7 +19,7 @@ _REFUSAL = (
 
 
 def limited_protocol(limits: Limits) -> type[asyncio.Protocol]:
-    idle: dict[Protocol, asyncio.TimerHandle] = {}  # Oldest first.
+    idle: dict[Any, asyncio.TimerHandle] = {}  # Oldest first.
 
     class Protocol(HttpToolsProtocol):
         """A connection is idle until a request's headers are whole, however slowly they come."""
