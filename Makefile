@@ -8,6 +8,9 @@ ON_GPU := $(filter cuda%,$(DEVICE))
 VENV := $(if $(ON_GPU),.venv-gpu,.venv)
 DEVICE_FLAG := $(if $(DEVICE),--device $(DEVICE))
 
+# The installs compile nothing ahead, so each module must be stored at its first import.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test lint test-reference test-triton test-install test-browser test-deploy test-gpu
 .PHONY: bench soak fuzz clean
 
