@@ -105,21 +105,14 @@ class Transport:
     async def _grpc_stream(
         self, model: str, inputs: Tensors, headers: _Headers
     ) -> AsyncGenerator[Tensors, None]:
-        async def requests() -> AsyncGenerator[dict[str, Any], None]:
-            yield {"model_name": model, "inputs": self._tensors(inputs)}
+        from logitree.grpc_stream import infer_stream
 
-        # Without this header, an error in a stream comes as text with no status.
-        headers = headers | {"triton_grpc_error": "true"}
-        call = self._connect().stream_infer(requests(), headers=headers)
         try:
-            async for reply, error in call:
-                if error:
-                    raise error
-                yield {out.name: reply.as_numpy(out.name) for out in reply.get_response().outputs}
-        except import_module("grpc").RpcError as error:  # tritonclient wraps those of unary calls.
+            async with aclosing(infer_stream(self._connect(), model, inputs, headers)) as stream:
+                async for outputs in stream:
+                    yield outputs
+        except import_module("grpc").RpcError as error:
             raise self._failure(str(error.code()), error.details()) from None
-        finally:
-            call.cancel()
 
     def _event_stream(
         self, model: str, inputs: Tensors, headers: _Headers

@@ -1,5 +1,6 @@
 """The key, TLS, and what logs and metrics show."""
 
+import asyncio
 import json
 import os
 import ssl
@@ -11,7 +12,7 @@ import pytest
 import trustme
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from logitree import Client, UnauthorizedError, UnavailableError
+from logitree import AsyncClient, Client, UnauthorizedError, UnavailableError
 from logitree_cli.health import is_ready
 from tests.support import repositories, servers
 
@@ -66,6 +67,15 @@ def test_the_client_needs_the_key_and_the_authority(guarded, authority, scheme):
         client.score("a", "b")
     assert log_line(guarded, status="401" if scheme == "https" else "UNAUTHENTICATED")
     assert SECRET not in guarded.output and KEY[:-1] not in guarded.output
+
+
+def test_streams_that_are_refused_at_once_keep_their_status(guarded, authority):
+    async def run():
+        async with AsyncClient(guarded.url("grpcs"), ca_cert=authority) as client:
+            calls = (client.generate("a" * 50_000) for _ in range(64))
+            return await asyncio.gather(*calls, return_exceptions=True)
+
+    assert set(map(type, asyncio.run(run()))) == {UnauthorizedError}
 
 
 def test_only_health_and_the_page_are_open(guarded, web, authority):
