@@ -133,6 +133,7 @@ def test_a_failed_download_says_what_to_do(monkeypatch, error, advice):
 
 def test_a_disk_that_fills_says_what_to_do_and_is_left_as_it_was(llama, tmp_path, monkeypatch):
     monkeypatch.setenv("LOGITREE_CACHE", str(tmp_path))
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Or the limit would leave it cut short.
     limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100_000, 100_000))
     ended = servers.logitree("build", llama, "--out", tmp_path / "out", preexec_fn=limit)
     assert ended.returncode == 1
