@@ -59,6 +59,8 @@ def generation(data):
 
 
 def json_request(data):
+    with suppress(TooLargeError):
+        Limits(max_requests=2).check_list(data)
     raw = bodies.decode_json(data, msgspec.json.Decoder(msgspec.Raw), LIMITS)
     for parse in requests.parse_either, requests.parse_choice, requests.parse_perplexity:
         with suppress(InvalidRequestError):
@@ -108,7 +110,7 @@ SEEDS = {
         b"Title\nprompt;choices;top_k;choice_1\n\"a\nb\";['c'];1;\n",
         "prompt\né".encode("utf-16"),
     ],
-    file(".json"): [ROW, [ROW], {"requests": [ROW]}],
+    file(".json"): [ROW, [ROW], {"requests": [ROW]}, {"prompt": "a", "choice_1": "b"}],
     file(""): [b"prompt\tkey\n\xe9\t1\n"],
 }
 PARSERS = list(SEEDS)
