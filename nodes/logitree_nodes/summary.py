@@ -35,6 +35,12 @@ class Summary:
             np.full((*shape, top), np.nan, np.float32),
         )
 
+    @staticmethod
+    def reserved(count: int, top: int) -> "Summary":
+        """Entries that are written before they are read, and take no memory until then."""
+        entry = vars(Summary.blank((), top)).values()
+        return Summary(*(np.empty((count, *field.shape), field.dtype) for field in entry))
+
     def __getitem__(self, index: Index) -> "Summary":
         return Summary(*(array[index] for array in vars(self).values()))
 

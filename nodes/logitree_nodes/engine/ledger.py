@@ -12,7 +12,7 @@ _KEPT_TOP = 8
 class Ledger:
     def __init__(self, slots: int) -> None:
         self.filled = np.zeros(slots, bool)  # Along a path, the filled slots come first.
-        self.summaries = Summary.blank((slots,), _KEPT_TOP)
+        self.summaries = Summary.reserved(slots, _KEPT_TOP)
         self._targets = np.zeros(slots, np.int64)
         self._temperatures = np.zeros(slots, np.float64)
         self._tops = np.zeros(slots, np.int64)  # 0 where no summary is kept.
