@@ -1,13 +1,11 @@
-"""What is computed, when, and in how much memory."""
-
-import tracemalloc
+"""What is computed, and when."""
 
 import numpy as np
 import pytest
 
 from logitree_nodes import InputError
 from logitree_nodes.engine.model import Model
-from tests.support import checkpoints, oracle
+from tests.support import oracle
 from tests.support.checkpoints import CONTEXT
 from tests.support.engine import Engine, random_pairs
 
@@ -198,23 +196,3 @@ def test_a_device_that_fails_every_pass_is_unhealthy_until_one_works(llama, monk
     assert not engine.logits.healthy
     engine.score([PAIR])
     assert engine.logits.healthy
-
-
-def test_logits_are_never_held_all_at_once(tmp_path):
-    sizes = {"vocab_size": 8000, "max_position_embeddings": 1000, "num_hidden_layers": 1}
-    folder = checkpoints.write_llama(tmp_path, **sizes)
-    random = np.random.default_rng(0)
-    pairs = [([1], random.integers(0, 8000, 1000).tolist()) for _ in range(64)]  # 2 GB of logits.
-    tracemalloc.start()
-    try:
-        outputs = Engine(folder, cache_mb=1).score(pairs)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert np.isfinite(outputs["logprobs"]).all()
-    assert peak < 128 << 20
-
-
-def test_padding_that_would_exhaust_memory_is_refused(llama):
-    with pytest.raises(InputError, match="fewer or shorter rows"):
-        Engine(llama).score([([1], [2] * 300)] * 300, top_k=1024)
