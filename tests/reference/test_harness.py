@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import servers, tokenizers
 
-pytestmark = pytest.mark.reference
+pytestmark = [pytest.mark.reference, pytest.mark.timeout(900)]
 
 TASKS = {
     "pick": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "gold"},

@@ -74,7 +74,7 @@ def test_pythia_is_no_worse_than_twice_transformers_in_float32(transformers):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     theirs = np.concatenate([reference_logprobs(model, *pair)[0] for pair in pairs])
     exact = np.concatenate([reference_logprobs(model.double(), *pair)[0] for pair in pairs])
-    ours = scored(Engine(name), pairs)
+    ours = scored(Engine(name, threads=2), pairs)
     for measure in np.max, np.mean:
         our_error, their_error = (measure(np.abs(x - exact)) for x in (ours, theirs))
         print(f"\n{name}: {measure.__name__} error {our_error:.1e}, transformers {their_error:.1e}")
@@ -103,7 +103,7 @@ def test_float16_gives_finite_scores_near_float64(transformers, monkeypatch, nam
     pairs = [(ids[:1], ids[1:300]) for ids in tokenizer([a + b for a, b in TEXTS]).input_ids]
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float64")
     exact = np.concatenate([reference_logprobs(model, *pair)[0] for pair in pairs])
-    errors = np.abs(scored(Engine(name, precision="float16"), pairs) - exact)
+    errors = np.abs(scored(Engine(name, precision="float16", threads=2), pairs) - exact)
     print(f"\n{name} in float16: error {errors.mean():.1e} on average, {errors.max():.1e} at most")
     assert errors.max() < tolerance
 

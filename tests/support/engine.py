@@ -70,7 +70,9 @@ def bits(outputs, row, pair, top_k=0):
 class Engine:
     def __init__(self, checkpoint, *, precision="float32", context=None, **parameters):
         folder = built_model(str(checkpoint), Recipe(precision, context=context))
-        setup = Setup(folder, {"device": "cpu"} | {k: str(v) for k, v in parameters.items()})
+        # Tests run one to a core, where a second thread spins while it waits for its turn.
+        parameters = {"device": "cpu", "threads": 1} | parameters
+        setup = Setup(folder, {name: str(value) for name, value in parameters.items()})
         self.logits, self._scorer = Logits(setup), Scorer(setup)
 
     def submit(self, pairs, **columns):

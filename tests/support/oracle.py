@@ -37,10 +37,9 @@ def score_pair(folder, prompt, continuation, spans=(), **options):
 
 def block_mask(length, spans):
     """Who sees whom. `spans` has 0 for a plain token, and its part's number for an isolated one."""
-    part = [*spans, *[0] * length]
-    return np.array(
-        [[k <= q and part[q] in (0, part[k]) for k in range(length)] for q in range(length)]
-    )
+    keys = np.array([*spans, *[0] * length][:length])
+    queries = keys[:, None]
+    return np.tri(length, dtype=bool) & ((queries == 0) | (queries == keys))
 
 
 def forward(folder, ids, spans=()):
@@ -53,10 +52,11 @@ def forward(folder, ids, spans=()):
 def _attend(q, k, v, mask):
     """Each is [tokens, heads, head size]."""
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
-    scores = np.einsum("qhd,khd->hqk", q, k) / math.sqrt(q.shape[2])
+    q, k, v = (x.swapaxes(0, 1) for x in (q, k, v))
+    scores = q @ k.swapaxes(1, 2) / math.sqrt(q.shape[2])
     scores += np.where(mask, 0, -np.inf)
     odds = np.exp(scores - scores.max(-1, keepdims=True))
-    return np.einsum("hqk,khd->qhd", odds / odds.sum(-1, keepdims=True), v).reshape(len(q), -1)
+    return np.concatenate(odds @ v / odds.sum(-1, keepdims=True), axis=1)
 
 
 def _llama(config, w, ids, mask):

@@ -38,7 +38,7 @@ def test_the_bits_are_the_same_cold_or_warm(tmp_path, seed):
     cold = Engine(folder, precision=precision, cache_mb=0, threads=1)
     expected = [bits(cold.score([p], spans=[s]), 0, p) for p, s in zip(pairs, spans, strict=True)]
     settings = {"cache_mb": [0, 1, 64][seed % 3], "pass_tokens": [16, 512][seed % 2]}
-    engine, calls = Engine(folder, precision=precision, **settings), []
+    engine, calls = Engine(folder, precision=precision, threads=2, **settings), []
     for _ in range(10):  # Callers that crowd the pool, arrive at any time, and may leave.
         rows = random.permutation(len(pairs))[: random.integers(1, 12)]
         reply, scores = engine.submit(

@@ -86,7 +86,7 @@ def test_bits_depend_on_the_request_alone(request, monkeypatch, family, longest,
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_equal_bits_in_every_family_and_precision(tmp_path, family, precision):
     folder, pairs = checkpoints.write(family, tmp_path), random_pairs(np.random.default_rng(0), 12)
-    together = Engine(folder, precision=precision, pass_tokens=77).score(pairs)
+    together = Engine(folder, precision=precision, pass_tokens=77, threads=2).score(pairs)
     alone = Engine(folder, precision=precision, cache_mb=0, threads=1)
     for row, pair in enumerate(pairs):
         assert bits(together, row, pair) == bits(alone.score([pair]), 0, pair)
