@@ -11,6 +11,12 @@ DEVICE_FLAG := $(if $(DEVICE),--device $(DEVICE))
 # The installs compile nothing ahead, so each module must be stored at its first import.
 unexport PYTHONDONTWRITEBYTECODE
 
+# The pip that comes with Python 3.11 takes twice as long to install these environments.
+NEW_VENV = $(PYTHON) -m venv $(@D) && $(@D)/bin/pip install -q --no-compile -c constraints.txt -U pip
+
+# Tests run one to a core, where numpy's spare threads would only spin.
+test test-triton: export OPENBLAS_NUM_THREADS = 1
+
 .PHONY: serve test lint test-reference test-triton test-install test-browser test-deploy test-gpu
 .PHONY: bench soak fuzz clean
 
@@ -18,7 +24,7 @@ serve: $(VENV)/ready
 	@$(VENV)/bin/logitree serve $(if $(MODEL),"$$MODEL") $(DEVICE_FLAG) $(ARGS)
 
 test: .venv/ready
-	.venv/bin/pytest -n auto --maxprocesses 4 $(ARGS)
+	.venv/bin/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check
@@ -30,7 +36,7 @@ test-reference: .venv-reference/ready
 
 # Triton's environment has numpy 1.26, so the nodes' own tests run there too.
 test-triton: .venv/ready .venv-triton/ready
-	.venv-triton/bin/pytest -n 2 tests/nodes
+	.venv-triton/bin/pytest -n 2 --dist worksteal tests/nodes
 	.venv/bin/pytest -m triton $(ARGS)
 
 test-install: .venv/ready
@@ -60,12 +66,12 @@ clean:
 
 .venv/ready: pyproject.toml constraints.txt
 	@echo "Installing into $(@D), which takes about a minute"
-	$(PYTHON) -m venv $(@D)
+	$(NEW_VENV)
 	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	@touch $@
 
 .venv-gpu/ready: pyproject.toml constraints.txt deploy/cuda-constraints.txt
-	$(PYTHON) -m venv $(@D)
+	$(NEW_VENV)
 	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	$(@D)/bin/pip uninstall -q -y onnxruntime onnxruntime-gpu
 	$(@D)/bin/pip install -q --no-compile -c constraints.txt -c deploy/cuda-constraints.txt \
@@ -73,25 +79,25 @@ clean:
 	@touch $@
 
 .venv-fuzz/ready: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(@D)
+	$(NEW_VENV)
 	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[test,fuzz]'
 	@touch $@
 
 .venv-reference/ready: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(@D)
+	$(NEW_VENV)
 	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[test,reference]'
 	@touch $@
 
 # Only the server's binaries are wanted of nvidia-pytriton, so it comes without its dependencies.
 .venv-triton/ready: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(@D)
+	$(NEW_VENV)
 	sed 's/^numpy==.*/numpy==1.26.4/' constraints.txt > $(@D)/constraints.txt
 	$(@D)/bin/pip install -q --no-compile -c $(@D)/constraints.txt -e '.[test]'
 	$(@D)/bin/pip install -q --no-compile -c $(@D)/constraints.txt --no-deps nvidia-pytriton
 	@touch $@
 
 .venv-peers/ready: benchmarks/peers/requirements.txt
-	$(PYTHON) -m venv $(@D)
+	$(NEW_VENV)
 	$(@D)/bin/pip install -q -r $<
 	@touch $@
 
