@@ -8,17 +8,21 @@ ON_GPU := $(filter cuda%,$(DEVICE))
 VENV := $(if $(ON_GPU),.venv-gpu,.venv)
 DEVICE_FLAG := $(if $(DEVICE),--device $(DEVICE))
 
-# The installs compile nothing ahead, so each module must be stored at its first import.
+# The installs compile no Python ahead, so each module must be stored at its first import.
 unexport PYTHONDONTWRITEBYTECODE
 
 # The pip that comes with Python 3.11 takes twice as long to install these environments.
 NEW_VENV = $(PYTHON) -m venv $(@D) && $(@D)/bin/pip install -q --no-compile -c constraints.txt -U pip
 
+# An install compiles the kernels.
+KERNELS := $(wildcard nodes/logitree_nodes/kernels/c/*.[ch])
+PROJECT := pyproject.toml constraints.txt nodes/logitree_nodes/kernels/compiler.py $(KERNELS)
+
 # Tests run one to a core, where numpy's spare threads would only spin.
-test test-triton: export OPENBLAS_NUM_THREADS = 1
+test test-triton test-native: export OPENBLAS_NUM_THREADS = 1
 
 .PHONY: serve test lint test-reference test-triton test-install test-browser test-deploy test-gpu
-.PHONY: bench soak fuzz clean
+.PHONY: test-native bench soak fuzz clean
 
 serve: $(VENV)/ready
 	@$(VENV)/bin/logitree serve $(if $(MODEL),"$$MODEL") $(DEVICE_FLAG) $(ARGS)
@@ -30,6 +34,7 @@ lint: .venv/ready
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
+	.venv/bin/clang-format --dry-run --Werror $(KERNELS)
 
 test-reference: .venv-reference/ready
 	.venv-reference/bin/pytest -m reference tests/reference $(ARGS)
@@ -41,6 +46,9 @@ test-triton: .venv/ready .venv-triton/ready
 
 test-install: .venv/ready
 	.venv/bin/pytest -n 3 -m install $(ARGS)
+
+test-native: .venv/ready
+	.venv/bin/pytest -n 2 -m native tests/native $(ARGS)
 
 test-browser: .venv/ready
 	.venv/bin/pytest -m browser tests/browser $(ARGS)
@@ -64,13 +72,13 @@ fuzz: .venv-fuzz/ready
 clean:
 	rm -rf .venv .venv-*
 
-.venv/ready: pyproject.toml constraints.txt
+.venv/ready: $(PROJECT)
 	@echo "Installing into $(@D), which takes about a minute"
 	$(NEW_VENV)
 	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	@touch $@
 
-.venv-gpu/ready: pyproject.toml constraints.txt deploy/cuda-constraints.txt
+.venv-gpu/ready: $(PROJECT) deploy/cuda-constraints.txt
 	$(NEW_VENV)
 	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	$(@D)/bin/pip uninstall -q -y onnxruntime onnxruntime-gpu
@@ -78,18 +86,18 @@ clean:
 		'onnxruntime-gpu[cuda,cudnn]'
 	@touch $@
 
-.venv-fuzz/ready: pyproject.toml constraints.txt
+.venv-fuzz/ready: $(PROJECT)
 	$(NEW_VENV)
 	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[test,fuzz]'
 	@touch $@
 
-.venv-reference/ready: pyproject.toml constraints.txt
+.venv-reference/ready: $(PROJECT)
 	$(NEW_VENV)
 	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[test,reference]'
 	@touch $@
 
 # Only the server's binaries are wanted of nvidia-pytriton, so it comes without its dependencies.
-.venv-triton/ready: pyproject.toml constraints.txt
+.venv-triton/ready: $(PROJECT)
 	$(NEW_VENV)
 	sed 's/^numpy==.*/numpy==1.26.4/' constraints.txt > $(@D)/constraints.txt
 	$(@D)/bin/pip install -q --no-compile -c $(@D)/constraints.txt -e '.[test]'

@@ -13,7 +13,7 @@ from benchmarks import large_build, serving, spans, speed, stock_client, text_ou
 from benchmarks.subject import CACHE_MB, Subject, run_peer
 from logitree import Client
 from logitree_nodes import ModelError
-from logitree_nodes.engine.device import check_device
+from logitree_nodes.backends.device import check_device
 from tests.support import servers
 
 

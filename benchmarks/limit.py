@@ -6,8 +6,8 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime import OrtValue
 
-from logitree_nodes.engine.device import Device, choose_device
-from logitree_nodes.engine.session import Session
+from logitree_nodes.backends.device import Device, choose_device
+from logitree_nodes.backends.session import Session
 
 
 def matmul_rate(shapes: list[tuple[int, int]], device_name: str) -> float:

@@ -68,6 +68,12 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument(
         "--out", type=Path, required=True, metavar="DIR", help="a new or empty folder"
     )
+    build.add_argument(
+        "--device",
+        metavar="auto|cpu|cuda[:N]",
+        default="cpu",
+        help="what to lay the weights out for; either build runs on both (default: cpu)",
+    )
     _add_build_options(build)
 
     _add_row_commands(command)
@@ -169,8 +175,8 @@ def _add_row_options(command: argparse.ArgumentParser) -> None:
 def _add_build_options(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--precision",
-        choices=["float32", "float16"],
-        help="of the weights and the cache (default: float32)",
+        choices=["float32", "float16", "int16"],
+        help="of the weight products: float16 is for a GPU, int16 for a CPU (default: float32)",
     )
     command.add_argument(
         "--weights",

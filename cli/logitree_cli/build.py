@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> None:
     out: Path = arguments.out
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ModelError(f"{out} exists, and is not an empty folder")
-    model = built(arguments, arguments.model)
+    model = built(arguments, arguments.model, arguments.device)
     with room_in(out, "pick another --out"), all_or_nothing(out.resolve()) as draft:
         shutil.copytree(
             WIRING, draft, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__")

@@ -6,10 +6,11 @@ import msgspec
 
 from logitree_nodes.node import InputError, ModelError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Covers the card, the names of the files below, and the inputs and outputs of the graphs.
 
-Format 1 has no chat template, and its graphs cannot move or isolate a block.
+Format 1 has no chat template, and its graphs cannot move or isolate a block. Formats 1 and 2 have
+none of our operators, and their heads give every row's logits and no summary.
 """
 
 CARD_FILE = "card.json"
@@ -35,6 +36,7 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     context: int
     padded: bool = False  # It has a user's export, and no trunk or head.
     precision: str = "float32"  # Of the trunk and the head.
+    for_kernels: bool = False  # They are written in our operators.
     head_size: int = 0
     banned_ids: tuple[int, ...] = ()
     bos_id: int | None = None

@@ -10,6 +10,10 @@ import numpy as np
 
 from logitree_nodes import rules
 from logitree_nodes.arrays import Ints
+from logitree_nodes.backends.device import choose_device, with_kernels
+from logitree_nodes.backends.export import Export
+from logitree_nodes.backends.padded import PaddedScheduler
+from logitree_nodes.backends.pooled import PooledModel
 from logitree_nodes.batch import (
     check_cells,
     column,
@@ -22,11 +26,7 @@ from logitree_nodes.batch import (
 from logitree_nodes.card import Card
 from logitree_nodes.engine.backlog import Backlog
 from logitree_nodes.engine.blocks import Strand, strands
-from logitree_nodes.engine.device import choose_device
-from logitree_nodes.engine.export import Export
 from logitree_nodes.engine.job import Job, Order, Question
-from logitree_nodes.engine.model import Model
-from logitree_nodes.engine.padded import PaddedScheduler
 from logitree_nodes.engine.scheduler import Scheduler
 from logitree_nodes.engine.tree import Scope
 from logitree_nodes.node import InputError, Monitored, Reply, Request, Setup, Tensors
@@ -161,7 +161,7 @@ def _scheduler(setup: Setup, card: Card) -> Scheduler | PaddedScheduler:
     pass_tokens = setup.integer("pass_tokens", 0) or device.plan.pass_tokens
     if card.padded:
         return PaddedScheduler(Export(folder, device), pass_tokens=pass_tokens)
-    model = Model(folder, card, device)
+    model = PooledModel(folder, card, with_kernels(device, card))
     cache_slots = (setup.integer("cache_mb", 1024) << 20) // model.slot_bytes
     return Scheduler(model, context=card.context, cache_slots=cache_slots, pass_tokens=pass_tokens)
 

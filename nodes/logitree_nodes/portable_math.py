@@ -1,44 +1,31 @@
-"""Rule 2's arithmetic, with bits that do not depend on numpy's version, as the hosts' differ.
+"""Rule 2's arithmetic, with bits that depend on no processor, C library or version of numpy.
 
-numpy 1.26 and 2 have different `exp` and `log` for AVX-512, and cut a long sum differently.
+Each of those has an `exp` and a `log` of its own, and they round differently.
 """
-
-import math
-from functools import cache
-from typing import Any
 
 import numpy as np
 
 from logitree_nodes.arrays import Doubles, Floats
+from logitree_nodes.kernels.library import NoKernels, library
+
+_LN2 = 0.6931471805599453
 
 
 def exp_sum(row: Floats, maximum: np.float32, temperature: float) -> float:
-    inputs = {
-        "row": np.ascontiguousarray(row, np.float32),
-        "maximum": np.array([maximum], np.float64),
-    }
-    if tempered := temperature != 1:
-        inputs["temperature"] = np.array([temperature], np.float64)
-    return float(_session(tempered).run(["sum"], inputs)[0][0])
+    """Of (row - maximum) / temperature. Without the kernels, its last bits are numpy's."""
+    try:
+        return library().exp_sum(row, temperature)
+    except NoKernels:
+        return float(np.exp((row.astype(np.float64) - maximum) / temperature).sum())
 
 
 def log(values: Doubles) -> Doubles:
-    """NaN for what is not above 0."""
-    logs = [math.log(value) if value > 0 else math.nan for value in values.ravel().tolist()]
-    return np.array(logs).reshape(values.shape)
-
-
-def warm_up() -> None:
-    _session(False)
-
-
-@cache
-def _session(tempered: bool) -> Any:
-    import onnxruntime as ort  # Most nodes never need these, and they take a second to import.
-
-    from logitree_nodes.builder import reducer_graphs
-
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = 1  # More would regroup the sum.
-    graph = reducer_graphs.exp_sum(tempered).to_bytes()
-    return ort.InferenceSession(graph, options, ["CPUExecutionProvider"])
+    """From exactly rounded steps. NaN for what is not finite and above 0."""
+    fraction, exponent = np.frexp(np.where(np.isfinite(values) & (values > 0), values, np.nan))
+    low = fraction < 0.7071067811865476
+    fraction = np.where(low, 2 * fraction, fraction)
+    s = (fraction - 1) / (fraction + 1)  # The logarithm is twice the inverse tanh of this.
+    square, series = s * s, np.zeros_like(s)
+    for odd in range(21, 1, -2):
+        series = (series + 2 / odd) * square
+    return np.asarray((exponent - low) * _LN2 + (2 * s + s * series), np.float64)

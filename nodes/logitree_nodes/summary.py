@@ -61,7 +61,7 @@ def summarise(
     Each row is reduced alone, so its bits do not depend on its neighbours, and once per
     temperature, however many entries read it.
     """
-    summary = Summary.blank(rows.shape, int(tops.max()))
+    summary = Summary.blank(rows.shape, int(tops.max(initial=1)))
     summary.target_logits[:] = logits[rows, targets]
     readers: dict[tuple[int, float], list[int]] = {}
     for entry, reading in enumerate(zip(rows.tolist(), temperatures.tolist(), strict=True)):

@@ -1,6 +1,6 @@
 import pytest
 
-from logitree_nodes.engine.plan import PLANS
+from logitree_nodes.backends.plan import PLANS
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -6,8 +6,8 @@ import onnxruntime as ort
 import pytest
 
 from logitree_nodes import ModelError
-from logitree_nodes.engine import device
-from logitree_nodes.engine.session import Session
+from logitree_nodes.backends import device
+from logitree_nodes.backends.session import Session
 from tests.support import servers
 
 REQUEST = '{"prompt_ids": [1], "continuation_ids": [5]}'

@@ -6,9 +6,10 @@ import pytest
 
 from logitree import Client
 from logitree_nodes import ModelError
-from logitree_nodes.engine.device import choose_device
-from logitree_nodes.engine.reducer import make_reducer
-from logitree_nodes.engine.session import Session
+from logitree_nodes.backends.device import choose_device
+from logitree_nodes.backends.reducer import make_reducer
+from logitree_nodes.backends.session import Session
+from logitree_nodes.engine.backend import Entries
 from tests.support import checkpoints, exports, oracle, servers, tokenizers
 from tests.support.checkpoints import CONTEXT, VOCABULARY
 from tests.support.engine import Engine, random_pairs
@@ -47,13 +48,15 @@ def test_scores_hold_cold_and_from_the_cache(request, device, family):
 
 
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
-def test_every_family_in_both_precisions_agrees_with_the_cpu(tmp_path, device, family):
+def test_every_family_in_every_precision_agrees_with_the_cpu(tmp_path, device, family):
     """tests/reference holds the CPU's scores against transformers."""
     folder, pairs = checkpoints.write(family, tmp_path), random_pairs(np.random.default_rng(1), 8)
     expected = Engine(folder).score(pairs)["logprobs"]
-    for precision, tolerance in ("float32", 2e-4), ("float16", 0.1):
+    for precision, tolerance in ("float32", 2e-4), ("int16", 0.01), ("float16", 0.1):
         ours = Engine(folder, device=device, precision=precision).score(pairs)["logprobs"]
         np.testing.assert_allclose(ours, expected, atol=tolerance)
+    ours = Engine(folder, device=device, for_gpu=True).score(pairs)["logprobs"]
+    np.testing.assert_allclose(ours, expected, atol=2e-4)
 
 
 def test_an_export(tmp_path, device, gpt2):
@@ -68,7 +71,7 @@ def test_the_reducer_on_crafted_logits(device, top):
     temperatures = np.where(targets % 2, 1, 0.6)
     summary = make_reducer(chosen, "float32").summarise(
         ort.OrtValue.ortvalue_from_numpy(logits, chosen.kind),
-        *(rows, targets, temperatures, np.full(len(rows), top)),
+        Entries(rows, targets, temperatures, np.full(len(rows), top)),
     )
     with np.errstate(all="ignore"):
         shifted = summary.target_logits.astype(float) - summary.row_max
@@ -86,7 +89,7 @@ def test_ties_among_many_ids_go_to_the_lowest(device):
     logits = np.random.default_rng(0).integers(-3, 1, (1, 260_000)).astype(np.float32) * 1.9999999
     summary = make_reducer(chosen, "float32").summarise(
         ort.OrtValue.ortvalue_from_numpy(logits, chosen.kind),
-        *map(np.array, ([0], [5], [1.0], [1024])),
+        Entries(*map(np.array, ([0], [5], [1.0], [1024]))),
     )
     assert summary.top_ids[0].tolist() == np.flatnonzero(logits[0] == 0)[:1024].tolist()
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+import onnxruntime as ort
 import pytest
 
 from logitree_nodes.builder import reducer_graphs
@@ -49,7 +50,7 @@ def strays(proto):
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_a_built_model_has_only_operators_with_cuda_kernels(tmp_path, family, precision):
-    folder = built_model(str(checkpoints.write(family, tmp_path)), Recipe(precision))
+    folder = built_model(str(checkpoints.write(family, tmp_path)), Recipe(precision, for_gpu=True))
     for name in TRUNK_FILE, HEAD_FILE:
         proto = onnx.load(folder / name)
         assert not strays(proto)
@@ -63,10 +64,24 @@ def test_a_built_model_has_only_operators_with_cuda_kernels(tmp_path, family, pr
         assert narrow - {"ScatterND"} == expected
 
 
+@pytest.mark.parametrize("precision", ["float32", "int16"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+def test_so_have_the_bodies_of_a_build_for_the_cpu(tmp_path, family, precision):
+    """Once a stock ONNX Runtime has written them out, and has unpacked the weights."""
+    folder = built_model(str(checkpoints.write(family, tmp_path)), Recipe(precision))
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    for name in TRUNK_FILE, HEAD_FILE:
+        options.optimized_model_filepath = str(tmp_path / name)
+        ort.InferenceSession(folder / name, options, ["CPUExecutionProvider"])
+        proto = onnx.load(tmp_path / name, load_external_data=False)
+        assert not strays(proto)
+        assert "Transpose" not in {node.op_type for node in proto.graph.node}
+
+
 @pytest.mark.parametrize("dtype", PRECISIONS)
 def test_so_has_the_reducer(dtype):
-    takers = (reducer_graphs.take(dtype, axis) for axis in (0, 1))
-    for graph in reducer_graphs.summarise(dtype), *takers:
+    for graph in reducer_graphs.summarise(dtype), reducer_graphs.take(dtype):
         assert not strays(onnx.load_from_string(graph.to_bytes()))
 
 

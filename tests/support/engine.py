@@ -68,8 +68,10 @@ def bits(outputs, row, pair, top_k=0):
 
 
 class Engine:
-    def __init__(self, checkpoint, *, precision="float32", context=None, **parameters):
-        folder = built_model(str(checkpoint), Recipe(precision, context=context))
+    def __init__(
+        self, checkpoint, *, precision="float32", context=None, for_gpu=False, **parameters
+    ):
+        folder = built_model(str(checkpoint), Recipe(precision, context=context, for_gpu=for_gpu))
         # Tests run one to a core, where a second thread spins while it waits for its turn.
         parameters = {"device": "cpu", "threads": 1} | parameters
         setup = Setup(folder, {name: str(value) for name, value in parameters.items()})

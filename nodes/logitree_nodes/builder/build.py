@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
+from logitree_nodes.backends.device import Device
+from logitree_nodes.backends.export import Export
 from logitree_nodes.builder import skeleton
 from logitree_nodes.builder.checkpoint import Checkpoint, Weights
 from logitree_nodes.builder.decoder import Size
@@ -18,8 +20,6 @@ from logitree_nodes.builder.families import family_of
 from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.builder.source import chosen_export, file_names
 from logitree_nodes.card import HEAD_FILE, TOKENIZER_FILE, TRUNK_FILE, Card, StateTokens
-from logitree_nodes.engine.device import Device
-from logitree_nodes.engine.export import Export
 from logitree_nodes.node import ModelError
 from logitree_nodes.rules import BANNED_NAMES
 from logitree_nodes.text.vocabulary import automatic_bos, load_tokenizer, lowest_ids
@@ -70,8 +70,8 @@ def _write_graphs(checkpoint: Checkpoint, recipe: Recipe, card: Card, target: Pa
     if unused := weights.unused():
         _log.warning("config.json has no use for %d tensors, such as %s", len(unused), unused[0])
     graphs = {
-        TRUNK_FILE: skeleton.trunk(decoder, recipe.precision),
-        HEAD_FILE: skeleton.head(decoder, recipe.precision),
+        TRUNK_FILE: skeleton.trunk(decoder, recipe.precision, plain=recipe.plain),
+        HEAD_FILE: skeleton.head(decoder, recipe.precision, plain=recipe.plain),
     }
     total = sum(graph.weight_bytes for graph in graphs.values())
     with tqdm(desc="Building", total=total, unit="B", unit_scale=True) as progress:
@@ -82,6 +82,7 @@ def _write_graphs(checkpoint: Checkpoint, recipe: Recipe, card: Card, target: Pa
         vocabulary=decoder.head.weight.shape[1],
         context=decoder.context,
         precision=recipe.precision,
+        for_kernels=not recipe.plain,
         head_size=decoder.layers[0].query.weight.shape[1] // decoder.heads,
         rotary=decoder.rotary is not None,
     )

@@ -17,7 +17,7 @@ from logitree_nodes.node import ModelError
 
 T = TypeVar("T")
 
-_FLOAT_TYPES = {"F64", "F32", "F16", "BF16"}
+_FLOAT_TYPES = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 SAFETENSORS = {_WHOLE, _INDEX}
 _ROOT = re.compile(r"^(model|transformer|gpt_neox)\.")  # A model saved without its head lacks it.
@@ -36,6 +36,7 @@ class Weight:
     shape: tuple[int, ...]
     load: Callable[[], Array]
     dtype: str = "float32"
+    stored: str = "float32"  # A type that holds its values exactly, as its checkpoint does.
 
     def transposed(self) -> "Weight":
         return replace(self, shape=self.shape[::-1], load=lambda: self.load().T)
@@ -51,8 +52,8 @@ class Weight:
             return np.asarray(array.mean(axis=1, keepdims=True, dtype=np.float64), np.float32)
 
         return (
-            replace(self, shape=(self.shape[0], 1), load=lambda: mean(self.load())),
-            replace(self, load=lambda: (array := self.load()) - mean(array)),
+            Weight(self.name, (self.shape[0], 1), lambda: mean(self.load())),
+            Weight(self.name, self.shape, lambda: (array := self.load()) - mean(array)),
         )
 
     def rounded(self, dtype: str) -> "Weight":
@@ -129,7 +130,7 @@ class Weights:
             with safe_open(path, "numpy") as file:
                 return np.asarray(file.get_tensor(name), np.float32)
 
-        return Weight(name, shape, load)
+        return Weight(name, shape, load, stored=_FLOAT_TYPES[dtype])
 
     def unused(self) -> list[str]:
         return sorted(

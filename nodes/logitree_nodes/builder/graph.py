@@ -1,10 +1,10 @@
 """A thin way to write ONNX graphs with onnx-ir."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from logitree_nodes.builder.checkpoint import Weight
 
 _OPSET = 23  # The first with Attention, RMSNormalization and RotaryEmbedding.
 _IR_VERSION = 11
+_DOMAIN = "logitree"
 
 Operand = Value | Weight | Array | list[int] | None
 
@@ -22,16 +23,20 @@ Operand = Value | Weight | Array | list[int] | None
 class _LazyTensor(ir.LazyTensor):
     def tofile(self, file: BinaryIO) -> None:
         """numpy's own `tofile` loses the cause of a failure, such as a full disk."""
-        file.write(self.numpy().data)
+        file.write(self.numpy().view(np.uint8).data)
 
 
 class Graph:
-    def __init__(self, numbers: Iterator[int] | None = None) -> None:
-        self._numbers = numbers or count()  # Shared with loop bodies, whose names must not clash.
+    """A `plain` one has standard operators alone: `call` writes a body out where it is called."""
+
+    def __init__(self, numbers: Iterator[int] | None = None, *, plain: bool = False) -> None:
+        self.plain = plain
+        self._numbers = numbers or count()  # Shared with inner graphs, whose names must not clash.
         self._graph = ir.Graph(
             [], [], nodes=[], opset_imports={"": _OPSET}, name=self._name("graph")
         )
         self._weights: dict[Weight, Value] = {}
+        self._functions: dict[str, ir.Function] = {}
 
     @property
     def weight_bytes(self) -> int:
@@ -64,9 +69,26 @@ class Graph:
         self._graph.append(ir.node(kind, inputs, attributes, outputs=values, name=self._name(kind)))
         return values
 
-    def outer(self, weight: Weight) -> Value:
-        """A weight that loop bodies can read without a copy of their own."""
-        return cast(Value, self._value(weight))
+    def call(
+        self, kind: str, body: Callable[..., list[Value]], *operands: Operand, **attributes: Any
+    ) -> list[Value]:
+        """One of our operators: a function of the model, for which a kernel may stand in.
+
+        Its body is `body(graph, *operands, **attributes)`. Each variant is an overload.
+        """
+        inputs = [self._value(operand) for operand in operands]
+        if self.plain:
+            return body(self, *inputs, **attributes)
+        variant = repr((kind, [value is None for value in inputs], attributes))
+        if variant not in self._functions:
+            self._functions[variant] = self._function(kind, body, inputs, attributes)
+        function = self._functions[variant]
+        values = [Value(name=self._name(kind)) for _ in function.outputs]
+        node = ir.node(kind, inputs, attributes, domain=_DOMAIN, outputs=values)
+        node.name, node.overload = self._name(kind), function.overload
+        self._graph.append(node)
+        self._graph.opset_imports[_DOMAIN] = 1
+        return values
 
     def cast(self, value: Value, dtype: DataType) -> Value:
         return self.op("Cast", value, to=int(dtype))
@@ -82,24 +104,16 @@ class Graph:
         size = self.op("Squeeze", self.op("Shape", value, start=axis, end=axis + 1))
         return self.op("Range", np.array(0, np.int64), size, np.array(1, np.int64))
 
-    def collect(
-        self,
-        times: Value,
-        dtypes: Sequence[DataType],
-        body: Callable[["Graph", Value], Sequence[Value]],
-        onto: Sequence[Value] = (),
-    ) -> list[Value]:
-        """Run `body` for each index below `times`, and append each result to a sequence."""
+    def collect(self, times: Value, body: Callable[["Graph", Value], Value], onto: Value) -> Value:
+        """Run `body` for each index below `times`, and append its floats to a sequence."""
         inner = Graph(self._numbers)
         index = inner.input(self._name("index"), DataType.INT64)
         go_on = inner.input(self._name("go_on"), DataType.BOOL)
+        floats = ir.SequenceType(ir.TensorType(DataType.FLOAT))
+        inner._graph.inputs.append(so_far := Value(name=self._name("so_far"), type=floats))
         inner._graph.outputs.append(inner.op("Identity", go_on))
-        for dtype, result in zip(dtypes, body(inner, index), strict=True):
-            so_far = Value(name=self._name("so_far"), type=ir.SequenceType(ir.TensorType(dtype)))
-            inner._graph.inputs.append(so_far)
-            inner._graph.outputs.append(inner.op("SequenceInsert", so_far, result))
-        start = onto or [self.op("SequenceEmpty", dtype=int(dtype)) for dtype in dtypes]
-        return self.ops("Loop", len(dtypes), times, None, *start, body=inner._graph)
+        inner._graph.outputs.append(inner.op("SequenceInsert", so_far, body(inner, index)))
+        return self.op("Loop", times, None, onto, body=inner._graph)
 
     def save(self, path: Path, written: Callable[[int], Any]) -> None:
         """Weights go to a file beside the graph, since a protobuf ends at 2 GB."""
@@ -107,6 +121,8 @@ class Graph:
             self._model(),
             path,
             external_data=f"{path.name}.data",
+            alignment=4096,  # They are read where they are mapped, a cache line at a time.
+            align_threshold=0,
             callback=lambda tensor, _: written(tensor.nbytes),
         )
 
@@ -114,7 +130,27 @@ class Graph:
         return bytes(ir.to_proto(self._model()).SerializeToString())
 
     def _model(self) -> ir.Model:
-        return ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="logitree")
+        return ir.Model(
+            self._graph,
+            ir_version=_IR_VERSION,
+            producer_name="logitree",
+            functions=list(self._functions.values()),
+        )
+
+    def _function(
+        self,
+        kind: str,
+        body: Callable[..., list[Value]],
+        inputs: list[Value | None],
+        attributes: dict[str, Any],
+    ) -> ir.Function:
+        inner = Graph(self._numbers)
+        inner._graph.inputs.extend(formals := [Value(name=self._name("input")) for _ in inputs])
+        given = [None if x is None else formal for x, formal in zip(inputs, formals, strict=True)]
+        inner._graph.outputs.extend(body(inner, *given, **attributes))
+        declared = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in attributes]
+        overload = str(len(self._functions))
+        return ir.Function(_DOMAIN, kind, overload, graph=inner._graph, attributes=declared)
 
     def _name(self, stem: str) -> str:
         return f"{stem}_{next(self._numbers)}"

@@ -11,6 +11,15 @@ class Recipe:
     precision: str = "float32"
     weights: str = "auto"  # Or safetensors, onnx, or the path of an ONNX file within the model.
     context: int | None = None  # In place of the model's own.
+    for_gpu: bool = False
+
+    @property
+    def plain(self) -> bool:
+        """Whether the graphs have standard operators alone, and weights as plain matrices.
+
+        Any build runs on a GPU, but unpacking the kernels' weights takes 10 bytes for each.
+        """
+        return self.precision == "float16" or (self.for_gpu and self.precision == "float32")
 
     def __post_init__(self) -> None:
         path = PurePosixPath(self.weights)

@@ -8,7 +8,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -35,8 +35,8 @@ def built_model(model: str, recipe: Recipe = Recipe()) -> Path:  # noqa: B008  I
     source, recipe = _local_source(model, recipe)
     name = os.fsencode(source.name if source else model).decode(errors="replace")
     label = re.sub(r"[^\w.-]+", "--", name)[:80]
-    key = _digest((source or model, *astuple(recipe)))
-    home = _cache_root() / f"v{FORMAT_VERSION}" / f"{label}-{key}"
+    key = _digest((source or model, recipe.precision, recipe.weights, recipe.context))
+    home = _cache_root() / f"v{FORMAT_VERSION}{'-gpu' * recipe.for_gpu}" / f"{label}-{key}"
     target = home / (_fingerprint(source, recipe) if source else "hub")
     if target.exists():
         return target

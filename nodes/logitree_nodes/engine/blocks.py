@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from logitree_nodes.arrays import Ints
-from logitree_nodes.engine.tiles import Run
+from logitree_nodes.engine.backend import Run
 from logitree_nodes.engine.tree import Scope
 
 _SECRET = secrets.token_bytes(16)  # So that no caller can search for two blocks with one name.

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from onnxruntime import OrtValue
 
-from logitree_nodes.arrays import Floats, Ints
+from logitree_nodes.arrays import Ints
+from logitree_nodes.engine.backend import Backend, Entries, Run
 from logitree_nodes.engine.blocks import Placement
 from logitree_nodes.engine.job import Job, Question
 from logitree_nodes.engine.ledger import Ledger
-from logitree_nodes.engine.model import Model
-from logitree_nodes.engine.tiles import Run
+
+_NO_ENTRIES = Entries(np.empty(0, int), np.empty(0, int), np.empty(0, float), np.empty(0, int))
 
 
 class _Reading(NamedTuple):
@@ -25,7 +25,7 @@ class _Reading(NamedTuple):
 class ForwardPass:
     """Takes what fits of one job after another, then runs once."""
 
-    def __init__(self, model: Model, ledger: Ledger, budget: int) -> None:
+    def __init__(self, model: Backend, ledger: Ledger, budget: int) -> None:
         self._model, self._ledger = model, ledger
         self._tokens_left = self._rows_left = self._jobs_left = budget
         self._runs: list[Run] = []
@@ -119,40 +119,21 @@ class ForwardPass:
                     new.append(entry)
             if new:
                 runs += self._placements[job].runs(job.first_row + np.array(new))
-        logits = self._model.logits(runs)
-        asked, asked_rows, whole, whole_rows = [], [], [], []
+        asked, whole, parts, whole_rows = [], [], [_NO_ENTRIES], []
         for job, entries, slots in readings:
             rows = [row_of[slot] for slot in slots.tolist()]
-            if isinstance(job.output, Question):
-                asked.append((job.output, entries, slots))
-                asked_rows += rows
+            if isinstance(question := job.output, Question):
+                asked.append((question, entries, slots))
+                options = (np.full(len(rows), x) for x in (question.temperature, question.top))
+                parts.append(Entries(np.array(rows), question.targets[entries], *options))
             else:
-                whole.append((job.output, entries))
+                whole.append((question, entries))
                 whole_rows += rows
-        if whole:
-            self._copy(whole, logits, np.array(whole_rows))
-        if asked:
-            self._answer(asked, logits, np.array(asked_rows))
-
-    def _copy(self, whole: list[tuple[Floats, Ints]], logits: OrtValue, rows: Ints) -> None:
-        taken = self._model.reducer.take(logits, rows, axis=0)
+        joined = Entries(*map(np.concatenate, zip(*parts, strict=True)))
+        logits, summary = self._model.read(runs, np.array(whole_rows, np.int64), joined)
         for output, entries in whole:
-            output[entries], taken = taken[: len(entries)], taken[len(entries) :]
-
-    def _answer(
-        self, asked: list[tuple[Question, Ints, Ints]], logits: OrtValue, rows: Ints
-    ) -> None:
-        counts = [len(entries) for _, entries, _ in asked]
-        summary = self._model.reducer.summarise(
-            logits,
-            rows,
-            np.concatenate([question.targets[entries] for question, entries, _ in asked]),
-            np.repeat([question.temperature for question, _, _ in asked], counts),
-            np.repeat([question.top for question, _, _ in asked], counts),
-        )
-        start = 0
+            output[entries], logits = logits[: len(entries)], logits[len(entries) :]
         for question, entries, slots in asked:
-            part = summary[start : start + len(entries)]
+            part, summary = summary[: len(entries)], summary[len(entries) :]
             question.summary.put(entries, part, question.top)
             self._ledger.keep(slots, question.targets[entries], question, part)
-            start += len(entries)

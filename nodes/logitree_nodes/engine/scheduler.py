@@ -3,15 +3,15 @@
 from collections import deque
 
 from logitree_nodes.engine.admission import Admission, capacity
+from logitree_nodes.engine.backend import Backend
 from logitree_nodes.engine.forward import ForwardPass
 from logitree_nodes.engine.job import Order
-from logitree_nodes.engine.model import Model
 
 _LONGEST_SHORT_ORDER = 1024  # The pool keeps room for three times this.
 
 
 class Scheduler:
-    def __init__(self, model: Model, *, context: int, cache_slots: int, pass_tokens: int) -> None:
+    def __init__(self, model: Backend, *, context: int, cache_slots: int, pass_tokens: int) -> None:
         self._model, self._pass_tokens, self._cache_slots = model, pass_tokens, cache_slots
         short = min(pass_tokens, _LONGEST_SHORT_ORDER)
         model.allocate(capacity(context, cache_slots, short))

@@ -4,10 +4,15 @@ import numpy as np
 import pytest
 
 from logitree_nodes import InputError
-from logitree_nodes.engine.plan import PLANS
+from logitree_nodes.backends.plan import PLANS
 from tests.support import checkpoints, oracle
 from tests.support.checkpoints import CONTEXT, STATE, VOCABULARY
 from tests.support.engine import Engine, bits, random_pairs
+
+
+@pytest.fixture(params=["kernels", "bodies"])
+def lowering(request, monkeypatch):
+    monkeypatch.setenv("LOGITREE_ISA", "onnx" if request.param == "bodies" else "")
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +35,7 @@ def wide_heads(tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_packed_scores_are_those_of_fresh_passes(request, family):
+def test_packed_scores_are_those_of_fresh_passes(request, lowering, family):
     folder = request.getfixturevalue(family)
     pairs = random_pairs(np.random.default_rng(0), 25, longest=CONTEXT + 1)
     ours = Engine(folder, pass_tokens=200).score(pairs)
@@ -46,7 +51,7 @@ def test_packed_scores_are_those_of_fresh_passes(request, family):
 @pytest.mark.parametrize(
     ("family", "longest"), [("llama", 300), ("gpt2", 300), ("real_sized", 700), ("wide_heads", 150)]
 )
-def test_bits_depend_on_the_request_alone(request, monkeypatch, family, longest, seed):
+def test_bits_depend_on_the_request_alone(request, monkeypatch, lowering, family, longest, seed):
     folder, random = request.getfixturevalue(family), np.random.default_rng(seed)
     pairs = random_pairs(random, 34, longest=longest)
     temperatures = random.choice([1.0, 1.0, 0.6], len(pairs)).tolist()
@@ -82,7 +87,7 @@ def test_bits_depend_on_the_request_alone(request, monkeypatch, family, longest,
             assert bits(outputs, at, pairs[row], top_ks[row]) == expected[row]
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize("precision", ["float32", "float16", "int16"])
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_equal_bits_in_every_family_and_precision(tmp_path, family, precision):
     folder, pairs = checkpoints.write(family, tmp_path), random_pairs(np.random.default_rng(0), 12)
@@ -105,7 +110,7 @@ def test_a_cache_hit_loses_and_shifts_no_row(llama, length):
 
 
 @pytest.mark.parametrize("layers", [1, 3])
-def test_a_token_that_makes_nan_spoils_no_row_before_it(tmp_path, layers):
+def test_a_token_that_makes_nan_spoils_no_row_before_it(tmp_path, lowering, layers):
     def spoil(weights):
         weights["model.embed_tokens.weight"][50] = np.inf
 

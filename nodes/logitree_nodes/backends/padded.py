@@ -7,7 +7,8 @@ import numpy as np
 from onnxruntime import OrtValue
 
 from logitree_nodes.arrays import Ints
-from logitree_nodes.engine.export import Export
+from logitree_nodes.backends.export import Export
+from logitree_nodes.engine.backend import Entries
 from logitree_nodes.engine.job import Job, Order, Question
 from logitree_nodes.engine.tree import shared_length
 
@@ -90,10 +91,10 @@ class PaddedScheduler:
             if isinstance(output := job.output, Question):
                 count = len(rows[part])
                 options = np.full(count, output.temperature), np.full(count, output.top)
-                summary = reducer.summarise(logits, rows[part], output.targets[part], *options)
-                output.summary.put(part, summary, output.top)
+                entries = Entries(rows[part], output.targets[part], *options)
+                output.summary.put(part, reducer.summarise(logits, entries), output.top)
             else:
-                output[part] = reducer.take(logits, rows[part], axis=0)
+                output[part] = reducer.take(logits, rows[part])
         job.rows_read = len(rows)
 
 

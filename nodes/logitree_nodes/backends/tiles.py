@@ -1,8 +1,10 @@
-"""Cuts the tokens of a pass into tiles, and the tiles into groups of one shape.
+"""Tells attention which tokens read which slots: as tiles, in groups of one shape.
 
-A tile is some tokens of one sequence. It attends to that sequence's keys, gathered from the pool
-in position order. So key j is in column j whatever else is in the pass, and the padding after it
-adds exact zeros to every sum: this is why a score's bits do not depend on the batch.
+A tile is some tokens of one sequence, with that sequence's slots in position order. The kernel
+takes each run as a tile and a group of its own. The standard body gathers each tile's keys, so it
+takes a `Tiling`: tiles are cut and padded to shapes at which ONNX Runtime rounds alike. Key j is
+then in column j whatever else is in the pass, and the padding after it adds exact zeros to every
+sum, so a score's bits do not depend on the batch.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from logitree_nodes.arrays import Ints
-from logitree_nodes.engine.plan import Plan
+from logitree_nodes.backends.plan import Plan
+from logitree_nodes.engine.backend import Run
 
 _TILE_TOKENS = 128
 _TILE_CELLS = 1 << 21  # Queries times keys. Past this, a tile far into a text takes fewer queries.
@@ -19,15 +22,6 @@ _KEY_STEP = 32  # Whole vector registers, so that softmax adds each key in the s
 _QUERY_STEP = 4
 _LEAST_QUERIES = 2  # A single row takes another matrix kernel, which rounds differently.
 _NONE = np.empty(0, np.int64)
-
-
-class Run(NamedTuple):
-    """Some tokens of one sequence."""
-
-    path: Ints  # The slot of each position of the sequence.
-    positions: Ints  # Ascending.
-    shifts: Ints | None = None  # By position: how far each key has moved since it was computed.
-    offset: int = 0  # Is added to the positions that a model has learned.
 
 
 class Tiling(NamedTuple):
@@ -43,7 +37,7 @@ class _Tile(NamedTuple):
     key_shifts: Ints | None  # If any key has moved.
 
 
-def layout(runs: Sequence[Run], tiling: Tiling) -> dict[str, Ints]:
+def layout(runs: Sequence[Run], tiling: Tiling | None) -> dict[str, Ints]:
     """The inputs that tell a graph where the runs' tokens are and what they attend to.
 
     Groups with moved keys come first, and only they have `key_shifts`.
@@ -53,7 +47,7 @@ def layout(runs: Sequence[Run], tiling: Tiling) -> dict[str, Ints]:
     queries, keys, shifts = [], [], [_NONE]
     moved_bounds, bounds = list[tuple[int, ...]](), list[tuple[int, ...]]()
     query_end = key_end = 0
-    for query_count, key_count, tiles in _groups(runs, tiling):
+    for query_count, key_count, tiles in _groups(runs, tiling) if tiling else _whole(runs):
         query_start, key_start = query_end, key_end
         for first, length, key_slots, key_shifts in tiles:
             token_rows[first : first + length] = np.arange(query_end, query_end + length)
@@ -87,6 +81,15 @@ def one_by_one(runs: Sequence[Run]) -> list[Run]:
     ]
 
 
+def _whole(runs: Sequence[Run]) -> list[tuple[int, int, list[_Tile]]]:
+    groups, first = [], 0
+    for run in runs:
+        tile = _tile(run, first, run.positions)
+        groups.append((tile.length, len(tile.key_slots), [tile]))
+        first += tile.length
+    return sorted(groups, key=lambda group: group[2][0].key_shifts is None)
+
+
 def _groups(runs: Sequence[Run], tiling: Tiling) -> Iterator[tuple[int, int, list[_Tile]]]:
     # The matrix kernel sums over a head in blocks of 128, but in larger ones if keys are few.
     least_keys = 96 if tiling.head_size > 128 else 0
@@ -108,15 +111,19 @@ def _groups(runs: Sequence[Run], tiling: Tiling) -> Iterator[tuple[int, int, lis
 
 def _tiles(runs: Sequence[Run]) -> Iterator[_Tile]:
     first = 0
-    for path, positions, shifts, _ in runs:
+    for run in runs:
+        positions = run.positions
         most = min(max(_TILE_CELLS // (int(positions[-1]) + 1), 16), _TILE_TOKENS)
         size = _round_up(-(-len(positions) // -(-len(positions) // most)), _QUERY_STEP)
         for start in range(0, len(positions), size):
-            piece = positions[start : start + size]
-            end = piece[-1] + 1
-            moved = shifts[:end] if shifts is not None and shifts[:end].any() else None
-            yield _Tile(first, len(piece), path[:end], moved)
-            first += len(piece)
+            yield (tile := _tile(run, first, positions[start : start + size]))
+            first += tile.length
+
+
+def _tile(run: Run, first: int, positions: Ints) -> _Tile:
+    end = positions[-1] + 1
+    moved = run.shifts[:end] if run.shifts is not None and run.shifts[:end].any() else None
+    return _Tile(first, len(positions), run.path[:end], moved)
 
 
 def _round_up(count: int, step: int) -> int:

@@ -1,4 +1,4 @@
-"""All that the engine does differently on a CPU and on a GPU. Either plan runs on either."""
+"""All that a back end does differently on a CPU and on a GPU. Either plan runs on either."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ class Plan(NamedTuple):
     group_bytes: int  # Of the keys and values that those tiles gather.
     doubling: bool  # Tiles are padded to powers of two, which makes fewer and larger groups.
     reduce_in_graph: bool
+    kernels: bool  # Ours run the operators where they can. The groups concern the standard bodies.
 
 
 PLANS = {
@@ -21,6 +22,7 @@ PLANS = {
         group_bytes=256 << 20,
         doubling=False,
         reduce_in_graph=False,
+        kernels=True,
     ),
     # Each group costs kernel launches in every layer.
     "cuda": Plan(
@@ -30,5 +32,6 @@ PLANS = {
         group_bytes=512 << 20,
         doubling=True,
         reduce_in_graph=True,
+        kernels=False,
     ),
 }

@@ -3,10 +3,9 @@
 import ctypes
 import io
 import logging
-import os
 import re
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -14,7 +13,10 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import DTypeLike
 
-from logitree_nodes.engine.plan import PLANS, Plan
+from logitree_nodes.backends.cores import usable_cores
+from logitree_nodes.backends.plan import PLANS, Plan
+from logitree_nodes.card import Card
+from logitree_nodes.kernels.library import NoKernels, choose_isa
 from logitree_nodes.node import ModelError
 
 _log = logging.getLogger(__name__)
@@ -30,7 +32,8 @@ _INSTALL = (
 class Device:
     kind: str = "cpu"
     index: int = 0
-    threads: int = 0  # 0 leaves it to ONNX Runtime, which takes one for each physical core.
+    threads: int = 1
+    isa: str | None = None  # The instruction set of our kernels, if they are in use.
 
     def __str__(self) -> str:
         return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.index}"
@@ -52,7 +55,7 @@ class Device:
 
 def choose_device(name: str, threads: int = 0) -> Device:
     check_device(name)
-    threads = threads or _allowed_threads()
+    threads = threads or usable_cores()
     gpu = Device("cuda", int(name.partition(":")[2] or 0), threads)
     if name == "cpu":
         return Device(threads=threads)
@@ -64,6 +67,28 @@ def choose_device(name: str, threads: int = 0) -> Device:
     ort.set_default_logger_severity(3)  # Or each ScatterND warns that slots must not repeat.
     _log.info("Running on %s", gpu)
     return gpu
+
+
+def with_kernels(device: Device, card: Card) -> Device:
+    """The device with our kernels, if it and the model can use them. The log says which, or why."""
+    if not device.plan.kernels:
+        return device
+    try:
+        if card.format_version < 3:
+            raise NoKernels(f"the model is in format {card.format_version}: build it again")
+        if not card.for_kernels:
+            raise NoKernels("the model was built for a GPU, with float16 or --device")
+        isa = choose_isa()
+    except NoKernels as reason:
+        _log.warning("Using ONNX Runtime's operators and not logitree's kernels, since %s", reason)
+        return device
+    _log.info("Using logitree's %s kernels on %d threads", isa, device.threads)
+    return replace(device, isa=isa)
+
+
+def takes_gpu(name: str) -> bool:
+    check_device(name)
+    return name != "cpu" and not (name == "auto" and _obstacle(Device("cuda")))
 
 
 def check_device(name: str) -> None:
@@ -106,10 +131,3 @@ def _missing_library() -> str | None:
 
 def _installed(package: str) -> bool:
     return any(distributions(name=package))
-
-
-def _allowed_threads() -> int:
-    """ONNX Runtime's default takes every core, even those that this process may not use."""
-    if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) != os.cpu_count():
-        return len(os.sched_getaffinity(0))
-    return 0

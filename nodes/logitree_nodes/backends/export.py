@@ -8,10 +8,10 @@ import numpy as np
 from onnxruntime import OrtValue
 
 from logitree_nodes.arrays import Array, Floats, Ints
+from logitree_nodes.backends.device import Device
+from logitree_nodes.backends.reducer import make_reducer
+from logitree_nodes.backends.session import Port, Session
 from logitree_nodes.card import EXPORT_FILE
-from logitree_nodes.engine.device import Device
-from logitree_nodes.engine.reducer import make_reducer
-from logitree_nodes.engine.session import Port, Session
 from logitree_nodes.node import ModelError
 
 _log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Export:
                 f"the ONNX model gives logits of shape {logits.shape()} for three tokens, and "
                 "logitree needs a row for each"
             )
-        return self.reducer.take(logits, np.arange(len(ids) - 1), axis=0)
+        return self.reducer.take(logits, np.arange(len(ids) - 1))
 
     def _no_past(self, port: Port, batch: int) -> Array:
         """Of the sizes that vary, the batch comes first, and then the past's length."""

@@ -8,7 +8,8 @@ import numpy as np
 import onnxruntime as ort
 
 from logitree_nodes.arrays import Array
-from logitree_nodes.engine.device import Device
+from logitree_nodes.backends.device import Device
+from logitree_nodes.kernels.library import library
 from logitree_nodes.node import ModelError
 
 _DTYPES = {"float": "float32", "double": "float64"}  # numpy names the others as ONNX does.
@@ -79,6 +80,13 @@ def _options(device: Device) -> ort.SessionOptions:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Weights stay out of the arena, which grows by doubling.
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    # Standard bodies unpack their weights as they load, and a head's may be past the usual limit.
+    limit = "optimization.constant_folding_max_output_size_in_bytes"
+    options.add_session_config_entry(limit, str(1 << 40))
+    if device.isa:
+        options.add_session_config_entry("logitree.isa", device.isa)
+        options.add_session_config_entry("logitree.threads", str(device.threads))
+        options.register_custom_ops_library(str(library().path))
     return options
 
 

@@ -1,0 +1,1 @@
+"""Runs built graphs on a device. Nothing else imports ONNX Runtime."""

@@ -1,0 +1,93 @@
+"""The `Backend` of a built model: two graphs, and the pool that they share.
+
+The trunk computes new tokens. It stops at the last layer's keys and values, and leaves that
+layer's input in the pool beside them. The head finishes any token from there, then or later, so
+the last attention, the last MLP and the projection run only for rows that are scored.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+from onnxruntime import OrtValue
+
+from logitree_nodes.arrays import Array, Floats, Ints
+from logitree_nodes.backends.device import Device
+from logitree_nodes.backends.reducer import SUMMARY_OUTPUTS, Readings, make_reducer
+from logitree_nodes.backends.session import Session
+from logitree_nodes.backends.tiles import Tiling, layout, one_by_one
+from logitree_nodes.card import HEAD_FILE, TRUNK_FILE, Card
+from logitree_nodes.engine.backend import Entries, Run
+from logitree_nodes.node import ModelError
+from logitree_nodes.summary import Summary
+
+
+class PooledModel:
+    """A weight of 0 does not stop a NaN value, so a pass that makes one is repeated token by token.
+
+    `device.isa` says whether the kernels run the graphs' operators, or their standard bodies do.
+    """
+
+    def __init__(self, folder: Path, card: Card, device: Device) -> None:
+        self._device, self._vocabulary = device, card.vocabulary
+        self._trunk = Session(folder / TRUNK_FILE, device)
+        self._head = Session(folder / HEAD_FILE, device)
+        self._slot = {  # Each tensor of the pool, with the width and the type of a row.
+            name: (cast(int, port.shape[1]), np.dtype(port.dtype))
+            for name, port in self._trunk.inputs.items()
+            if name.startswith("pool.")
+        }
+        self._pool: dict[str, OrtValue] = {}
+        kv_bytes = 2 * 4 * self._slot["pool.keys.0"][0]
+        self._tiling = None if device.isa else Tiling(device.plan, card.head_size, kv_bytes)
+        # An older head cannot reduce. A standard one can, but with bits that move with the batch.
+        reduces = "row_max" in self._head.outputs and (device.isa or device.plan.reduce_in_graph)
+        self._reducer = None if reduces else make_reducer(device, "float32")
+        self.slot_bytes = sum(width * dtype.itemsize for width, dtype in self._slot.values())
+        self.head_rows = max(device.plan.logits_bytes // (4 * card.vocabulary), 1)
+
+    def allocate(self, slots: int) -> None:
+        try:
+            for name, (width, dtype) in self._slot.items():
+                self._pool[name] = self._device.empty((slots, width), dtype)
+        except Exception:  # ONNX Runtime's errors have no common base.
+            raise ModelError(
+                f"{self._device} has no room for the {slots * self.slot_bytes / 1e9:.1f} GB that "
+                "the cache and one full context take: lower --cache-mb or --context"
+            ) from None
+
+    def fill(self, runs: Sequence[Run], ids: Ints) -> None:
+        if np.isnan(self._fill(runs, ids)):
+            self._fill(one_by_one(runs), ids)
+
+    def read(self, runs: Sequence[Run], whole: Ints, entries: Entries) -> tuple[Floats, Summary]:
+        logits, summary = self._read(runs, whole, entries)
+        if np.isnan(logits[:, 0]).any() or np.isnan(summary.row_max).any():
+            return self._read(one_by_one(runs), whole, entries)
+        return logits, summary
+
+    def _fill(self, runs: Sequence[Run], ids: Ints) -> float:
+        inputs = self._inputs(self._trunk, runs, {"ids": ids})
+        # The same tensor in and out makes the trunk's scatter write in place.
+        updated = {f"{name}.out": tensor for name, tensor in self._pool.items()}
+        [checksum] = self._trunk.run(inputs, "checksum", into=updated)
+        return float(checksum[0])
+
+    def _read(self, runs: Sequence[Run], whole: Ints, entries: Entries) -> tuple[Floats, Summary]:
+        if self._reducer:
+            every_row = np.arange(sum(len(run.positions) for run in runs))
+            asked = Readings.least().inputs | {"whole_rows": every_row}
+            held = self._head.run_on_device(self._inputs(self._head, runs, asked), "logits")
+            return self._reducer.take(held, whole), self._reducer.summarise(held, entries)
+        readings = Readings(entries, self._vocabulary)
+        inputs = self._inputs(self._head, runs, readings.inputs | {"whole_rows": whole})
+        logits, *reduced = self._head.run(inputs, "logits", *SUMMARY_OUTPUTS)
+        return logits, readings.summary(*reduced)
+
+    def _inputs(
+        self, graph: Session, runs: Sequence[Run], others: Mapping[str, Array]
+    ) -> dict[str, Array | OrtValue]:
+        """What a graph takes depends on its family, and on the format that it was built in."""
+        offered = {**layout(runs, self._tiling), **self._pool, **others}
+        return {name: tensor for name, tensor in offered.items() if name in graph.inputs}

@@ -1,0 +1,121 @@
+// The arithmetic of attention, for a bundle of queries that read the same keys.
+//
+// A lane is one query of one head, so a key or a value is read where it lies, and no sum crosses
+// lanes. Keys come in blocks that start at multiples of KEYS, and one that a query cannot see adds
+// an exact zero. So a query's bits do not depend on the others in its bundle.
+#pragma once
+
+#include <float.h>
+
+#include "functions.h"
+
+enum { KEYS = 64, BUNDLE = SCORE_VECTORS * LANES };
+
+typedef Floats Lanes[SCORE_VECTORS];
+
+typedef struct {
+    int64_t head_size;
+    Ints first[SCORE_VECTORS], last[SCORE_VECTORS]; // The positions that each lane sees.
+    Lanes maximum, sum;                             // Of its scores so far, and of their weights.
+    Lanes *queries, *mixed;                         // [head_size]
+    Lanes scores[KEYS + SCORE_ROWS];
+} Bundle;
+
+typedef struct {
+    int64_t position, count;
+    bool partly_hidden;
+    const float *keys[KEYS + SCORE_ROWS], *values[KEYS]; // The last key is repeated to fill a tile.
+} KeyBlock;
+
+INLINE void score(Bundle *b, const KeyBlock *block, int64_t start, int vectors) {
+    Floats sums[SCORE_ROWS][SCORE_VECTORS] = {};
+    const float *const *keys = block->keys + start;
+    for (int64_t i = 0; i < b->head_size; i++)
+        UNROLLED (int r = 0; r < SCORE_ROWS; r++)
+            UNROLLED (int v = 0; v < vectors; v++)
+                sums[r][v] = fused(keys[r][i], b->queries[i][v], sums[r][v]);
+    UNROLLED (int r = 0; r < SCORE_ROWS; r++)
+        UNROLLED (int v = 0; v < vectors; v++) b->scores[start + r][v] = sums[r][v];
+}
+
+INLINE void hide(Bundle *b, const KeyBlock *block, int vectors) {
+    for (int64_t key = 0; key < block->count; key++) {
+        Ints position = (int32_t)(block->position + key);
+        UNROLLED (int v = 0; v < vectors; v++) {
+            Ints hidden = (position < b->first[v]) | (position > b->last[v]);
+            b->scores[key][v] = hidden ? -INFINITE : b->scores[key][v];
+        }
+    }
+}
+
+// Turns the scores into weights, and tells by what the earlier blocks' weights have shrunk.
+INLINE void weigh(Bundle *b, int64_t count, Lanes shrink, int vectors) {
+    Lanes maximum, sum = {};
+    UNROLLED (int v = 0; v < vectors; v++) maximum[v] = b->maximum[v];
+    for (int64_t key = 0; key < count; key++)
+        UNROLLED (int v = 0; v < vectors; v++) maximum[v] = LARGER(b->scores[key][v], maximum[v]);
+    for (int64_t key = 0; key < count; key++)
+        UNROLLED (int v = 0; v < vectors; v++)
+            sum[v] += b->scores[key][v] = exponential(b->scores[key][v] - maximum[v]);
+    UNROLLED (int v = 0; v < vectors; v++) {
+        shrink[v] = exponential(b->maximum[v] - maximum[v]);
+        b->sum[v] = fused(b->sum[v], shrink[v], sum[v]);
+        b->maximum[v] = maximum[v];
+    }
+}
+
+INLINE void mix(Bundle *b, const KeyBlock *block, int64_t start, int rows, const Lanes shrink,
+                int vectors) {
+    Floats sums[SCORE_ROWS][SCORE_VECTORS] = {};
+    for (int64_t key = 0; key < block->count; key++)
+        UNROLLED (int r = 0; r < rows; r++)
+            UNROLLED (int v = 0; v < vectors; v++)
+                sums[r][v] = fused(block->values[key][start + r], b->scores[key][v], sums[r][v]);
+    Lanes *mixed = b->mixed + start;
+    UNROLLED (int r = 0; r < rows; r++)
+        UNROLLED (int v = 0; v < vectors; v++)
+            mixed[r][v] = fused(mixed[r][v], shrink[v], sums[r][v]);
+}
+
+INLINE void fetch(const float *head, int64_t size) {
+    for (int64_t i = 0; i < size; i += 16) __builtin_prefetch(head + i, 0, 2);
+}
+
+// Slots lie anywhere, so the values are fetched during the scores, and `next`'s keys with them.
+INLINE void attend_with(Bundle *b, const KeyBlock *block, const KeyBlock *next, int vectors) {
+    for (int64_t start = 0; start < block->count; start += SCORE_ROWS) {
+        for (int64_t key = start; key < start + SCORE_ROWS; key++) {
+            if (key < block->count) fetch(block->values[key], b->head_size);
+            if (key < next->count) fetch(next->keys[key], b->head_size);
+        }
+        score(b, block, start, vectors);
+    }
+    if (block->partly_hidden) hide(b, block, vectors);
+    Lanes shrink;
+    weigh(b, block->count, shrink, vectors);
+    int64_t i = 0;
+    for (; i + SCORE_ROWS <= b->head_size; i += SCORE_ROWS)
+        mix(b, block, i, SCORE_ROWS, shrink, vectors);
+    for (; i < b->head_size; i++) mix(b, block, i, 1, shrink, vectors);
+}
+
+static void attend(Bundle *b, const KeyBlock *block, const KeyBlock *next, int64_t lanes) {
+    if (lanes <= LANES) attend_with(b, block, next, 1);
+    else if (lanes <= 2 * LANES) attend_with(b, block, next, 2);
+    else attend_with(b, block, next, 3);
+}
+
+static void start_bundle(Bundle *b) {
+    for (int v = 0; v < SCORE_VECTORS; v++) {
+        b->first[v] = b->last[v] = 0;
+        b->maximum[v] = -FLT_MAX; // Finite, so that a block with nothing to see makes no NaN.
+        b->sum[v] = 0;
+    }
+    memset(b->queries, 0, (size_t)b->head_size * sizeof(Lanes));
+    memset(b->mixed, 0, (size_t)b->head_size * sizeof(Lanes));
+}
+
+static void end_bundle(Bundle *b, int64_t lanes) {
+    for (int64_t i = 0; i < b->head_size; i++)
+        for (int v = 0; v * LANES < lanes; v++) b->mixed[i][v] /= b->sum[v];
+}

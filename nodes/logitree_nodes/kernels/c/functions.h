@@ -1,0 +1,66 @@
+// The exponential and the activations, from exactly rounded steps. Each keeps a NaN.
+#pragma once
+
+#include "sums.h"
+
+// Adding one of these rounds to an integer, and leaves that integer in the lowest bits.
+static const float ROUNDER = 0x1.8p23f;
+static const double DOUBLE_ROUNDER = 0x1.8p52;
+
+// Highest power first.
+#define POLYNOMIAL(x, ...)                                                                         \
+    ({                                                                                             \
+        const float terms[] = {__VA_ARGS__};                                                       \
+        Floats value = terms[0];                                                                   \
+        UNROLLED (size_t i = 1; i < sizeof terms / sizeof *terms; i++)                             \
+            value = fused(value, x, terms[i]);                                                     \
+        value;                                                                                     \
+    })
+
+// For x <= 0. Below -64 it is 0, so that no product with it is a slow subnormal.
+INLINE Floats exponential(Floats x) {
+    Floats rounded = fused(x, 1.44269504f, ROUNDER), n = rounded - ROUNDER;
+    Floats r = fused(n, 1.90465430e-9f, fused(n, -0.693147182f, x)); // x - n ln 2
+    Floats series = POLYNOMIAL(r, 1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1, 1);
+    return x < -64 ? 0 : series * BITS(Floats, (BITS(Words, rounded) + 127) << 23);
+}
+
+// For x <= 0, to within 2e-14 of its value.
+INLINE RowDoubles double_exponential(RowDoubles x) {
+    typedef VECTOR(uint64_t, ROW_LANES) Longs;
+    RowDoubles rounded = x * 1.4426950408889634 + DOUBLE_ROUNDER, n = rounded - DOUBLE_ROUNDER;
+    RowDoubles r = x - n * 0.6931471803691238 - n * 1.9082149292705877e-10;
+    double term = 1. / 39916800; // Of the eleventh power.
+    RowDoubles series = term;
+    UNROLLED (int power = 11; power > 0; power--) series = series * r + (term *= power);
+    return x < -600 ? 0 : series * BITS(RowDoubles, (BITS(Longs, rounded) + 1023) << 52);
+}
+
+INLINE Floats sigmoid(Floats x) {
+    Floats small = exponential(-__builtin_elementwise_abs(x));
+    return (x < 0 ? small : 1) / (1 + small);
+}
+
+// The normal distribution's. Its tail over exp(-x^2 / 2) is smooth in t, and the polynomial
+// interpolates that at Chebyshev's nodes from t = 0.22 to 1, to within 2e-7 of its value.
+INLINE Floats cumulative_normal(Floats x) {
+    Floats t = 1 / fused(__builtin_elementwise_abs(x), 0.3f, 1);
+    Floats tail = exponential(-0.5f * x * x) * t *
+                  POLYNOMIAL(t, 0.0379224933f, -0.166636889f, 0.222753959f, -0.0689417891f,
+                             0.136738147f, 0.0973978364f, 0.121164308f, 0.119601968f);
+    return x < 0 ? tail : 1 - tail;
+}
+
+typedef enum { IDENTITY, RELU, SILU, GELU, GELU_TANH } Activation;
+static const char *const ACTIVATIONS[] = {"identity", "relu", "silu", "gelu", "gelu_tanh", NULL};
+
+INLINE Floats activate(Activation activation, Floats x) {
+    switch (activation) {
+    case IDENTITY: return x;
+    case RELU: return x < 0 ? 0 : x;
+    case SILU: return x * sigmoid(x);
+    case GELU: return x * cumulative_normal(x);
+    case GELU_TANH: // (1 + tanh u) / 2 is the sigmoid of 2u.
+        return x * sigmoid(x * fused(x * x, 0.0713548163f, 1.59576912f));
+    }
+}

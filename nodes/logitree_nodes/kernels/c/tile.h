@@ -1,0 +1,122 @@
+// The innermost loops of a product: a tile of sums that stays in registers for one block of inputs.
+#pragma once
+
+#include "vector.h"
+
+// A word is one float32 or two int16. The weights' layout and the bits depend on these three.
+enum {
+    PANEL = 32,        // Columns whose weights lie together.
+    BLOCK = 128,       // Words that are summed before their sum joins the total.
+    SCALED_WORDS = 32, // Words of int16 that have one scale.
+};
+
+enum {
+    MOST_PANELS = 8,                          // Of one task.
+    TOTALS_STRIDE = MOST_PANELS * PANEL + 16, // No power of two, which would crowd a cache set.
+    FEW_ROWS = TILE_ROWS / 3,                 // So few that a tile can be twice as wide.
+};
+
+typedef struct {
+    const float *rows;   // [rows][BLOCK]
+    const float *scales; // [BLOCK / SCALED_WORDS][scales_stride], of int16 rows.
+    const char *weights; // [words][PANEL], at the tile's first column.
+    float *totals;       // [rows][TOTALS_STRIDE]
+    int64_t words, scales_stride, panel_bytes;
+} Tile;
+
+INLINE int64_t word_bytes(Type type) { return type == FLOAT16 || type == BFLOAT16 ? 2 : 4; }
+
+INLINE Floats widen(Type type, const char *from) {
+    if (type == FLOAT) return load((const float *)from);
+    return type == BFLOAT16 ? widen_bfloat16(from) : widen_float16(from);
+}
+
+INLINE const char *weights_at(const Tile *tile, Type type, int64_t word, int vector) {
+    int column = vector * LANES;
+    return tile->weights + column / PANEL * tile->panel_bytes +
+           (word * PANEL + column % PANEL) * word_bytes(type);
+}
+
+// A full tile has another below it. A lower one may be alone, and then it waits for the weights.
+INLINE void look_ahead(const Tile *tile, Type type, int rows, int vectors, int64_t word) {
+    if (rows == TILE_ROWS) {
+        __builtin_prefetch(tile->rows + TILE_ROWS * (BLOCK + word));
+        return;
+    }
+    UNROLLED (int v = 0; v < vectors; v++)
+        if (v * LANES * word_bytes(type) % 64 == 0)
+            __builtin_prefetch(weights_at(tile, type, word + 32, v));
+}
+
+INLINE void float_tile(const Tile *tile, Type type, int rows, int vectors) {
+    Floats sums[TILE_ROWS][2 * TILE_VECTORS] = {}, weights[2 * TILE_VECTORS];
+    for (int64_t word = 0; word < tile->words; word++) {
+        look_ahead(tile, type, rows, vectors, word);
+        UNROLLED (int v = 0; v < vectors; v++)
+            weights[v] = widen(type, weights_at(tile, type, word, v));
+        UNROLLED (int r = 0; r < rows; r++)
+            UNROLLED (int v = 0; v < vectors; v++)
+                sums[r][v] = fused(tile->rows[r * BLOCK + word], weights[v], sums[r][v]);
+    }
+    float *totals = tile->totals;
+    UNROLLED (int r = 0; r < rows; r++)
+        UNROLLED (int v = 0; v < vectors; v++)
+            *(Floats *)(totals + r * TOTALS_STRIDE + v * LANES) += sums[r][v];
+}
+
+INLINE void integer_tile(const Tile *shared, int rows, int vectors) {
+    typedef uint32_t __attribute__((may_alias)) Word;
+    const Tile own = *shared, *tile = &own; // Or each store to the totals might have changed it.
+    for (int64_t start = 0; start < tile->words; start += SCALED_WORDS) {
+        Words sums[TILE_ROWS][2 * TILE_VECTORS] = {};
+        Pairs weights[2 * TILE_VECTORS];
+#pragma clang loop unroll(disable)
+        for (int64_t word = start; word < start + SCALED_WORDS; word++) {
+            look_ahead(tile, INT16, rows, vectors, word);
+            UNROLLED (int v = 0; v < vectors; v++)
+                weights[v] = *(const Pairs *)weights_at(tile, INT16, word, v);
+            UNROLLED (int r = 0; r < rows; r++)
+                UNROLLED (int v = 0; v < vectors; v++)
+                    sums[r][v] = add_pairs(sums[r][v], weights[v],
+                                           ((const Word *)tile->rows)[r * BLOCK + word]);
+        }
+        const float *scales = tile->scales + start / SCALED_WORDS * tile->scales_stride;
+        UNROLLED (int r = 0; r < rows; r++) {
+            Floats scale = scales[r];
+            UNROLLED (int v = 0; v < vectors; v++) {
+                float *total = tile->totals + r * TOTALS_STRIDE + v * LANES;
+                store(total, fused(CONVERT(BITS(Ints, sums[r][v]), Floats), scale, load(total)));
+            }
+        }
+    }
+}
+
+INLINE void tile_of_shape(const Tile *tile, Type type, int rows, int vectors) {
+    if (type == INT16) integer_tile(tile, rows, vectors);
+    else if (type == FLOAT) float_tile(tile, FLOAT, rows, vectors);
+    else if (type == BFLOAT16) float_tile(tile, BFLOAT16, rows, vectors);
+    else float_tile(tile, FLOAT16, rows, vectors);
+}
+
+// Adds one block's sums to the totals. Each shape is compiled apart, so that its loops unroll.
+static void run_tile(const Tile *tile, Type type, int64_t rows, bool wide) {
+#define ROWS(count)                                                                                \
+    case count:                                                                                    \
+        if (count <= FEW_ROWS && wide) tile_of_shape(tile, type, count, 2 * TILE_VECTORS);         \
+        else if (count <= TILE_ROWS) tile_of_shape(tile, type, count, TILE_VECTORS);               \
+        break
+    switch (rows) {
+        ROWS(1);
+        ROWS(2);
+        ROWS(3);
+        ROWS(4);
+        ROWS(5);
+        ROWS(6);
+        ROWS(7);
+        ROWS(8);
+        ROWS(9);
+        ROWS(10);
+        ROWS(11);
+        ROWS(12);
+    }
+}

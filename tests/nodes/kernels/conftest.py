@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from logitree_nodes.backends import session
+from logitree_nodes.kernels import library
+
+
+@pytest.fixture(autouse=True)
+def sanitised(monkeypatch):
+    """tests/native runs this folder again, on a library that it has compiled with sanitizers."""
+    if path := os.environ.get("SANITISED_KERNELS"):
+
+        def without_arena(device, usual=session._options):
+            """In an arena, a read past one tensor would only find the next."""
+            options = usual(device)
+            options.enable_cpu_mem_arena = False
+            return options
+
+        monkeypatch.setattr(library, "_path", lambda: Path(path))
+        monkeypatch.setattr(session, "_options", without_arena)
+        assert library.library().path == Path(path)

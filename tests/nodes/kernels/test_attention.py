@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+
+from logitree_nodes.backends.plan import PLANS
+from logitree_nodes.backends.tiles import Tiling, layout, one_by_one
+from logitree_nodes.builder.decoder import Rotary
+from logitree_nodes.builder.operators.attention import Layout, attention
+from logitree_nodes.builder.operators.rotation import Waves
+from logitree_nodes.engine.backend import Run
+from tests.support.operators import Operator, bits
+
+SLOTS = 260
+PADDED = Tiling(PLANS["cpu"], 64, 512)
+
+
+def laid_out(runs, tiling=None):
+    return {name: x for name, x in layout(runs, tiling).items() if name in Layout._fields}
+
+
+def random_run(random):
+    length = random.choice([1, 2, 63, 64, 65, 130, 200])
+    positions = np.arange(length)[-random.choice([1, 2, 5, 17, 70]) :]
+    positions = positions[(random.random(len(positions)) < 0.8) | (positions == length - 1)]
+    shifts = random.choice([0, 0, 3, 90], length) if random.random() < 0.4 else None
+    return Run(random.permutation(SLOTS)[:length], positions, shifts)
+
+
+def of(random, runs, *, heads, kv_heads, size, window):
+    pairs = random.integers(size // 2) + 1
+    waves = Waves.of(Rotary(random.random(pairs, np.float32), 1, random.random() < 0.5), 100)
+
+    def write(graph, queries, keys, values, **places):
+        settings = {"heads": heads, "kv_heads": kv_heads, "scale": size**-0.5, "window": window}
+        return [attention(graph, queries, (keys, values), Layout(**places), waves, **settings)]
+
+    tokens = sum(len(run.positions) for run in runs)
+    queries = random.standard_normal((tokens, heads * size), np.float32)
+    queries *= random.choice(np.float32([0, 1, 1, 1, 40]), (tokens, 1))
+    keys, values = random.standard_normal((2, SLOTS, kv_heads * size), np.float32)
+    return Operator(write, queries=queries, keys=keys, values=values, **laid_out(runs))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_kernel_agrees_with_the_body_however_tokens_are_laid_out(seed):
+    random = np.random.default_rng(seed)
+    runs = [random_run(random) for _ in range(random.integers(1, 4))]
+    heads, kv_heads = [(1, 1), (2, 2), (6, 2), (7, 1), (50, 1)][seed % 5]
+    size, window = (
+        [2, 6, 8, 22, 64][random.integers(3 if heads == 50 else 5)],
+        [None, 1, 70][seed % 3],
+    )
+    operator = of(random, runs, heads=heads, kv_heads=kv_heads, size=size, window=window)
+    [ours] = operator.kernel()
+    np.testing.assert_allclose(ours, *operator.body(**laid_out(runs, PADDED)), atol=1e-4)
+    assert bits(*operator.kernel(**laid_out(runs, PADDED))) == bits(ours)
+    assert bits(*operator.kernel(**laid_out(one_by_one(runs)))) == bits(ours)
+
+
+@pytest.mark.parametrize("spoilt", ["queries", "keys", "values"])
+@pytest.mark.parametrize("poison", [np.inf, -np.inf, np.nan])
+def test_what_is_not_finite_spoils_what_it_does_in_the_body(spoilt, poison):
+    random = np.random.default_rng(0)
+    runs = one_by_one([Run(np.arange(100), np.arange(100))])
+    operator = of(random, runs, heads=4, kv_heads=2, size=8, window=None)
+    operator.inputs["queries"] = random.standard_normal((100, 32), np.float32)
+    operator.inputs[spoilt][70, 3] = poison
+    [ours], [theirs] = operator.kernel(), operator.body()
+    assert np.isfinite(ours[:70]).all() and not np.isfinite(ours).all()
+    np.testing.assert_allclose(
+        *(np.where(np.isfinite(x), x, np.nan) for x in (ours, theirs)), atol=1e-5
+    )
+
+
+def test_a_window_reads_only_its_window():
+    runs = [Run(np.arange(200), np.arange(190, 200))]
+    operator = of(np.random.default_rng(0), runs, heads=2, kv_heads=1, size=8, window=20)
+    [expected] = operator.body()
+    operator.inputs["keys"][:171] = operator.inputs["values"][:171] = np.nan
+    np.testing.assert_allclose(*operator.kernel(), expected, atol=1e-4)
