@@ -9,7 +9,7 @@
 
 #include "functions.h"
 
-enum { KEYS = 64, BUNDLE = SCORE_VECTORS * LANES };
+enum { KEYS = 64, SCORE_BLOCK = 32, BUNDLE = SCORE_VECTORS * LANES };
 
 typedef Floats Lanes[SCORE_VECTORS];
 
@@ -28,14 +28,19 @@ typedef struct {
 } KeyBlock;
 
 INLINE void score(Bundle *b, const KeyBlock *block, int64_t start, int vectors) {
-    Floats sums[SCORE_ROWS][SCORE_VECTORS] = {};
     const float *const *keys = block->keys + start;
-    for (int64_t i = 0; i < b->head_size; i++)
+    for (int64_t first = 0; first < b->head_size; first += SCORE_BLOCK) {
+        Floats sums[SCORE_ROWS][SCORE_VECTORS] = {};
+        for (int64_t i = first; i < least(first + SCORE_BLOCK, b->head_size); i++)
+            UNROLLED (int r = 0; r < SCORE_ROWS; r++)
+                UNROLLED (int v = 0; v < vectors; v++)
+                    sums[r][v] = fused(keys[r][i], b->queries[i][v], sums[r][v]);
+        if (first)
+            UNROLLED (int r = 0; r < SCORE_ROWS; r++)
+                UNROLLED (int v = 0; v < vectors; v++) sums[r][v] += b->scores[start + r][v];
         UNROLLED (int r = 0; r < SCORE_ROWS; r++)
-            UNROLLED (int v = 0; v < vectors; v++)
-                sums[r][v] = fused(keys[r][i], b->queries[i][v], sums[r][v]);
-    UNROLLED (int r = 0; r < SCORE_ROWS; r++)
-        UNROLLED (int v = 0; v < vectors; v++) b->scores[start + r][v] = sums[r][v];
+            UNROLLED (int v = 0; v < vectors; v++) b->scores[start + r][v] = sums[r][v];
+    }
 }
 
 INLINE void hide(Bundle *b, const KeyBlock *block, int vectors) {

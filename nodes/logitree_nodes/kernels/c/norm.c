@@ -20,8 +20,11 @@ static void norm_rows(void *job, int64_t task, int64_t) {
         double mean = n.bias ? sum_of(x, n.width) / (double)n.width : 0;
         double variance = dot(x, x, n.width) / (double)n.width - mean * mean;
         double factor = 1 / __builtin_sqrt(LARGER(0, variance) + n.epsilon);
-        for (int64_t i = 0; i < n.width; i++)
-            y[i] = (float)((x[i] - mean) * factor * n.scale[i] + (n.bias ? n.bias[i] : 0));
+        if (n.bias)
+            for (int64_t i = 0; i < n.width; i++)
+                y[i] = (float)((x[i] - mean) * factor * n.scale[i] + n.bias[i]);
+        else
+            for (int64_t i = 0; i < n.width; i++) y[i] = x[i] * (float)factor * n.scale[i];
     }
 }
 
