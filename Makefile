@@ -110,7 +110,8 @@ clean:
 	@touch $@
 
 # llama.cpp is compiled here, and never taken from pip's cache, so that it suits this processor.
-.venv-peers/llama: .venv-peers/ready
+# That takes minutes, so a change to the other requirements does not repeat it.
+.venv-peers/llama: | .venv-peers/ready
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(@D)/bin/pip install -q --no-cache-dir \
 		--no-binary llama-cpp-python llama-cpp-python==0.3.38
 	@touch $@
