@@ -1,86 +1,97 @@
 """Measures logitree through its server, and its peers in the same run. See docs/performance.md."""
 
-import argparse
 import json
-import os
-import platform
-import re
-from pathlib import Path
+import sys
+from argparse import Namespace
+from contextlib import ExitStack
 
 import onnxruntime
 
-from benchmarks import large_build, serving, spans, speed, stock_client, text_out, workloads
-from benchmarks.subject import CACHE_MB, Subject, run_peer
+from benchmarks import (
+    cold,
+    contenders,
+    detokenizer,
+    generation,
+    large_build,
+    memory,
+    processor,
+    serving,
+    spans,
+    speed,
+    stock_client,
+    targets,
+    workloads,
+)
+from benchmarks.arguments import parse
+from benchmarks.release import Release
+from benchmarks.subject import CACHE_MB, Subject
+from benchmarks.worker import run_peer
 from logitree import Client
-from logitree_nodes import ModelError
-from logitree_nodes.backends.device import check_device
 from tests.support import servers
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
-    parser.add_argument(
-        "files",
-        nargs="*",
-        type=Path,
-        metavar="FILE",
-        help="in place of the built-in workloads: JSON Lines of requests, or a .txt file",
-    )
-    parser.add_argument("--rows", type=int, help="use only a file's first rows, or windows of text")
-    parser.add_argument("--only", choices=["speed", "serving", "text", "spans", "harness", "build"])
-    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
-    parser.add_argument("--precision", default="float32", help="logitree's own")
-    parser.add_argument("--baseline-only", action="store_true", help="skip the other peers")
-    parser.add_argument("--repeats", type=int, default=2, help="the best one counts (default: 2)")
-    parser.add_argument("--out", type=Path, default=Path("build/bench"))
-    arguments = parser.parse_args()
-
-    try:
-        check_device(arguments.device)
-        subject = Subject(arguments.device, arguments.out)
-        chosen = [
-            workloads.read(path, subject.tokenizer, arguments.rows) for path in arguments.files
-        ]
-    except (ModelError, OSError, ValueError) as error:
-        parser.exit(1, f"{error}\n")
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    where = f"{arguments.device}, with {_processor()} and ONNX Runtime {onnxruntime.__version__}"
-    print(f"{subject.name} in {arguments.precision} on {where}\n")
-    if arguments.only in (None, "build") and not chosen:
+def main(arguments: Namespace) -> None:
+    sections, release = set(arguments.only), None
+    if arguments.against != "none" and sections & {"speed", "generation"}:
+        release = Release(arguments.against, arguments.out)
+    subject = Subject(arguments.device, arguments.out, wide=arguments.wide)
+    chosen = _workloads(subject, arguments)
+    where = f"{arguments.device}, with {processor.NAME} and ONNX Runtime {onnxruntime.__version__}"
+    print(f"{subject.name} on {where}\n", flush=True)
+    if "build" in sections:
         large_build.report(arguments.device)
-    if arguments.only != "build":
-        _through_the_server(subject, chosen, arguments)
+    if "speed" in sections:
+        _speed(subject, release, chosen, arguments)
+    if "memory" in sections:
+        memory.report(subject, arguments.precisions)
+    if "generation" in sections:
+        peer = "lm-eval" in arguments.peers
+        generation.report(subject, arguments.precisions, release, arguments.repeats, peer=peer)
+    if "detokenizer" in sections:
+        detokenizer.report()
+    if sections & {"serving", "spans", "harness"}:
+        _on_one_server(subject, arguments)
 
 
-def _through_the_server(
-    subject: Subject, chosen: list[workloads.Workload], arguments: argparse.Namespace
+def _workloads(subject: Subject, arguments: Namespace) -> list[workloads.Workload]:
+    if arguments.files:
+        return [workloads.read(path, subject.tokenizer, arguments.rows) for path in arguments.files]
+    built_in = workloads.built_in(subject.tokenizer, arguments.scale)
+    return [workload for workload in built_in if workload.name in arguments.workloads]
+
+
+def _speed(
+    subject: Subject,
+    release: Release | None,
+    chosen: list[workloads.Workload],
+    arguments: Namespace,
 ) -> None:
-    flags = f"--cache-mb={CACHE_MB}", "--device", subject.device, "--precision", arguments.precision
+    with ExitStack() as stack:
+        field = contenders.ours(stack, subject, arguments.precisions, release)
+        field |= contenders.peers(stack, subject, arguments.peers, arguments.sample)
+        results = [speed.measure(subject, field, one, arguments.repeats) for one in chosen]
+    if subject.device == "cpu":
+        targets.report(results, release)
+    (arguments.out / "speed.json").write_text(json.dumps(results, indent=1))
+    run_peer("plot", results=results, path=str(arguments.out.resolve() / "speed.svg"))
+
+
+def _on_one_server(subject: Subject, arguments: Namespace) -> None:
+    sections, precision = arguments.only, arguments.precisions[0]
+    flags = f"--cache-mb={CACHE_MB}", "--device", subject.device, "--precision", precision
+    print(f"\nIn {precision}:")
     with servers.embedded(subject.folder, *flags) as server, Client(server.url("grpc")) as client:
-        speed.warm_up(client, subject)
-        if arguments.only in (None, "speed"):
-            repeats, all_peers = arguments.repeats, not arguments.baseline_only
-            results = [
-                speed.measure(subject, client, workload, repeats, all_peers=all_peers)
-                for workload in chosen or workloads.built_in(subject.tokenizer)
-            ]
-            (arguments.out / "speed.json").write_text(json.dumps(results, indent=1))
-            run_peer("plot", results=results, path=str(arguments.out.resolve() / "speed.svg"))
-        if arguments.only in (None, "serving") and not chosen:
+        cold.warm_up(client, (CACHE_MB << 20) // subject.cache_bytes_per_token)
+        if "serving" in sections:
             serving.report(subject, server, client, arguments.repeats)
-        if arguments.only in (None, "text") and not chosen:
-            text_out.report(subject, server.url("grpc"), arguments.repeats)
-        if arguments.only in (None, "spans") and not chosen:
+        if "spans" in sections:
             spans.report(subject, client, arguments.repeats)
-        if arguments.only in (None, "harness") and not chosen:
+        if "harness" in sections:
             stock_client.report(subject, server.url())
 
 
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{os.cpu_count()} cores of {named[1] if named else platform.machine()}"
-
-
 if __name__ == "__main__":
-    main()
+    try:
+        main(parse(__doc__))
+    except (OSError, RuntimeError, ValueError) as error:  # A bad file, commit, device or precision.
+        sys.exit(str(error))

@@ -3,16 +3,14 @@
 import asyncio
 import json
 import random
-import re
 import socket
 import statistics
 import time
-from pathlib import Path
 from typing import Any
 
-from benchmarks import workloads
+from benchmarks import memory, workloads
+from benchmarks.cold import cold_requests, timed
 from benchmarks.report import HEADER, row
-from benchmarks.speed import cold_requests, timed
 from benchmarks.subject import CACHE_MB, Subject
 from logitree import AsyncClient, Client
 from tests.support.servers import Server
@@ -21,7 +19,7 @@ _CLIENTS = 32
 
 
 def report(subject: Subject, server: Server, client: Client, repeats: int) -> None:
-    print(HEADER)
+    print(f"\n{HEADER}")
     _overhead(server.http)
     for workload in workloads.built_in(subject.tokenizer)[:2]:
         pairs, together, singly = workload.pairs(), [], []
@@ -33,9 +31,9 @@ def report(subject: Subject, server: Server, client: Client, repeats: int) -> No
         row(name, f"{share:.0%}", "80%", share >= 0.8)
     for count, length in ((300, 8), (7, 1000)):
         _scaling(client, count, length)
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    peak = int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024
-    bound = 1.5 * subject.weight_bytes + (CACHE_MB << 20) + 1e9
+    peak = memory.held(server, "VmHWM")
+    weights = 2 * subject.checkpoint_bytes  # In float32, where the checkpoint has 16 bits.
+    bound = 1.5 * weights + (CACHE_MB << 20) + 1e9
     row(
         "Peak memory over all of these",
         f"{peak / 1e9:.2f} GB",

@@ -3,7 +3,8 @@
 import random
 
 from benchmarks.report import HEADER, row
-from benchmarks.subject import Subject, run_peer
+from benchmarks.subject import Subject
+from benchmarks.worker import run_peer
 
 
 def report(subject: Subject, url: str) -> None:

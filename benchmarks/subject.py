@@ -1,14 +1,14 @@
-"""The model that is measured, and the way to run a peer on it."""
+"""The model that is measured."""
 
 import json
-import subprocess
-import sys
-import tempfile
+import shutil
 from pathlib import Path
-from typing import Any
 
+import ml_dtypes
+import numpy as np
 from tokenizers import Tokenizer
 
+from benchmarks.arithmetic import Arithmetic
 from logitree_nodes import ModelError
 from logitree_nodes.builder.hub import download
 from logitree_nodes.builder.recipe import Recipe
@@ -26,44 +26,56 @@ _ITS_SIZES = {
     "num_attention_heads": 9,
     "num_key_value_heads": 3,
 }
-_HERE = Path(__file__).parent
-_PEERS_PYTHON = _HERE.parent / ".venv-peers/bin/python"
+_WIDE_SIZES = _ITS_SIZES | {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
 
 
 class Subject:
     """Where the Hub cannot be reached, random weights of the same shapes take as long."""
 
-    def __init__(self, device: str, scratch: Path) -> None:
-        self.device = device
+    def __init__(self, device: str, out: Path, *, wide: bool) -> None:
         try:
-            self.name, (self.folder, _) = _MODEL, download(_MODEL, Recipe())
+            real, _ = download(_MODEL, Recipe())
         except ModelError:
+            real = None
+        self.device = device
+        self.scratch = out.resolve() / ("wide" if wide else "small" if real else "small-random")
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        if wide:
+            self.name = f"A random Llama with a hidden size of {_WIDE_SIZES['hidden_size']:,}"
+            self.folder = _random(self.scratch / "model", _WIDE_SIZES, real)
+        elif real:
+            self.name, self.folder = _MODEL, real
+        else:
             self.name = f"Random weights in the shapes of {_MODEL}"
-            self.folder = checkpoints.write_llama(scratch.resolve() / "model", **_ITS_SIZES)
+            self.folder = _random(self.scratch / "model", _ITS_SIZES, None)
         self.tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
         config = json.loads((self.folder / "config.json").read_text())
-        self.end_id = config["eos_token_id"]
-        hidden, inner = config["hidden_size"], config["intermediate_size"]
+        self.end_id, self.arithmetic = config["eos_token_id"], Arithmetic.of_llama(config)
+        self.checkpoint_bytes = (self.folder / "model.safetensors").stat().st_size
+        hidden = config["hidden_size"]
         kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-        self.layer_shapes = [(hidden, kv)] * 2 + [(hidden, hidden)] * 2
-        self.layer_shapes += [(hidden, inner)] * 2 + [(inner, hidden)]
-        layer, head = sum(a * b for a, b in self.layer_shapes), hidden * config["vocab_size"]
-        self.weight_bytes = 4 * (config["num_hidden_layers"] * layer + head)
-        self.kv_bytes_per_token = 4 * 2 * kv * config["num_hidden_layers"]
-        # Only the products that logitree performs: the work that it skips earns no credit.
-        self.flops_per_token = 2 * ((config["num_hidden_layers"] - 1) * layer + 2 * hidden * kv)
-        self.flops_per_row = 2 * (layer - 2 * hidden * kv + head)
+        self.cache_bytes_per_token = 4 * (2 * kv * config["num_hidden_layers"] + hidden)
 
 
-def run_peer(script: str, **arguments: Any) -> Any:
-    """Call `run` of a script in peers/, in the environment that has torch and llama.cpp."""
-    with tempfile.TemporaryDirectory() as folder:
-        exchange = Path(folder, "exchange.json")
-        exchange.write_text(json.dumps(arguments))
-        command = [str(_PEERS_PYTHON), "-m", "benchmarks.peers", script, str(exchange)]
-        ended = subprocess.run(
-            command, cwd=_HERE.parent, capture_output=True, text=True, check=False
-        )
-        if ended.returncode:
-            sys.exit(f"{script} failed:\n{ended.stderr[-4000:]}")
-        return json.loads(exchange.read_text())
+def _random(folder: Path, sizes: dict[str, int], tokenizer_from: Path | None) -> Path:
+    if not (folder / "tokenizer_config.json").exists():  # It is written last.
+        named = {"architectures": ["LlamaForCausalLM"], "tie_word_embeddings": True}
+        checkpoints.write_llama(folder, edit=_as_published, **named, **sizes)
+        for path in tokenizer_from.glob("tokenizer*.json") if tokenizer_from else ():
+            shutil.copyfile(path, folder / path.name)
+    return folder
+
+
+def _as_published(weights: dict[str, np.ndarray]) -> None:
+    """Tied, in bfloat16, and with a spread at which a product keeps the scale of its input."""
+    del weights["lm_head.weight"]
+    for name, array in weights.items():
+        if array.ndim == 2:
+            array /= array.std() * array.shape[1] ** 0.5
+        weights[name] = array.astype(ml_dtypes.bfloat16)

@@ -1,37 +1,48 @@
 """Workloads, as pairs of id lists, so that every contender scores the same tokens."""
 
 import random
-from dataclasses import dataclass
+from collections.abc import Callable
 from itertools import islice
+from math import ceil
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import msgspec
 import numpy as np
 from tokenizers import Tokenizer
 
+from benchmarks.peers.packing import Pair
 from logitree import InvalidRequestError
 from logitree.files import read_rows
 from logitree.files.rows import Reading
 from logitree_nodes.engine.tree import shared_length
 
-Pair = tuple[list[int], list[int]]
+BUILT_IN = ["few-shot", "endings", "documents"]
 
 _WINDOW = 1024
 _READING = Reading(required=[], known=frozenset(), text_field="")
 
 
-@dataclass(frozen=True)
 class Workload:
-    name: str
-    items: list[list[Pair]]  # An item is one prompt with each of its continuations.
-    target: float | None = None  # How many times as fast as the baseline.
+    def __init__(self, name: str, items: list[list[Pair]]) -> None:
+        """An item is one prompt with each of its continuations."""
+        lengths = [sum(len(p + c) for p, c in item) for item in items]
+        usual = median(lengths)
+        # The usual lengths come first, so that the first items stand for all, and pad as little.
+        order = sorted(range(len(items)), key=lambda at: abs(lengths[at] - usual))
+        self.name, self.items = name, [items[at] for at in order]
 
     def pairs(self, items: int | None = None) -> list[Pair]:
         return [pair for item in self.items[:items] for pair in item]
 
+    def first(self, enough: Callable[[list[Pair]], bool]) -> list[Pair]:
+        """The pairs of the fewest first items that are enough, or of all."""
+        counts = range(1, len(self.items))
+        return self.pairs(next((count for count in counts if enough(self.pairs(count))), None))
 
-def built_in(tokenizer: Tokenizer) -> list[Workload]:
+
+def built_in(tokenizer: Tokenizer, scale: float = 1) -> list[Workload]:
     """Random words: the time depends on the shapes, and not on what is said."""
     draw = random.Random(0)
     words = sorted(token for name, token in tokenizer.get_vocab().items() if name[1:].isalpha())
@@ -42,14 +53,14 @@ def built_in(tokenizer: Tokenizer) -> list[Workload]:
     prefix, options = text(530), [text(1) for _ in range(4)]
     questions = [prefix + text(80, 30) for _ in range(64)]
     prompts = [text(50, 20) for _ in range(40)]
+    items = (
+        [[(question, option) for option in options] for question in questions],
+        [[(prompt, text(27, 12)) for _ in range(4)] for prompt in prompts],
+        [[([0], text(_WINDOW))] for _ in range(4)],
+    )
     return [
-        Workload(
-            "few-shot", [[(question, option) for option in options] for question in questions], 15
-        ),
-        Workload(
-            "endings", [[(prompt, text(27, 12)) for _ in range(4)] for prompt in prompts], 4.5
-        ),
-        Workload("documents", [[([0], text(_WINDOW))] for _ in range(4)], 2),
+        Workload(name, own[: ceil(scale * len(own))])
+        for name, own in zip(BUILT_IN, items, strict=True)
     ]
 
 

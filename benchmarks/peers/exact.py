@@ -5,10 +5,10 @@ from functools import lru_cache
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.peers.timing import Pairs
+from benchmarks.peers.packing import Pair
 
 
-def run(model: str, pairs: Pairs) -> list[float]:
+def run(model: str, pairs: list[Pair]) -> list[float]:
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float64)
 
     @lru_cache(maxsize=1)

@@ -1,13 +1,16 @@
 """transformers' `generate`, greedy, with its cache."""
 
 import time
+from functools import cache
 
 import torch
 from transformers import AutoModelForCausalLM
 
+_load = cache(AutoModelForCausalLM.from_pretrained)
+
 
 def run(model: str, device: str, prompt: list[int], tokens: int) -> float:
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype="float32").to(device)
+    loaded = _load(model, dtype="float32").to(device)
     ids = torch.tensor([prompt], device=device)
 
     def seconds(count: int) -> float:

@@ -1,33 +1,36 @@
-"""lm-evaluation-harness's `hf` back end, with its logits cache on, at its best batch size."""
+"""lm-evaluation-harness's `hf` back end, with its logits cache on."""
 
+from functools import cache, partial
 from typing import Any
 
 from lm_eval.models.huggingface import HFLM
 
-from benchmarks.peers.timing import Pairs, best_of
+from benchmarks.peers.packing import Pair
+from benchmarks.peers.timing import WARM_UP, batch_sizes, timed
 
-_BATCH_SIZES = 1, 2, 4, 8, 16, 32, 64, 128
+
+def types(has_bfloat16: bool) -> list[str]:
+    return ["float32", "bfloat16"] if has_bfloat16 else ["float32"]
 
 
-def run(model: str, device: str, pairs: Pairs, dtype: str, repeats: int) -> dict[str, Any]:
+def offer(pairs: list[Pair]) -> dict[str, Any]:
+    return {"sharing": False, "settings": {"batch": batch_sizes(pairs)}}
+
+
+def score(setup: dict[str, str], pairs: list[Pair], batch: int) -> dict[str, Any]:
+    harness = _load(setup["model"], setup["dtype"], setup["device"])
+    harness.batch_size_per_gpu = batch
+    return timed(partial(_sums, harness), pairs)
+
+
+@cache
+def _load(model: str, dtype: str, device: str) -> HFLM:
     harness = HFLM(model, dtype=dtype, device=device, logits_cache=True)
+    _sums(harness, WARM_UP)
+    return harness
 
-    def score(pairs: Pairs) -> list[float]:
-        # What `loglikelihood` calls once it has tokenized, so that all score the same ids.
-        requests = [(("", str(at)), *pair) for at, pair in enumerate(pairs)]
-        return [total for total, _ in harness._loglikelihood_tokens(requests, disable_tqdm=True)]
 
-    # Batch sizes are tried, until one is clearly worse, on pairs that fill a batch of each.
-    inputs = list({(*p, *c[:-1]): [p, c] for p, c in pairs}.values())
-    rates: dict[int, float] = {}
-    for size in (size for size in _BATCH_SIZES if size <= len(inputs)):
-        harness.batch_size_per_gpu = size
-        # Of neighbouring lengths, since the harness sorts by length to avoid padding.
-        inputs.sort(key=lambda pair: len(pair[0] + pair[1]))
-        count = max(size, 4)
-        sample = inputs[max((len(inputs) - count) // 2, 0) :][:count]
-        rates[size] = sum(len(p + c) for p, c in sample) / best_of(1, score, sample)["seconds"]
-        if rates[size] < 0.9 * max(rates.values()):
-            break
-    harness.batch_size_per_gpu = best = max(rates, key=rates.__getitem__)
-    return best_of(repeats, score, pairs) | {"batch_size": best}
+def _sums(harness: HFLM, pairs: list[Pair]) -> list[float]:
+    # What `loglikelihood` calls once it has tokenized, so that all score the same ids.
+    requests = [(("", str(at)), *pair) for at, pair in enumerate(pairs)]
+    return [total for total, _ in harness._loglikelihood_tokens(requests, disable_tqdm=True)]

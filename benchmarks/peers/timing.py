@@ -1,17 +1,28 @@
-"""The same stopwatch for every peer."""
+"""The same stopwatch for every peer.
+
+A peer's script has three functions. `types` lists the types that it can compute in here. `offer`
+says whether it shares prefixes on a workload, and lists the values of each setting, the likeliest
+first. `score` times one run.
+"""
 
 import time
 from collections.abc import Callable
+from statistics import fmean
 from typing import Any
 
-Pairs = list[list[list[int]]]
+from benchmarks.peers.packing import Pair
+
+WARM_UP: list[Pair] = [([1] * 32, [2] * 32)]
 
 
-def best_of(repeats: int, score: Callable[[Pairs], list[float]], pairs: Pairs) -> dict[str, Any]:
-    score([[[1] * 64, [2] * 64]])
-    runs = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        sums = score(pairs)
-        runs.append({"seconds": time.perf_counter() - started, "sums": sums})
-    return min(runs, key=lambda run: run["seconds"])
+def timed(score: Callable[[list[Pair]], list[float]], pairs: list[Pair]) -> dict[str, Any]:
+    started = time.perf_counter()
+    sums = score(pairs)
+    return {"seconds": time.perf_counter() - started, "sums": sums}
+
+
+def batch_sizes(pairs: list[Pair]) -> list[int]:
+    """Powers of two. A batch of under 256 tokens spends its time on reading the weights."""
+    inputs = {(*prompt, *continuation[:-1]) for prompt, continuation in pairs}
+    sizes = [1 << power for power in range(8) if 1 << power <= len(inputs)]
+    return [size for size in sizes if size * fmean(map(len, inputs)) >= 256] or sizes[-1:]
