@@ -110,17 +110,35 @@ static void attend(Bundle *b, const KeyBlock *block, const KeyBlock *next, int64
     else attend_with(b, block, next, 3);
 }
 
-static void start_bundle(Bundle *b) {
-    for (int v = 0; v < SCORE_VECTORS; v++) {
-        b->first[v] = b->last[v] = 0;
+// Takes each lane's query. Lanes past the last repeat it, to fill a vector.
+static void start_bundle(Bundle *b, const float *const *heads, int64_t lanes, float scale) {
+    int64_t size = b->head_size;
+    memset(b->mixed, 0, (size_t)size * sizeof(Lanes));
+    for (int v = 0; v * LANES < lanes; v++) {
         b->maximum[v] = -FLT_MAX; // Finite, so that a block with nothing to see makes no NaN.
         b->sum[v] = 0;
+        for (int64_t start = 0; start < size; start += LANES) {
+            Floats square[LANES];
+            for (int i = 0; i < LANES; i++)
+                square[i] = load_some(heads[least(v * LANES + i, lanes - 1)] + start, size - start);
+            transpose(square);
+            for (int i = 0; i < least(LANES, size - start); i++)
+                b->queries[start + i][v] = square[i] * scale;
+        }
     }
-    memset(b->queries, 0, (size_t)b->head_size * sizeof(Lanes));
-    memset(b->mixed, 0, (size_t)b->head_size * sizeof(Lanes));
 }
 
-static void end_bundle(Bundle *b, int64_t lanes) {
-    for (int64_t i = 0; i < b->head_size; i++)
-        for (int v = 0; v * LANES < lanes; v++) b->mixed[i][v] /= b->sum[v];
+// Gives each lane's result, unless its head is NULL.
+static void end_bundle(const Bundle *b, float *const *heads, int64_t lanes) {
+    int64_t size = b->head_size;
+    for (int v = 0; v * LANES < lanes; v++)
+        for (int64_t start = 0; start < size; start += LANES) {
+            Floats square[LANES];
+            for (int i = 0; i < LANES; i++)
+                square[i] = b->mixed[least(start + i, size - 1)][v] / b->sum[v];
+            transpose(square);
+            for (int i = 0; i < least(LANES, lanes - v * LANES); i++)
+                if (heads[v * LANES + i])
+                    store_some(heads[v * LANES + i] + start, square[i], size - start);
+        }
 }

@@ -30,27 +30,28 @@ typedef struct {
 typedef struct {
     int64_t first, last;         // The positions that any lane sees.
     int64_t all_from, all_until; // Those that all of them see.
-    int64_t places[BUNDLE];      // Of each lane's head in the output, or -1 for padding.
+    const float *queries[BUNDLE];
+    float *results[BUNDLE]; // NULL for padding.
 } Sight;
 
-static Sight gather_queries(const Attention *a, const Errand *errand, int64_t kv_head, Bundle *b) {
+static Sight look(const Attention *a, const Errand *errand, int64_t kv_head, Bundle *b) {
     Sight sight = {.first = INT64_MAX, .all_until = INT64_MAX};
-    int64_t sharing = a->heads / a->kv_heads, size = a->head_size;
-    float *queries = (float *)b->queries, scale = a->scale;
-    for (int64_t lane = 0; lane < errand->lanes; lane++) {
-        int64_t query = errand->first_query + (errand->first_lane + lane) / sharing;
-        int64_t head = kv_head * sharing + (errand->first_lane + lane) % sharing;
-        int64_t token = a->query_tokens[query], place = (token * a->heads + head) * size;
+    int64_t sharing = a->heads / a->kv_heads;
+    int64_t query = errand->first_query + errand->first_lane / sharing;
+    for (int64_t lane = 0, head = errand->first_lane % sharing; lane < errand->lanes; lane++) {
+        int64_t token = a->query_tokens[query];
+        int64_t place = (token * a->heads + kv_head * sharing + head) * a->head_size;
+        fetch(sight.queries[lane] = a->queries + place, a->head_size);
+        fetch(a->mixed + place, a->head_size);
+        sight.results[lane] = a->token_rows[token] == query ? a->mixed + place : NULL;
         int64_t last = a->positions[token], first = a->window ? most(last - a->window + 1, 0) : 0;
-        const float *from = a->queries + place;
-        for (int64_t i = 0; i < size; i++) queries[i * BUNDLE + lane] = from[i] * scale;
         ((int32_t *)b->first)[lane] = (int32_t)first;
         ((int32_t *)b->last)[lane] = (int32_t)last;
-        sight.places[lane] = a->token_rows[token] == query ? place : -1;
         sight.first = least(sight.first, first);
         sight.last = most(sight.last, last);
         sight.all_from = most(sight.all_from, first);
         sight.all_until = least(sight.all_until, last);
+        if (++head == sharing) head = 0, query++;
     }
     return sight;
 }
@@ -85,8 +86,9 @@ static void run_errand(void *job, int64_t task, int64_t worker) {
     b.head_size = size;
     b.queries = a->lanes + worker * 2 * size;
     b.mixed = b.queries + size;
-    start_bundle(&b);
-    Sight sight = gather_queries(a, errand, kv_head, &b);
+    for (int v = 0; v < SCORE_VECTORS; v++) b.first[v] = b.last[v] = 0;
+    Sight sight = look(a, errand, kv_head, &b);
+    start_bundle(&b, sight.queries, errand->lanes, a->scale);
 
     KeyBlock blocks[2];
     float *turned = a->turned + worker * 2 * KEYS * size;
@@ -96,13 +98,7 @@ static void run_errand(void *job, int64_t task, int64_t worker) {
         find_keys(a, errand, kv_head, &sight, end, turned + !now * KEYS * size, &blocks[!now]);
         attend(&b, &blocks[now], &blocks[!now], errand->lanes);
     }
-
-    end_bundle(&b, errand->lanes);
-    for (int64_t lane = 0; lane < errand->lanes; lane++) {
-        if (sight.places[lane] < 0) continue;
-        float *to = a->mixed + sight.places[lane];
-        for (int64_t i = 0; i < size; i++) to[i] = ((float *)b.mixed)[i * BUNDLE + lane];
-    }
+    end_bundle(&b, sight.results, errand->lanes);
 }
 
 // Checks some groups, which must take the queries in order from `query`, and tells where they end.

@@ -30,9 +30,12 @@ INLINE RowDoubles double_exponential(RowDoubles x) {
     typedef VECTOR(uint64_t, ROW_LANES) Longs;
     RowDoubles rounded = x * 1.4426950408889634 + DOUBLE_ROUNDER, n = rounded - DOUBLE_ROUNDER;
     RowDoubles r = x - n * 0.6931471803691238 - n * 1.9082149292705877e-10;
-    double term = 1. / 39916800; // Of the eleventh power.
-    RowDoubles series = term;
-    UNROLLED (int power = 11; power > 0; power--) series = series * r + (term *= power);
+    // Taylor's series as a tree. Without fused steps, Horner's chain is too long to overlap.
+    RowDoubles r2 = r * r, r4 = r2 * r2;
+    RowDoubles low = (1 + r) + r2 * (1. / 2 + r * (1. / 6));
+    RowDoubles middle = (1. / 24 + r * (1. / 120)) + r2 * (1. / 720 + r * (1. / 5040));
+    RowDoubles high = (1. / 40320 + r * (1. / 362880)) + r2 * (1. / 3628800 + r * (1. / 39916800));
+    RowDoubles series = low + r4 * (middle + r4 * high);
     return x < -600 ? 0 : series * BITS(RowDoubles, (BITS(Longs, rounded) + 1023) << 52);
 }
 

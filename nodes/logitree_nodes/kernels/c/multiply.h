@@ -89,17 +89,18 @@ static Factors read_factors(Call *call, int64_t panels) {
     return f;
 }
 
-INLINE Tile tile_at(const Factors *f, int64_t row, int64_t column, int64_t word, float *totals) {
-    int64_t size = word_bytes(f->type), panel_bytes = f->words * PANEL * size;
+// The tile at the top of a patch, at one of its columns.
+INLINE Tile tile_at(const Factors *f, Patch patch, int64_t column, int64_t word, Workspace *space) {
+    int64_t size = word_bytes(f->type), panel = patch.panel + column / PANEL;
     return (Tile){
-        .rows = f->packed + (word / BLOCK * f->rows + row) * BLOCK,
-        .scales = f->row_scales + word / SCALED_WORDS * f->rows + row,
-        .weights =
-            f->weights + column / PANEL * panel_bytes + (word * PANEL + column % PANEL) * size,
-        .totals = totals,
+        .rows = f->packed + (word / BLOCK * f->rows + patch.row) * BLOCK,
+        .scales = f->row_scales + word / SCALED_WORDS * f->rows + patch.row,
+        .weights = f->weights + ((panel * f->words + word) * PANEL + column % PANEL) * size,
+        .totals = &space->totals[0][column],
+        .widened = space->widened,
         .words = least(BLOCK, f->words - word),
         .scales_stride = f->rows,
-        .panel_bytes = panel_bytes,
+        .panel_bytes = f->words * PANEL * size,
     };
 }
 
@@ -109,8 +110,7 @@ static void multiply_few(const Factors *f, Patch patch, Workspace *space) {
     for (int64_t column = 0; column < columns;) {
         bool wide = patch.rows <= FEW_ROWS && column + 2 * narrow <= columns;
         for (int64_t word = 0; word < f->words; word += BLOCK) {
-            float *totals = &space->totals[0][column];
-            Tile tile = tile_at(f, patch.row, patch.panel * PANEL + column, word, totals);
+            Tile tile = tile_at(f, patch, column, word, space);
             run_tile(&tile, f->type, patch.rows, wide);
         }
         column += narrow << wide;
@@ -118,16 +118,8 @@ static void multiply_few(const Factors *f, Patch patch, Workspace *space) {
 }
 
 // One block of one panel stays in the first cache while all the rows pass it, and `next` arrives.
-static void multiply_block(const Factors *f, Tile block, int64_t rows, const char *next,
-                           Workspace *space) {
-    int64_t lines = BLOCK * PANEL * word_bytes(f->type) / 64;
-    int64_t lines_a_tile = pieces(lines, pieces(rows, TILE_ROWS));
-    Type type = f->type == INT16 ? INT16 : FLOAT;
-    if (type != f->type) {
-        for (int64_t i = 0; i < block.words * PANEL; i += LANES)
-            store(space->widened + i, widen(f->type, block.weights + 2 * i));
-        block.weights = (const char *)space->widened;
-    }
+static void multiply_block(Type type, Tile block, int64_t rows, const char *next) {
+    int64_t lines_a_tile = pieces(BLOCK * PANEL * word_bytes(type) / 64, pieces(rows, TILE_ROWS));
     for (int64_t row = 0; row < rows; row += TILE_ROWS) {
         for (int64_t line = 0; line < lines_a_tile; line++, next += 64)
             __builtin_prefetch(next, 0, 2);
@@ -137,20 +129,21 @@ static void multiply_block(const Factors *f, Tile block, int64_t rows, const cha
             tile.scales += row;
             tile.weights += column * word_bytes(type);
             tile.totals += row * TOTALS_STRIDE + column;
+            tile.widened += column;
             run_tile(&tile, type, least(TILE_ROWS, rows - row), false);
         }
+        if (word_bytes(type) == 2) type = FLOAT, block.weights = (const char *)block.widened;
     }
 }
 
 static void multiply_many(const Factors *f, Patch patch, Workspace *space) {
     for (int64_t word = 0; word < f->words; word += BLOCK)
         for (int64_t i = 0; i < patch.panels; i++) {
-            float *totals = &space->totals[0][i * PANEL];
-            Tile block = tile_at(f, patch.row, (patch.panel + i) * PANEL, word, totals);
+            Tile block = tile_at(f, patch, i * PANEL, word, space);
             const char *next = block.weights + block.panel_bytes;
             if (i + 1 == patch.panels)
                 next += BLOCK * PANEL * word_bytes(f->type) - patch.panels * block.panel_bytes;
-            multiply_block(f, block, patch.rows, next, space);
+            multiply_block(f->type, block, patch.rows, next);
         }
 }
 

@@ -33,6 +33,9 @@ INLINE void finish(const Product *shared, Share share, Workspace *space, Activat
     for (int64_t row = 0; row < patch.rows; row++) {
         int64_t start = (patch.row + row) * result.width + first;
         for (int64_t column = 0; column < columns; column += LANES) {
+            int64_t ahead = start + 4 * result.width + column; // No hardware sees this stride.
+            __builtin_prefetch(result.rows + ahead, 1);
+            if (p.residual) __builtin_prefetch(p.residual + ahead);
             int64_t at = p.gated ? 2 * column - column % (PANEL / 2) : column;
             const float *totals = &space->totals[row][at];
             at += patch.panel * PANEL;

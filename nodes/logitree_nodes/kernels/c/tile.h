@@ -21,6 +21,7 @@ typedef struct {
     const float *scales; // [BLOCK / SCALED_WORDS][scales_stride], of int16 rows.
     const char *weights; // [words][PANEL], at the tile's first column.
     float *totals;       // [rows][TOTALS_STRIDE]
+    float *widened; // [words][PANEL]: where a full tile leaves 16-bit weights for those below it.
     int64_t words, scales_stride, panel_bytes;
 } Tile;
 
@@ -48,12 +49,21 @@ INLINE void look_ahead(const Tile *tile, Type type, int rows, int vectors, int64
             __builtin_prefetch(weights_at(tile, type, word + 32, v));
 }
 
+INLINE void fetch_totals(const Tile *tile, int rows, int vectors) {
+    UNROLLED (int r = 0; r < rows; r++)
+        UNROLLED (int column = 0; column < vectors * LANES; column += 16)
+            __builtin_prefetch(tile->totals + r * TOTALS_STRIDE + column, 1);
+}
+
 INLINE void float_tile(const Tile *tile, Type type, int rows, int vectors) {
     Floats sums[TILE_ROWS][2 * TILE_VECTORS] = {}, weights[2 * TILE_VECTORS];
     for (int64_t word = 0; word < tile->words; word++) {
         look_ahead(tile, type, rows, vectors, word);
         UNROLLED (int v = 0; v < vectors; v++)
             weights[v] = widen(type, weights_at(tile, type, word, v));
+        if (type != FLOAT && rows == TILE_ROWS)
+            UNROLLED (int v = 0; v < vectors; v++)
+                store(tile->widened + word * PANEL + v * LANES, weights[v]);
         UNROLLED (int r = 0; r < rows; r++)
             UNROLLED (int v = 0; v < vectors; v++)
                 sums[r][v] = fused(tile->rows[r * BLOCK + word], weights[v], sums[r][v]);
@@ -64,9 +74,8 @@ INLINE void float_tile(const Tile *tile, Type type, int rows, int vectors) {
             *(Floats *)(totals + r * TOTALS_STRIDE + v * LANES) += sums[r][v];
 }
 
-INLINE void integer_tile(const Tile *shared, int rows, int vectors) {
+INLINE void integer_tile(const Tile *tile, int rows, int vectors) {
     typedef uint32_t __attribute__((may_alias)) Word;
-    const Tile own = *shared, *tile = &own; // Or each store to the totals might have changed it.
     for (int64_t start = 0; start < tile->words; start += SCALED_WORDS) {
         Words sums[TILE_ROWS][2 * TILE_VECTORS] = {};
         Pairs weights[2 * TILE_VECTORS];
@@ -91,7 +100,9 @@ INLINE void integer_tile(const Tile *shared, int rows, int vectors) {
     }
 }
 
-INLINE void tile_of_shape(const Tile *tile, Type type, int rows, int vectors) {
+INLINE void tile_of_shape(const Tile *shared, Type type, int rows, int vectors) {
+    const Tile own = *shared, *tile = &own; // Or each store might have changed it.
+    fetch_totals(tile, rows, vectors);
     if (type == INT16) integer_tile(tile, rows, vectors);
     else if (type == FLOAT) float_tile(tile, FLOAT, rows, vectors);
     else if (type == BFLOAT16) float_tile(tile, BFLOAT16, rows, vectors);

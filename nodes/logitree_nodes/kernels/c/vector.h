@@ -48,6 +48,18 @@ INLINE void store_some(float *to, Floats x, int64_t count) {
     else memcpy(to, &(Floats){x}, (size_t)count * sizeof(float));
 }
 
+// Each round deals the lanes out evenly and oddly, as a shuffle of cards does.
+INLINE void transpose(Floats square[LANES]) {
+    typedef VECTOR(float, 2 * LANES) Two;
+    UNROLLED (int round = 1; round < LANES; round *= 2) {
+        Two pairs[LANES / 2];
+        UNROLLED (int i = 0; i < LANES / 2; i++)
+            pairs[i].lo = square[2 * i], pairs[i].hi = square[2 * i + 1];
+        UNROLLED (int i = 0; i < LANES / 2; i++)
+            square[i] = pairs[i].even, square[LANES / 2 + i] = pairs[i].odd;
+    }
+}
+
 // `b` if either is NaN. The processors' own instructions disagree about that.
 #define LARGER(a, b) ((a) > (b) ? (a) : (b))
 
