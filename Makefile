@@ -34,6 +34,7 @@ lint: .venv/ready
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache --no-logo
 	.venv/bin/clang-format --dry-run --Werror $(KERNELS)
 
 test-reference: .venv-reference/ready
