@@ -27,14 +27,28 @@ typedef struct {
     const float *keys[KEYS + SCORE_ROWS], *values[KEYS]; // The last key is repeated to fill a tile.
 } KeyBlock;
 
+typedef Lanes Sums[SCORE_ROWS];
+
+// Adds `lanes` to each row of sums, times that row's own factor.
+INLINE void add_outer(Sums sums, const float *const *factors, int64_t at, int rows,
+                      const Lanes lanes, int vectors) {
+    Lanes held;
+    UNROLLED (int v = 0; v < vectors; v++) held[v] = lanes[v];
+    UNROLLED (int r = 0; r < rows; r++) {
+        Floats factor = factors[r][at];
+        UNROLLED (int v = 0; v < vectors; v++)
+            sums[r][v] = add_product(sums[r][v], factor, held[v]);
+    }
+}
+
 INLINE void score(Bundle *b, const KeyBlock *block, int64_t start, int vectors) {
-    const float *const *keys = block->keys + start;
+    const float *keys[SCORE_ROWS];
+    UNROLLED (int r = 0; r < SCORE_ROWS; r++) keys[r] = block->keys[start + r];
+    const Lanes *queries = b->queries;
     for (int64_t first = 0; first < b->head_size; first += SCORE_BLOCK) {
-        Floats sums[SCORE_ROWS][SCORE_VECTORS] = {};
-        for (int64_t i = first; i < least(first + SCORE_BLOCK, b->head_size); i++)
-            UNROLLED (int r = 0; r < SCORE_ROWS; r++)
-                UNROLLED (int v = 0; v < vectors; v++)
-                    sums[r][v] = fused(keys[r][i], b->queries[i][v], sums[r][v]);
+        Sums sums = {};
+        for (int64_t i = first, end = least(first + SCORE_BLOCK, b->head_size); i < end; i++)
+            add_outer(sums, keys, i, SCORE_ROWS, queries[i], vectors);
         if (first)
             UNROLLED (int r = 0; r < SCORE_ROWS; r++)
                 UNROLLED (int v = 0; v < vectors; v++) sums[r][v] += b->scores[start + r][v];
@@ -71,11 +85,12 @@ INLINE void weigh(Bundle *b, int64_t count, Lanes shrink, int vectors) {
 
 INLINE void mix(Bundle *b, const KeyBlock *block, int64_t start, int rows, const Lanes shrink,
                 int vectors) {
-    Floats sums[SCORE_ROWS][SCORE_VECTORS] = {};
-    for (int64_t key = 0; key < block->count; key++)
-        UNROLLED (int r = 0; r < rows; r++)
-            UNROLLED (int v = 0; v < vectors; v++)
-                sums[r][v] = fused(block->values[key][start + r], b->scores[key][v], sums[r][v]);
+    Sums sums = {};
+    for (int64_t key = 0, count = block->count; key < count; key++) {
+        const float *values[SCORE_ROWS];
+        UNROLLED (int r = 0; r < rows; r++) values[r] = block->values[key] + r;
+        add_outer(sums, values, start, rows, b->scores[key], vectors);
+    }
     Lanes *mixed = b->mixed + start;
     UNROLLED (int r = 0; r < rows; r++)
         UNROLLED (int v = 0; v < vectors; v++)

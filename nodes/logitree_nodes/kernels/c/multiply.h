@@ -9,6 +9,8 @@
 
 enum { MOST_ROWS = 192, PACKED_ROWS = 24 }; // Of a patch, and of a task that packs.
 
+enum { CACHED_ROWS = 48 }; // So few that they need no fetching.
+
 typedef struct {
     _Alignas(64) float totals[MOST_ROWS][TOTALS_STRIDE];
     float widened[BLOCK * PANEL];
@@ -111,6 +113,8 @@ static void multiply_few(const Factors *f, Patch patch, Workspace *space) {
         bool wide = patch.rows <= FEW_ROWS && column + 2 * narrow <= columns;
         for (int64_t word = 0; word < f->words; word += BLOCK) {
             Tile tile = tile_at(f, patch, column, word, space);
+            tile.ahead_step = PANEL * word_bytes(f->type);
+            tile.ahead = tile.weights + 32 * tile.ahead_step;
             run_tile(&tile, f->type, patch.rows, wide);
         }
         column += narrow << wide;
@@ -118,18 +122,24 @@ static void multiply_few(const Factors *f, Patch patch, Workspace *space) {
 }
 
 // One block of one panel stays in the first cache while all the rows pass it, and `next` arrives.
+// Many rows must be fetched too, and leave `next` so much time that it can come between tiles.
 static void multiply_block(Type type, Tile block, int64_t rows, const char *next) {
-    int64_t lines_a_tile = pieces(BLOCK * PANEL * word_bytes(type) / 64, pieces(rows, TILE_ROWS));
+    int64_t tiles = pieces(rows, TILE_ROWS) * PANEL / (TILE_VECTORS * LANES);
+    int64_t share = pieces(BLOCK * PANEL * word_bytes(type), tiles);
     for (int64_t row = 0; row < rows; row += TILE_ROWS) {
-        for (int64_t line = 0; line < lines_a_tile; line++, next += 64)
-            __builtin_prefetch(next, 0, 2);
-        for (int64_t column = 0; column < PANEL; column += TILE_VECTORS * LANES) {
+        for (int64_t column = 0; column < PANEL; column += TILE_VECTORS * LANES, next += share) {
             Tile tile = block;
             tile.rows += row * BLOCK;
             tile.scales += row;
             tile.weights += column * word_bytes(type);
             tile.totals += row * TOTALS_STRIDE + column;
             tile.widened += column;
+            if (rows <= CACHED_ROWS) tile.ahead = next, tile.ahead_step = pieces(share, BLOCK);
+            else {
+                for (int64_t at = 0; at < share; at += 64) __builtin_prefetch(next + at, 0, 2);
+                tile.ahead = (const char *)(tile.rows + TILE_ROWS * BLOCK);
+                tile.ahead_step = TILE_ROWS * sizeof(float);
+            }
             run_tile(&tile, type, least(TILE_ROWS, rows - row), false);
         }
         if (word_bytes(type) == 2) type = FLOAT, block.weights = (const char *)block.widened;

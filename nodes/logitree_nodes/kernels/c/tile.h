@@ -22,13 +22,15 @@ typedef struct {
     const char *weights; // [words][PANEL], at the tile's first column.
     float *totals;       // [rows][TOTALS_STRIDE]
     float *widened; // [words][PANEL]: where a full tile leaves 16-bit weights for those below it.
-    int64_t words, scales_stride, panel_bytes;
+    const char *ahead; // What is fetched for later tiles, at `ahead_step` bytes to a word.
+    int64_t words, scales_stride, panel_bytes, ahead_step;
 } Tile;
 
 INLINE int64_t word_bytes(Type type) { return type == FLOAT16 || type == BFLOAT16 ? 2 : 4; }
 
-INLINE Floats widen(Type type, const char *from) {
-    if (type == FLOAT) return load((const float *)from);
+// Pairs of int16 travel in the bits of floats, and so do their sums.
+INLINE Floats load_weights(Type type, const char *from) {
+    if (word_bytes(type) == 4) return load((const float *)from);
     return type == BFLOAT16 ? widen_bfloat16(from) : widen_float16(from);
 }
 
@@ -38,12 +40,10 @@ INLINE const char *weights_at(const Tile *tile, Type type, int64_t word, int vec
            (word * PANEL + column % PANEL) * word_bytes(type);
 }
 
-// A full tile has another below it. A lower one may be alone, and then it waits for the weights.
+// A tile that is not full may be alone, and then it waits for its own weights too.
 INLINE void look_ahead(const Tile *tile, Type type, int rows, int vectors, int64_t word) {
-    if (rows == TILE_ROWS) {
-        __builtin_prefetch(tile->rows + TILE_ROWS * (BLOCK + word));
-        return;
-    }
+    __builtin_prefetch(tile->ahead + word * tile->ahead_step);
+    if (rows == TILE_ROWS) return;
     UNROLLED (int v = 0; v < vectors; v++)
         if (v * LANES * word_bytes(type) % 64 == 0)
             __builtin_prefetch(weights_at(tile, type, word + 32, v));
@@ -55,40 +55,46 @@ INLINE void fetch_totals(const Tile *tile, int rows, int vectors) {
             __builtin_prefetch(tile->totals + r * TOTALS_STRIDE + column, 1);
 }
 
-INLINE void float_tile(const Tile *tile, Type type, int rows, int vectors) {
-    Floats sums[TILE_ROWS][2 * TILE_VECTORS] = {}, weights[2 * TILE_VECTORS];
-    for (int64_t word = 0; word < tile->words; word++) {
-        look_ahead(tile, type, rows, vectors, word);
+typedef Floats TileSums[TILE_ROWS][2 * TILE_VECTORS];
+
+INLINE void add_word(const Tile *tile, Type type, int rows, int vectors, int64_t word,
+                     TileSums sums) {
+    Floats weights[2 * TILE_VECTORS];
+    UNROLLED (int v = 0; v < vectors; v++)
+        weights[v] = load_weights(type, weights_at(tile, type, word, v));
+    if (word_bytes(type) == 2 && rows == TILE_ROWS)
         UNROLLED (int v = 0; v < vectors; v++)
-            weights[v] = widen(type, weights_at(tile, type, word, v));
-        if (type != FLOAT && rows == TILE_ROWS)
-            UNROLLED (int v = 0; v < vectors; v++)
-                store(tile->widened + word * PANEL + v * LANES, weights[v]);
-        UNROLLED (int r = 0; r < rows; r++)
-            UNROLLED (int v = 0; v < vectors; v++)
-                sums[r][v] = fused(tile->rows[r * BLOCK + word], weights[v], sums[r][v]);
+            store(tile->widened + word * PANEL + v * LANES, weights[v]);
+    UNROLLED (int r = 0; r < rows; r++) {
+        Floats factor = tile->rows[r * BLOCK + word];
+        UNROLLED (int v = 0; v < vectors; v++)
+            sums[r][v] = (type == INT16 ? add_pairs : add_product)(sums[r][v], factor, weights[v]);
     }
-    float *totals = tile->totals;
+}
+
+INLINE void add_words(const Tile *tile, Type type, int rows, int vectors, int64_t word, int64_t end,
+                      TileSums sums) {
+    int steps = rows == TILE_ROWS ? TILE_STEPS : 1;
+    ROLLED (; word + steps <= end; word += steps)
+        UNROLLED (int i = 0; i < steps; i++) {
+            if (i % 2 == 0) look_ahead(tile, type, rows, vectors, word + i);
+            add_word(tile, type, rows, vectors, word + i, sums);
+        }
+    ROLLED (; word < end; word++) add_word(tile, type, rows, vectors, word, sums);
+}
+
+INLINE void float_tile(const Tile *tile, Type type, int rows, int vectors) {
+    TileSums sums = {};
+    add_words(tile, type, rows, vectors, 0, tile->words, sums);
     UNROLLED (int r = 0; r < rows; r++)
         UNROLLED (int v = 0; v < vectors; v++)
-            *(Floats *)(totals + r * TOTALS_STRIDE + v * LANES) += sums[r][v];
+            *(Floats *)(tile->totals + r * TOTALS_STRIDE + v * LANES) += sums[r][v];
 }
 
 INLINE void integer_tile(const Tile *tile, int rows, int vectors) {
-    typedef uint32_t __attribute__((may_alias)) Word;
     for (int64_t start = 0; start < tile->words; start += SCALED_WORDS) {
-        Words sums[TILE_ROWS][2 * TILE_VECTORS] = {};
-        Pairs weights[2 * TILE_VECTORS];
-#pragma clang loop unroll(disable)
-        for (int64_t word = start; word < start + SCALED_WORDS; word++) {
-            look_ahead(tile, INT16, rows, vectors, word);
-            UNROLLED (int v = 0; v < vectors; v++)
-                weights[v] = *(const Pairs *)weights_at(tile, INT16, word, v);
-            UNROLLED (int r = 0; r < rows; r++)
-                UNROLLED (int v = 0; v < vectors; v++)
-                    sums[r][v] = add_pairs(sums[r][v], weights[v],
-                                           ((const Word *)tile->rows)[r * BLOCK + word]);
-        }
+        TileSums sums = {};
+        add_words(tile, INT16, rows, vectors, start, start + SCALED_WORDS, sums);
         const float *scales = tile->scales + start / SCALED_WORDS * tile->scales_stride;
         UNROLLED (int r = 0; r < rows; r++) {
             Floats scale = scales[r];

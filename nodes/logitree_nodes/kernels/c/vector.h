@@ -18,6 +18,7 @@ enum { LANES = 8, TILE_ROWS = 6, TILE_VECTORS = 2, SCORE_ROWS = 4, SCORE_VECTORS
 #else
 enum { LANES = 4, TILE_ROWS = 6, TILE_VECTORS = 4, SCORE_ROWS = 8, SCORE_VECTORS = 3 };
 #endif
+enum { TILE_STEPS = LANES == 8 ? 4 : 1 }; // To a turn of its loop. AVX2's steps are the shortest.
 
 // These may lie at any address, and over any type.
 #define VECTOR(type, lanes) type __attribute__((ext_vector_type(lanes), aligned(1), may_alias))
@@ -30,6 +31,7 @@ typedef VECTOR(int16_t, 2 * LANES) Pairs;
 #define CONVERT __builtin_convertvector
 #define BITS __builtin_bit_cast
 #define UNROLLED _Pragma("clang loop unroll(full)") for
+#define ROLLED _Pragma("clang loop unroll(disable)") for
 #define INFINITE __builtin_inff()
 #define NOT_A_NUMBER __builtin_nanf("")
 
@@ -96,21 +98,39 @@ INLINE Floats widen_float16(const void *from) {
 }
 #endif
 
-// Adds to each sum the dot product of its own pair of int16 with the pair in `word`.
-INLINE Words add_pairs(Words sums, Pairs pairs, uint32_t word) {
-#if defined(__AVX512VNNI__)
-    // From the intrinsic, compilers make two instructions, or copy the sums about.
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(pairs), "v"((Words)word));
-    return sums;
-#elif defined(__AVX2__)
-    Words products; // Or a compiler makes all of a tile's products first, and spills the sums.
-    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
-            : "+v"(sums), "=&v"(products)
-            : "v"(pairs), "v"((Words)word));
+// The steps of a tile, which has no register to spare. They are in assembly wherever the compiler
+// would spill a sum, which halves the speed.
+INLINE Floats add_product(Floats sums, Floats a, Floats b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
     return sums;
 #else
-    Pairs other = BITS(Pairs, (Words)word);
-    sums += BITS(Words, CONVERT(pairs.even, Ints) * CONVERT(other.even, Ints));
-    return sums + BITS(Words, CONVERT(pairs.odd, Ints) * CONVERT(other.odd, Ints));
+    return fused(a, b, sums);
+#endif
+}
+
+// Adds the dot product of two pairs of int16 to the int32 in each lane.
+INLINE Floats add_pairs(Floats sums, Floats a, Floats b) {
+#if defined(__AVX512VNNI__)
+    // From the intrinsic, compilers make two instructions, or copy the sums about.
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(b), "v"(a));
+    return sums;
+#elif defined(__AVX2__)
+    Floats products;
+    __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+                     : "+v"(sums), "=&v"(products)
+                     : "v"(b), "v"(a));
+    return sums;
+#elif defined(__aarch64__) && !defined(PLAIN)
+    Pairs sorted = BITS(Pairs, b).s02461357;
+    __asm__("smlal %0.4s, %1.4h, %2.h[0]\n smlal2 %0.4s, %1.8h, %2.h[1]"
+            : "+w"(sums)
+            : "w"(sorted), "x"(a));
+    return sums;
+#else
+    Pairs x = BITS(Pairs, a), y = BITS(Pairs, b);
+    return BITS(Floats, BITS(Words, sums) +
+                            BITS(Words, CONVERT(x.even, Ints) * CONVERT(y.even, Ints)) +
+                            BITS(Words, CONVERT(x.odd, Ints) * CONVERT(y.odd, Ints)));
 #endif
 }
