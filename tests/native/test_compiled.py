@@ -12,27 +12,34 @@ from tests.support.servers import ROOT
 
 pytestmark = [pytest.mark.native, pytest.mark.timeout(900)]
 
+OVERRUN = """
+import sys
+from ctypes import CDLL, c_double, c_float, c_int64
+CDLL(sys.argv[1]).logitree_exp_sum(0, (c_float * 1024)(), c_int64(1040), c_double(1))
+"""
+
 
 def test_the_kernels_pass_their_tests_under_sanitizers(tmp_path):
     """Zig instruments the code, and GCC's runtime, which has the same interface, watches it."""
     library = tmp_path / "kernels.so"
     flags = [
-        *("-Werror", "-O1", "-fsanitize=undefined", "-fsanitize-trap=undefined"),
+        *("-Werror", "-O0", "-fsanitize=undefined", "-fsanitize-trap=undefined"),
         *("-Xclang", "-fsanitize=address", "-mllvm", "-asan-guard-against-version-mismatch=0"),
     ]
     compile_library(library, own_target(), flags)
-    assert b"__asan_report_load" in library.read_bytes()
     runtimes = (
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     )
-    env = {
+    env = os.environ | {
         "SANITISED_KERNELS": str(library),
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0",
     }
+    control = subprocess.run([sys.executable, "-c", OVERRUN, library], env=env, capture_output=True)
+    assert b"heap-buffer-overflow" in control.stderr
     command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "tests/nodes/kernels"]
-    subprocess.run(command, cwd=ROOT, env=os.environ | env, check=True)
+    subprocess.run(command, cwd=ROOT, env=env, check=True)
 
 
 def test_it_compiles_for_a_mac_without_warnings(tmp_path):
