@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from logitree_nodes.batch import naming_request, require, unpad
-from logitree_nodes.card import TOKENIZER_FILE, Card
+from logitree_nodes.card import Card
 from logitree_nodes.completion import LogitsToTexts, stands_alone
 from logitree_nodes.node import InputError, Node, Request, Setup, Tensors
+from logitree_nodes.text.boundary import PairEncoder
 from logitree_nodes.text.spelling import Speller
-from logitree_nodes.text.vocabulary import load_tokenizer
 
 
 class Detokenizer(Node):
@@ -31,7 +31,8 @@ class _ScoredTokens:
     def __init__(self, folder: Path) -> None:
         card = Card.read(folder)
         self._start_ids = {card.bos_id, card.eos_id}
-        self._speller = Speller(load_tokenizer(folder / TOKENIZER_FILE))
+        self._encoder = PairEncoder.load(folder)
+        self._speller = Speller(self._encoder.tokenizer)
 
     def __call__(self, inputs: Tensors) -> Tensors:
         require(inputs, "prompt_ids", "continuation_ids")

@@ -1,10 +1,12 @@
 """Where a prompt's ids end and its continuation's begin, and what stands before them."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 from pathlib import Path
 from typing import NamedTuple, TypedDict
+from weakref import WeakValueDictionary
 
 from tokenizers import Tokenizer
 
@@ -15,6 +17,7 @@ from logitree_nodes.text.parts import Part
 from logitree_nodes.text.vocabulary import automatic_bos, load_tokenizer
 
 _ADD_BOS = {-1: None, 0: False, 1: True}
+_IN_USE: "WeakValueDictionary[object, PairEncoder]" = WeakValueDictionary()
 
 
 class EncodingOptions(TypedDict):
@@ -63,8 +66,13 @@ class PairEncoder:
 
     @staticmethod
     def load(folder: Path) -> "PairEncoder":
-        card, tokenizer = Card.read(folder), load_tokenizer(folder / TOKENIZER_FILE)
-        return PairEncoder(tokenizer, bos_id=card.bos_id, eos_id=card.eos_id)
+        """The nodes of one process share it, since a tokenizer takes tens of megabytes."""
+        card, path = Card.read(folder), folder / TOKENIZER_FILE
+        digest = path.is_file() and hashlib.sha256(path.read_bytes()).digest()
+        key = digest, card.bos_id, card.eos_id
+        if not (encoder := _IN_USE.get(key)):
+            encoder = PairEncoder(load_tokenizer(path), bos_id=card.bos_id, eos_id=card.eos_id)
+        return _IN_USE.setdefault(key, encoder)
 
     def encode(
         self, prompt: Prompt, continuation: str, *, joint: bool = True, add_bos: bool | None = None

@@ -1,0 +1,24 @@
+import json
+import shutil
+
+import pytest
+
+from logitree_nodes import ModelError
+from logitree_nodes.builder.store import built_model
+from logitree_nodes.text.boundary import PairEncoder
+
+
+def test_a_tokenizer_is_shared_until_its_file_changes(llama, tmp_path):
+    folder = shutil.copytree(built_model(str(llama)), tmp_path / "copy")
+    first = PairEncoder.load(built_model(str(llama)))
+    assert PairEncoder.load(folder) is first
+
+    path = folder / "tokenizer.json"
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"normalizer": {"type": "Lowercase"}})
+    )
+    assert PairEncoder.load(folder).ids("THE") == first.ids("the") != first.ids("THE")
+
+    path.unlink()
+    with pytest.raises(ModelError, match="cannot read the tokenizer"):
+        PairEncoder.load(folder)
