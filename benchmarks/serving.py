@@ -32,8 +32,7 @@ def report(subject: Subject, server: Server, client: Client, repeats: int) -> No
     for count, length in ((300, 8), (7, 1000)):
         _scaling(client, count, length)
     peak = memory.held(server, "VmHWM")
-    weights = 2 * subject.checkpoint_bytes  # In float32, where the checkpoint has 16 bits.
-    bound = 1.5 * weights + (CACHE_MB << 20) + 1e9
+    bound = subject.checkpoint_bytes + (CACHE_MB << 20) + 1e9
     row(
         "Peak memory over all of these",
         f"{peak / 1e9:.2f} GB",

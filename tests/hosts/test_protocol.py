@@ -11,6 +11,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from logitree import Client
+from logitree_nodes.kernels.library import library
 from tests.support import oracle, servers, tokenizers
 from tests.support.checkpoints import CONTEXT
 from tests.support.engine import id_tensors, random_pairs
@@ -251,6 +252,8 @@ def test_concurrent_callers_get_their_own_bits_and_their_own_errors(host):
 
 @pytest.mark.triton
 def test_both_hosts_give_the_same_bits(server, triton):
+    """So Triton too runs the kernels, whose bits are not those of the standard bodies."""
+    assert f"Using logitree's {library().sets[0]} kernels" in server.output
     requests = [
         {"prompt_ids": prompt, "continuation_ids": continuation, "top_k": 3}
         for prompt, continuation in random_pairs(np.random.default_rng(5), 60, longest=CONTEXT + 9)

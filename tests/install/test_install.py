@@ -20,6 +20,14 @@ def run(*command, **options):
     return subprocess.check_output(command, text=True, **options)
 
 
+def without_compilers(folder):
+    """A PATH on which each name of a compiler, an assembler or a linker is a program that fails."""
+    folder.mkdir()
+    for name in "cc", "c++", "gcc", "g++", "clang", "as", "ld":
+        (folder / name).symlink_to(shutil.which("false"))
+    return f"{folder}:{os.environ['PATH']}"
+
+
 def wheel(folder):
     run(sys.executable, "-m", "build", "--outdir", folder, servers.ROOT)  # By way of the sdist.
     return next(folder.glob("*.whl"))
@@ -41,6 +49,7 @@ def as_the_image_does(folder):
 
 @pytest.mark.parametrize("source", [wheel, git_url, as_the_image_does])
 def test_a_plain_install_serves_and_scores(source, llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", without_compilers(tmp_path / "programs"))
     monkeypatch.setenv("LOGITREE_CACHE", str(tmp_path / "cache"))
     scripts = tmp_path / "venv/bin"
     if package := source(tmp_path):
@@ -54,6 +63,7 @@ def test_a_plain_install_serves_and_scores(source, llama, tmp_path, monkeypatch)
     run(scripts / "logitree", "build", llama, "--out", "built")
     for arguments in ([llama], ["--model-repository=built"]):
         with servers.embedded(*arguments, program=scripts / "logitree") as server:
+            assert "Using logitree's" in server.output
             assert "Copy as curl" in httpx.get(server.url()).text
             for scheme in ("http", "grpc"):
                 assert float(run(scripts / "python", "-c", SCORE, server.url(scheme))) == expected

@@ -1,5 +1,7 @@
 """Against transformers in float64. Run with -s to see the errors."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ from tests.support.reference import reference_logits, reference_logprobs, scored
 
 pytestmark = [pytest.mark.reference, pytest.mark.timeout(900)]
 
+GPT2, SMOL, PYTHIA = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"
 TOLERANCE = 1e-3
 PROSE = (
     "The ferry left at six, when the harbour was still grey and the gulls had not yet found the "
@@ -28,7 +31,26 @@ TEXTS = [
 ]
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+@cache
+def exact_scores(name, transformers):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    pairs = [(ids[:1], ids[1:]) for ids in tokenizer([a + b for a, b in TEXTS]).input_ids]
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float64")
+    return pairs, np.concatenate([reference_logprobs(model, *pair)[0] for pair in pairs])
+
+
+def errors_in(precision, name, transformers):
+    pairs, exact = exact_scores(name, transformers)
+    ours = scored(Engine(name, precision=precision, threads=2), pairs)
+    return reported(np.abs(ours - exact), f"{name} in {precision}")
+
+
+def reported(errors, what):
+    print(f"\n{what}: mean {errors.mean():.1e}, largest {errors.max():.1e}, {len(errors)} tokens")
+    return errors
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOL])
 def test_a_real_model_through_the_server(transformers, name):
     requests = [{"prompt": prompt, "continuation": continuation} for prompt, continuation in TEXTS]
     with servers.embedded(name) as server, Client(server.url("grpc")) as client:
@@ -47,12 +69,11 @@ def test_a_real_model_through_the_server(transformers, name):
         expected, rows = reference_logprobs(model, ids[:join], ids[join:])
         errors += np.abs(expected - score.logprobs).tolist()
         assert rows[np.arange(len(rows)), score.argmax].min() > -TOLERANCE
-    print(f"\n{name}: largest error {max(errors):.1e} over {len(errors)} tokens")
-    assert max(errors) < TOLERANCE
+    assert reported(np.array(errors), name).max() < 1e-4
 
 
 def test_perplexity_in_rolling_windows(transformers):
-    name, text, window, stride = "openai-community/gpt2", TEXTS[-1][1], 256, 200
+    name, text, window, stride = GPT2, TEXTS[-1][1], 256, 200
     with servers.embedded(name) as server, Client(server.url()) as client:
         ours = client.perplexity(text, window=window, stride=stride)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float64")
@@ -68,27 +89,21 @@ def test_perplexity_in_rolling_windows(transformers):
 
 def test_pythia_is_no_worse_than_twice_transformers_in_float32(transformers):
     """Its logits are near 1,000, so float32 itself is off by more than the usual tolerance."""
-    name = "EleutherAI/pythia-70m"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    pairs = [(ids[:1], ids[1:]) for ids in tokenizer([a + b for a, b in TEXTS]).input_ids]
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    pairs, exact = exact_scores(PYTHIA, transformers)
+    model = transformers.AutoModelForCausalLM.from_pretrained(PYTHIA, dtype="float32")
     theirs = np.concatenate([reference_logprobs(model, *pair)[0] for pair in pairs])
-    exact = np.concatenate([reference_logprobs(model.double(), *pair)[0] for pair in pairs])
-    ours = scored(Engine(name, threads=2), pairs)
-    for measure in np.max, np.mean:
-        our_error, their_error = (measure(np.abs(x - exact)) for x in (ours, theirs))
-        print(f"\n{name}: {measure.__name__} error {our_error:.1e}, transformers {their_error:.1e}")
-        assert our_error <= 2 * their_error
+    theirs = reported(np.abs(theirs - exact), f"{PYTHIA} in transformers")
+    ours = errors_in("float32", PYTHIA, transformers)
+    assert ours.mean() <= 2 * theirs.mean() and ours.max() <= 2 * theirs.max()
 
 
-@pytest.mark.parametrize(
-    ("name", "tolerance"),
-    [
-        ("openai-community/gpt2", 0.03),
-        ("HuggingFaceTB/SmolLM2-135M", 0.1),
-        ("EleutherAI/pythia-70m", 2),
-    ],
-)
+@pytest.mark.parametrize("name", [GPT2, SMOL, PYTHIA])
+def test_int16_is_near_float64(transformers, name):
+    errors = errors_in("int16", name, transformers)
+    assert errors.mean() < 2e-3 and errors.max() < 3e-2
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [(GPT2, 0.03), (SMOL, 0.1), (PYTHIA, 2)])
 def test_float16_gives_finite_scores_near_float64(transformers, monkeypatch, name, tolerance):
     """A CPU multiplies in float32 and drops the casts around it, so each is pinned in place."""
 
@@ -99,13 +114,7 @@ def test_float16_gives_finite_scores_near_float64(transformers, monkeypatch, nam
         return hidden(graph.op("Cast", hidden(value), to=int(dtype)))
 
     monkeypatch.setattr(Graph, "cast", pinned)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    pairs = [(ids[:1], ids[1:300]) for ids in tokenizer([a + b for a, b in TEXTS]).input_ids]
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float64")
-    exact = np.concatenate([reference_logprobs(model, *pair)[0] for pair in pairs])
-    errors = np.abs(scored(Engine(name, precision="float16", threads=2), pairs) - exact)
-    print(f"\n{name} in float16: error {errors.mean():.1e} on average, {errors.max():.1e} at most")
-    assert errors.max() < tolerance
+    assert errors_in("float16", name, transformers).max() < tolerance
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -14,9 +14,9 @@ def test_a_tokenizer_is_shared_until_its_file_changes(llama, tmp_path):
     assert PairEncoder.load(folder) is first
 
     path = folder / "tokenizer.json"
-    path.write_text(
-        json.dumps(json.loads(path.read_text()) | {"normalizer": {"type": "Lowercase"}})
-    )
+    stored = json.loads(path.read_text())
+    steps = [{"type": "Lowercase"}, stored["normalizer"]]
+    path.write_text(json.dumps(stored | {"normalizer": {"type": "Sequence", "normalizers": steps}}))
     assert PairEncoder.load(folder).ids("THE") == first.ids("the") != first.ids("THE")
 
     path.unlink()
