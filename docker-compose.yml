@@ -22,7 +22,7 @@ x-logitree: &logitree
   image: logitree:gpu
   build: {context: ., dockerfile: deploy/Dockerfile}
   pull_policy: build
-  environment: [HF_TOKEN, LOGITREE_API_KEY]
+  environment: [HF_TOKEN, LOGITREE_API_KEY, LOGITREE_ISA]
   volumes: [models:/models]
   command: >-
     serve "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --host 0.0.0.0 --device cuda

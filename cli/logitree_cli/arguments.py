@@ -71,8 +71,8 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument(
         "--device",
         metavar="auto|cpu|cuda[:N]",
-        default="cpu",
-        help="what to lay the weights out for; either build runs on both (default: cpu)",
+        default="auto",
+        help="what to lay the weights out for; either build runs on both (default: auto)",
     )
     _add_build_options(build)
 

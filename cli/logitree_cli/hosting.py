@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from logitree_nodes import ModelError
-from logitree_nodes.backends.device import takes_gpu
+from logitree_nodes.backends.device import check_device, means_gpu
 from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.builder.store import built_model
 from logitree_server.host.repository import Repository
@@ -23,13 +23,14 @@ WIRING = _IN_WHEEL if _IN_WHEEL.exists() else _IN_CHECKOUT
 def built(arguments: Namespace, model: str, device: str) -> Path:
     if any(Path(model).glob("*/config.pbtxt")) and not Path(model, "config.json").exists():
         raise ModelError(f"{model} is a repository: use `logitree serve --model-repository`")
-    for_gpu = takes_gpu(device)  # A device that cannot be had fails before gigabytes are fetched.
-    return built_model(model, Recipe(**_given(arguments, _RECIPE), for_gpu=for_gpu))
+    return built_model(model, Recipe(**_given(arguments, _RECIPE), for_gpu=means_gpu(device)))
 
 
 def load(arguments: Namespace, model: str | None, folder: Path | None = None) -> Repository:
     """Flags replace the parameters of the same names."""
     overrides = {name: str(value) for name, value in _given(arguments, _PARAMETERS).items()}
+    if arguments.device:
+        check_device(arguments.device)  # Before gigabytes are fetched and built.
     if model is not None:
         overrides["model_dir"] = str(built(arguments, model, arguments.device or "auto"))
     elif flags := _given(arguments, _RECIPE):

@@ -8,6 +8,7 @@ import pytest
 from logitree_nodes import ModelError
 from logitree_nodes.backends import device
 from logitree_nodes.backends.session import Session
+from logitree_nodes.card import Card
 from tests.support import servers
 
 REQUEST = '{"prompt_ids": [1], "continuation_ids": [5]}'
@@ -27,6 +28,13 @@ def test_cuda_is_refused_before_a_model_is_fetched():
 def test_auto_says_what_it_chose(llama):
     ended = score("--model", llama)
     assert ended.returncode == 0 and "Running on the CPU, since " in ended.stderr
+
+
+def test_a_machine_with_no_gpu_builds_for_one(llama, tmp_path):
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    for name, for_kernels in ("cuda", False), ("auto", True):
+        servers.logitree("build", llama, "--device", name, "--out", tmp_path / name, env=hidden)
+        assert Card.read(tmp_path / name / "logits/1").for_kernels == for_kernels
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:-1", "CPU", "cpu:0"])

@@ -59,6 +59,13 @@ def test_every_family_in_every_precision_agrees_with_the_cpu(tmp_path, device, f
     np.testing.assert_allclose(ours, expected, atol=2e-4)
 
 
+def test_only_a_build_for_a_cpu_gets_a_warning(llama, device, caplog):
+    Engine(llama, device=device, for_gpu=True)
+    assert "built for a CPU" not in caplog.text
+    Engine(llama, device=device)
+    assert "built for a CPU" in caplog.text
+
+
 def test_an_export(tmp_path, device, gpt2):
     engine = Engine(exports.write(gpt2, tmp_path, past=True), device=device)
     assert largest_error(engine, gpt2, random_pairs(np.random.default_rng(2), 8)) < 2e-4

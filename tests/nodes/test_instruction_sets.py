@@ -58,6 +58,12 @@ def test_a_set_that_is_asked_for_is_had_or_refused(llama, unloadable, monkeypatc
         Engine(llama)
 
 
+def test_a_set_is_refused_for_a_build_that_has_no_kernels(llama, monkeypatch):
+    monkeypatch.setenv("LOGITREE_ISA", "plain")
+    with pytest.raises(ModelError, match="LOGITREE_ISA, since the model was built for a GPU"):
+        Engine(llama, precision="float16")
+
+
 def test_a_set_that_this_processor_lacks_is_refused(llama, monkeypatch):
     monkeypatch.setenv("LOGITREE_ISA", "avx2" if "neon" in library().sets else "neon")
     with pytest.raises(ModelError, match=r"LOGITREE_ISA must be .*plain or onnx, not '"):

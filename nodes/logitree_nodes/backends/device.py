@@ -72,13 +72,19 @@ def choose_device(name: str, threads: int = 0) -> Device:
 def with_kernels(device: Device, card: Card) -> Device:
     """The device with our kernels, if it and the model can use them. The log says which, or why."""
     if not device.plan.kernels:
+        if card.for_kernels:
+            _log.warning(
+                "The model was built for a CPU, and takes up to 10 bytes a weight to load on a "
+                "GPU: build it with --device cuda, in float32 or float16"
+            )
         return device
+    obstacle = None
+    if card.format_version < 3:
+        obstacle = f"the model is in format {card.format_version}: build it again"
+    elif not card.for_kernels:
+        obstacle = "the model was built for a GPU: build it with --device cpu, in float32 or int16"
     try:
-        if card.format_version < 3:
-            raise NoKernels(f"the model is in format {card.format_version}: build it again")
-        if not card.for_kernels:
-            raise NoKernels("the model was built for a GPU, with float16 or --device")
-        isa = choose_isa()
+        isa = choose_isa(obstacle)
     except NoKernels as reason:
         _log.warning("Using ONNX Runtime's operators and not logitree's kernels, since %s", reason)
         return device
@@ -86,16 +92,20 @@ def with_kernels(device: Device, card: Card) -> Device:
     return replace(device, isa=isa)
 
 
-def takes_gpu(name: str) -> bool:
-    check_device(name)
-    return name != "cpu" and not (name == "auto" and _obstacle(Device("cuda")))
+def means_gpu(name: str) -> bool:
+    """Only `auto` looks at this machine, so that one with no GPU can build for another."""
+    return not _obstacle(Device("cuda")) if name == "auto" else _named_gpu(name) is not None
+
+
+def _named_gpu(name: str) -> Device | None:
+    if not (parts := re.fullmatch(r"auto|cpu|(cuda)(?::([0-9]{1,4}))?", name)):
+        raise ModelError(f"the device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    return Device("cuda", int(parts[2] or 0)) if parts[1] else None
 
 
 def check_device(name: str) -> None:
     """Only `auto` may settle for the CPU."""
-    if not (parts := re.fullmatch(r"auto|cpu|(cuda)(?::([0-9]{1,4}))?", name)):
-        raise ModelError(f"the device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    if parts[1] and (obstacle := _obstacle(Device("cuda", int(parts[2] or 0)))):
+    if (gpu := _named_gpu(name)) and (obstacle := _obstacle(gpu)):
         advice = "" if _CUDA in ort.get_available_providers() else f": {_INSTALL}"
         raise ModelError(f"cannot run on {name}, since {obstacle}{advice}")
 

@@ -51,7 +51,8 @@ def built_model(model: str, recipe: Recipe = Recipe()) -> Path:  # noqa: B008  I
                 try:
                     checkpoint, recipe = (source, recipe) if source else download(model, recipe)
                 except ModelError as error:
-                    if not (older := max(_cache_root().glob(f"v*/{home.name}/hub"), default=None)):
+                    builds = _cache_root().glob(f"v[1-{FORMAT_VERSION - 1}]/{home.name}/hub")
+                    if not (older := max(builds, default=None)):
                         raise
                     _log.warning("Using the build of an older logitree, since %s", error)
                     return older

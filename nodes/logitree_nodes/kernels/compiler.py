@@ -31,11 +31,11 @@ _FLAGS = [
 
 
 def library_name() -> str:
-    """Has a digest of the sources, so that a library that is out of date is never loaded."""
+    """So that a library for another system, or of other sources, is never taken for ours."""
     digest = hashlib.sha256()
     for path in [Path(__file__), *sorted(SOURCES.glob("*.[ch]"))]:
         digest.update(path.read_bytes())
-    return f"kernels-{_machine()}-{digest.hexdigest()[:12]}.so"
+    return f"kernels-{own_target()}-{digest.hexdigest()[:12]}.so"
 
 
 def own_target() -> str:

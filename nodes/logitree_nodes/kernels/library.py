@@ -50,19 +50,26 @@ def library() -> Library:
         raise NoKernels(f"the kernels cannot be loaded ({error})") from None
 
 
-def choose_isa() -> str:
-    """The fastest set, unless `LOGITREE_ISA` names one. That one is had, or it is an error."""
+def choose_isa(obstacle: str | None = None) -> str:
+    """The fastest set, unless `LOGITREE_ISA` names one. That one is had, or it is an error.
+
+    `obstacle` is why the model at hand can use no kernels.
+    """
     wanted = os.environ.get("LOGITREE_ISA", "").strip().lower()
     if wanted == STANDARD:
         raise NoKernels(f"LOGITREE_ISA is {STANDARD}")
-    if not wanted:
-        if (fastest := library().sets[0]) == "plain":
-            raise NoKernels("this processor has neither AVX2 nor NEON, and plain C is slower")
-        return fastest
     try:
+        if obstacle:
+            raise NoKernels(obstacle)
         sets = library().sets
     except NoKernels as error:
-        raise ModelError(f"cannot follow LOGITREE_ISA, since {error}") from None
+        if wanted:
+            raise ModelError(f"cannot follow LOGITREE_ISA, since {error}") from None
+        raise
+    if not wanted:
+        if sets[0] == "plain":
+            raise NoKernels("this processor has neither AVX2 nor NEON, and plain C is slower")
+        return sets[0]
     if wanted not in sets:
         choices = f"{', '.join(sets)} or {STANDARD}"
         raise ModelError(f"on this processor LOGITREE_ISA must be {choices}, not {wanted!r}")
