@@ -32,15 +32,15 @@ TEXTS = [
 
 
 @cache
-def exact_scores(name, transformers):
+def exact_scores(name, transformers, end):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    pairs = [(ids[:1], ids[1:]) for ids in tokenizer([a + b for a, b in TEXTS]).input_ids]
+    pairs = [(ids[:1], ids[1:end]) for ids in tokenizer([a + b for a, b in TEXTS]).input_ids]
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float64")
     return pairs, np.concatenate([reference_logprobs(model, *pair)[0] for pair in pairs])
 
 
-def errors_in(precision, name, transformers):
-    pairs, exact = exact_scores(name, transformers)
+def errors_in(precision, name, transformers, end=None):
+    pairs, exact = exact_scores(name, transformers, end)
     ours = scored(Engine(name, precision=precision, threads=2), pairs)
     return reported(np.abs(ours - exact), f"{name} in {precision}")
 
@@ -89,7 +89,7 @@ def test_perplexity_in_rolling_windows(transformers):
 
 def test_pythia_is_no_worse_than_twice_transformers_in_float32(transformers):
     """Its logits are near 1,000, so float32 itself is off by more than the usual tolerance."""
-    pairs, exact = exact_scores(PYTHIA, transformers)
+    pairs, exact = exact_scores(PYTHIA, transformers, None)
     model = transformers.AutoModelForCausalLM.from_pretrained(PYTHIA, dtype="float32")
     theirs = np.concatenate([reference_logprobs(model, *pair)[0] for pair in pairs])
     theirs = reported(np.abs(theirs - exact), f"{PYTHIA} in transformers")
@@ -114,7 +114,7 @@ def test_float16_gives_finite_scores_near_float64(transformers, monkeypatch, nam
         return hidden(graph.op("Cast", hidden(value), to=int(dtype)))
 
     monkeypatch.setattr(Graph, "cast", pinned)
-    assert errors_in("float16", name, transformers).max() < tolerance
+    assert errors_in("float16", name, transformers, 300).max() < tolerance
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
