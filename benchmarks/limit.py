@@ -10,7 +10,7 @@ from onnxruntime import OrtValue
 
 from logitree_nodes.backends.device import Device, choose_device
 from logitree_nodes.backends.session import Session
-from logitree_nodes.kernels.library import choose_isa, library
+from logitree_nodes.kernels.loader import choose_isa, library
 
 _SECONDS = 0.5
 _SIDE = 8192

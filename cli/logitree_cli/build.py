@@ -9,7 +9,13 @@ from pathlib import Path
 from logitree_cli.hosting import WIRING, built
 from logitree_nodes import ModelError
 from logitree_nodes.builder.store import all_or_nothing, room_in
-from logitree_nodes.card import CARD_FILE, EXPORT_FILE, HEAD_FILE, TOKENIZER_FILE, TRUNK_FILE
+from logitree_nodes.runtime.card import (
+    CARD_FILE,
+    EXPORT_FILE,
+    HEAD_FILE,
+    TOKENIZER_FILE,
+    TRUNK_FILE,
+)
 
 # Each node gets its own copy of what it reads, so that its folder can be moved alone.
 _FILES = {

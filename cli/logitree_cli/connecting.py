@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from logitree.errors import InvalidRequestError
-from logitree.infer import Host
-from logitree.transport import Transport
+from logitree.core.errors import InvalidRequestError
+from logitree.core.host import Host
+from logitree.transport.remote import Transport
 
 
 def connect(model: str | None, arguments: Namespace) -> Host:

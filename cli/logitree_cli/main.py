@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from logitree.errors import LogitreeError
+from logitree.core.errors import LogitreeError
 from logitree_cli.arguments import parse
 from logitree_nodes import ModelError
 

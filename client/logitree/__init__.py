@@ -1,10 +1,8 @@
 """The Python client for a logitree server, or for Triton with a logitree repository."""
 
-from logitree.api.chooser import ApiChooser, AsyncApiChooser
 from logitree.async_client import AsyncClient
 from logitree.client import Client
-from logitree.detokenization import AsyncDetokenizer, Detokenizer
-from logitree.errors import (
+from logitree.core.errors import (
     DependencyError,
     HandleCancelledError,
     InvalidRequestError,
@@ -16,9 +14,7 @@ from logitree.errors import (
     UnauthorizedError,
     UnavailableError,
 )
-from logitree.handles import Handle
-from logitree.prompts import Composite, Joined, Span
-from logitree.results import (
+from logitree.core.results import (
     ApiChoice,
     Candidate,
     Choice,
@@ -33,6 +29,10 @@ from logitree.results import (
     Token,
     Verification,
 )
+from logitree.detokenization import AsyncDetokenizer, Detokenizer
+from logitree.integrations.logit_bias.chooser import ApiChooser, AsyncApiChooser
+from logitree.lazy.handles import Handle
+from logitree.lazy.prompts import Composite, Joined, Span
 
 __all__ = [
     "ApiChoice",

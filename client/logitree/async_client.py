@@ -17,17 +17,15 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack, cast
 from weakref import WeakSet
 
-from logitree import generation, scoring
-from logitree.calls.call import column
-from logitree.detokenization import AsyncDetokenizer
-from logitree.errors import InvalidRequestError
-from logitree.fields import Fields
-from logitree.generation import Sampling
-from logitree.handles import Handle, Start, T, finish
-from logitree.infer import Host
-from logitree.prompts import Draft, Prompt
-from logitree.requests import Parser, parse_choice, parse_either, parse_perplexity
-from logitree.results import (
+from logitree.core import answers as scoring
+from logitree.core import generation
+from logitree.core.calls.call import column
+from logitree.core.errors import InvalidRequestError
+from logitree.core.fields import Fields
+from logitree.core.generation import Sampling
+from logitree.core.host import Host
+from logitree.core.requests import Parser, parse_choice, parse_either, parse_perplexity
+from logitree.core.results import (
     Choice,
     Choices,
     Generation,
@@ -37,8 +35,11 @@ from logitree.results import (
     Scores,
     Stats,
 )
-from logitree.retries import RETRIES
-from logitree.transport import Transport
+from logitree.detokenization import AsyncDetokenizer
+from logitree.lazy.handles import Handle, Start, T, finish
+from logitree.lazy.prompts import Draft, Prompt
+from logitree.transport.remote import Transport
+from logitree.transport.retries import RETRIES
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 

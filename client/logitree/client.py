@@ -18,11 +18,8 @@ from logitree.async_client import (
     holds_ids,
 )
 from logitree.blocking import LoopThread
-from logitree.detokenization import Detokenizer
-from logitree.generation import Sampling
-from logitree.handles import Handle, results
-from logitree.prompts import Draft, Prompt
-from logitree.results import (
+from logitree.core.generation import Sampling
+from logitree.core.results import (
     Choice,
     Choices,
     Generation,
@@ -32,7 +29,10 @@ from logitree.results import (
     Scores,
     Stats,
 )
-from logitree.retries import RETRIES
+from logitree.detokenization import Detokenizer
+from logitree.lazy.handles import Handle, results
+from logitree.lazy.prompts import Draft, Prompt
+from logitree.transport.retries import RETRIES
 
 
 class Client:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from logitree.blocking import LoopThread
-from logitree.fields import Fields
-from logitree.infer import Host, Tensors
+from logitree.core.fields import Fields
+from logitree.core.host import Host, Tensors
 
 
 class AsyncDetokenizer:

@@ -12,12 +12,12 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
 from tqdm import tqdm
 
-from logitree import vocabulary
 from logitree.async_client import DEFAULT_URL, AsyncClient
 from logitree.blocking import LoopThread
-from logitree.infer import Host
-from logitree.prompts import Span
-from logitree.transport import Transport
+from logitree.core import vocabulary
+from logitree.core.host import Host
+from logitree.lazy.prompts import Span
+from logitree.transport.remote import Transport
 
 T = TypeVar("T")
 _Arguments = dict[str, Any]

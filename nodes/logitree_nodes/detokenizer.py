@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from logitree_nodes.batch import naming_request, require, unpad
-from logitree_nodes.card import Card
-from logitree_nodes.completion import LogitsToTexts, stands_alone
-from logitree_nodes.node import InputError, Node, Request, Setup, Tensors
+from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.node import InputError, Node, Request, Setup, Tensors
+from logitree_nodes.tensors.rows import naming_request, require, unpad
 from logitree_nodes.text.boundary import PairEncoder
 from logitree_nodes.text.spelling import Speller
+from logitree_nodes.text.whole_texts import LogitsToTexts, stands_alone
 
 
 class Detokenizer(Node):

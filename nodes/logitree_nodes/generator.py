@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from logitree_nodes import rules
-from logitree_nodes.batch import MAX_CELLS, pad, to_column
-from logitree_nodes.card import Card
 from logitree_nodes.generation.options import read_options
 from logitree_nodes.generation.run import Run, Vocabulary
-from logitree_nodes.node import Node, Reply, Request, Setup, Tensors
+from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.node import Node, Reply, Request, Setup, Tensors
+from logitree_nodes.scoring import rules
+from logitree_nodes.tensors.rows import MAX_CELLS, pad, to_column
 from logitree_nodes.text.boundary import PairEncoder
 from logitree_nodes.text.prompts import PromptReader
 from logitree_nodes.text.spelling import Speller

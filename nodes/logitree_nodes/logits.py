@@ -8,13 +8,22 @@ from hashlib import sha256
 
 import numpy as np
 
-from logitree_nodes import rules
-from logitree_nodes.arrays import Ints
 from logitree_nodes.backends.device import choose_device, with_kernels
 from logitree_nodes.backends.export import Export
 from logitree_nodes.backends.padded import PaddedScheduler
 from logitree_nodes.backends.pooled import PooledModel
-from logitree_nodes.batch import (
+from logitree_nodes.engine.backlog import Backlog
+from logitree_nodes.engine.blocks import Strand, strands
+from logitree_nodes.engine.job import Job, Order, Question
+from logitree_nodes.engine.scheduler import Scheduler
+from logitree_nodes.engine.tree import Scope
+from logitree_nodes.runtime.arrays import Ints
+from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.node import InputError, Monitored, Reply, Request, Setup, Tensors
+from logitree_nodes.scoring import rules
+from logitree_nodes.scoring.summary import Summary
+from logitree_nodes.tensors.pairs import read_pairs
+from logitree_nodes.tensors.rows import (
     check_cells,
     column,
     naming_request,
@@ -23,15 +32,6 @@ from logitree_nodes.batch import (
     require,
     to_column,
 )
-from logitree_nodes.card import Card
-from logitree_nodes.engine.backlog import Backlog
-from logitree_nodes.engine.blocks import Strand, strands
-from logitree_nodes.engine.job import Job, Order, Question
-from logitree_nodes.engine.scheduler import Scheduler
-from logitree_nodes.engine.tree import Scope
-from logitree_nodes.node import InputError, Monitored, Reply, Request, Setup, Tensors
-from logitree_nodes.pairs import read_pairs
-from logitree_nodes.summary import Summary
 
 _log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ from itertools import chain
 
 import numpy as np
 
-from logitree_nodes import rules
-from logitree_nodes.batch import column, decode_text, naming_request, pad, to_column
-from logitree_nodes.card import Card
-from logitree_nodes.node import InputError, Node, Reply, Request, Setup, Tensors
+from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.node import InputError, Node, Reply, Request, Setup, Tensors
+from logitree_nodes.scoring import rules
+from logitree_nodes.scoring.windows import Window, windows
+from logitree_nodes.tensors.rows import column, decode_text, naming_request, pad, to_column
 from logitree_nodes.text.boundary import PairEncoder
 from logitree_nodes.text.long_text import ids_in_pieces
-from logitree_nodes.windows import Window, windows
 
 _STEP_TOKENS = 4096
 _COUNTS = "tokens_requested", "tokens_computed"

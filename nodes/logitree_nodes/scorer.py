@@ -4,13 +4,13 @@ from dataclasses import fields
 
 import numpy as np
 
-from logitree_nodes import rules
-from logitree_nodes.arrays import Floats
-from logitree_nodes.batch import naming_request, to_column
-from logitree_nodes.card import Card
-from logitree_nodes.node import InputError, Node, Request, Setup, Tensors
-from logitree_nodes.pairs import Pair, read_pairs
-from logitree_nodes.summary import Summary, summarise
+from logitree_nodes.runtime.arrays import Floats
+from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.node import InputError, Node, Request, Setup, Tensors
+from logitree_nodes.scoring import rules
+from logitree_nodes.scoring.summary import Summary, summarise
+from logitree_nodes.tensors.pairs import Pair, read_pairs
+from logitree_nodes.tensors.rows import naming_request, to_column
 
 _SUMMARY_NAMES = [field.name for field in fields(Summary)]
 

@@ -1,7 +1,7 @@
 """The detokenize_stream node: one incremental detokenizer for each Triton sequence."""
 
-from logitree_nodes.batch import column, to_column
-from logitree_nodes.node import InputError, Node, Request, Setup, Tensors
+from logitree_nodes.runtime.node import InputError, Node, Request, Setup, Tensors
+from logitree_nodes.tensors.rows import column, to_column
 from logitree_nodes.text.incremental import IncrementalDetokenizer
 from logitree_nodes.text.vocabulary import load_tokenizer, tokenizer_path
 

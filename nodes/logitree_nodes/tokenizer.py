@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from logitree_nodes.batch import decode_text, naming_request, pad, require, to_column
-from logitree_nodes.card import Card
-from logitree_nodes.completion import TextsToIds, stands_alone
-from logitree_nodes.node import InputError, Setup, Tensors
-from logitree_nodes.row_by_row import RowByRow, Rows
+from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.node import InputError, Setup, Tensors
+from logitree_nodes.runtime.row_by_row import RowByRow, Rows
+from logitree_nodes.tensors.rows import decode_text, naming_request, pad, require, to_column
 from logitree_nodes.text.boundary import PairEncoder, encoding_options
 from logitree_nodes.text.prompts import PromptReader
+from logitree_nodes.text.whole_texts import TextsToIds, stands_alone
 
 
 class Tokenizer(RowByRow):

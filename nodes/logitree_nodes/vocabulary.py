@@ -3,10 +3,10 @@
 import msgspec
 import numpy as np
 
-from logitree_nodes import rules
-from logitree_nodes.batch import column, decode_text, naming_request, pad, to_column, unpad
-from logitree_nodes.card import Card
-from logitree_nodes.node import InputError, Node, Request, Setup, Tensors
+from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.node import InputError, Node, Request, Setup, Tensors
+from logitree_nodes.scoring import rules
+from logitree_nodes.tensors.rows import column, decode_text, naming_request, pad, to_column, unpad
 from logitree_nodes.text.boundary import PairEncoder
 from logitree_nodes.text.parts import Part
 from logitree_nodes.text.vocabulary import name_of

@@ -2,7 +2,7 @@
 
 import hmac
 
-from logitree.errors import UnauthorizedError
+from logitree.core.errors import UnauthorizedError
 
 
 def check_key(key: str | None, authorization: bytes) -> None:

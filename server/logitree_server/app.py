@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from logitree.errors import LogitreeError, OverloadedError, UnauthorizedError
+from logitree.core.errors import LogitreeError, OverloadedError, UnauthorizedError
 from logitree_server import logs, page
 from logitree_server.access import check_key
 from logitree_server.host.catalog import Catalog

@@ -9,8 +9,8 @@ import grpc
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
-from logitree.errors import InvalidRequestError, ServerError, UnavailableError, from_status
-from logitree.offload import offload
+from logitree.core.errors import InvalidRequestError, ServerError, UnavailableError, from_status
+from logitree.core.offload import offload
 from logitree_nodes import Request, Tensors
 from logitree_server.host.catalog import Catalog
 from logitree_server.host.config import ModelConfig

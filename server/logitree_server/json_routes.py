@@ -7,12 +7,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from logitree import scoring
-from logitree.errors import InvalidRequestError
-from logitree.infer import Infer
-from logitree.offload import offload
-from logitree.requests import Parser, parse_choice, parse_ids, parse_perplexity, parse_text
-from logitree.results import Choices, Perplexities, Scores
+from logitree.core import answers as scoring
+from logitree.core.errors import InvalidRequestError
+from logitree.core.host import Infer
+from logitree.core.offload import offload
+from logitree.core.requests import Parser, parse_choice, parse_ids, parse_perplexity, parse_text
+from logitree.core.results import Choices, Perplexities, Scores
 from logitree_server.protocol.bodies import (
     decode_json,
     limits_of,

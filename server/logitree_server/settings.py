@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from logitree.errors import TooLargeError
+from logitree.core.errors import TooLargeError
 
 Array = NDArray[Any]
 

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from logitree import AsyncClient, Client, InvalidRequestError, UnavailableError, calls
+from logitree import AsyncClient, Client, InvalidRequestError, UnavailableError
+from logitree.core import calls
 from tests.support import oracle, servers, tokenizers
 from tests.support.checkpoints import CONTEXT
 from tests.support.engine import random_pairs

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from logitree_nodes.card import FORMAT_VERSION
+from logitree_nodes.runtime.card import FORMAT_VERSION
 from tests.support import checkpoints, exports, servers
 
 HERE = Path(__file__).parent

@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from logitree import Client, Span
-from logitree_nodes.card import FORMAT_VERSION
+from logitree_nodes.runtime.card import FORMAT_VERSION
 from tests.formats.freeze import HERE
 from tests.support import oracle, servers
 

@@ -15,13 +15,14 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 with atheris.instrument_imports(include=["logitree", "logitree_nodes", "logitree_server"]):
-    from logitree import InvalidRequestError, TooLargeError, requests
-    from logitree.calls import cut
+    from logitree import InvalidRequestError, TooLargeError
+    from logitree.core import requests
+    from logitree.core.calls import cut
     from logitree.files import read_rows
     from logitree.files.rows import Reading
     from logitree_nodes import InputError, Request
-    from logitree_nodes.card import Card
     from logitree_nodes.generation.options import read_options
+    from logitree_nodes.runtime.card import Card
     from logitree_nodes.text.prompts import PromptReader
     from logitree_server.host.tensor_spec import TensorSpec
     from logitree_server.protocol import bodies, generate, grpc_messages, rest_messages

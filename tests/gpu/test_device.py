@@ -8,7 +8,7 @@ import pytest
 from logitree_nodes import ModelError
 from logitree_nodes.backends import device
 from logitree_nodes.backends.session import Session
-from logitree_nodes.card import Card
+from logitree_nodes.runtime.card import Card
 from tests.support import servers
 
 REQUEST = '{"prompt_ids": [1], "continuation_ids": [5]}'

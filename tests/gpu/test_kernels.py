@@ -8,11 +8,11 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
-from logitree_nodes.builder import reducer_graphs
-from logitree_nodes.builder.graph import Graph
 from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.builder.store import built_model
-from logitree_nodes.card import HEAD_FILE, TRUNK_FILE
+from logitree_nodes.graphs import reducer_graphs
+from logitree_nodes.graphs.graph import Graph
+from logitree_nodes.runtime.card import HEAD_FILE, TRUNK_FILE
 from tests.support import checkpoints
 
 KERNELS = json.loads(Path(__file__).with_name("cuda_kernels.json").read_text())

@@ -11,7 +11,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from logitree import Client
-from logitree_nodes.kernels.library import library
+from logitree_nodes.kernels.loader import library
 from tests.support import oracle, servers, tokenizers
 from tests.support.checkpoints import CONTEXT
 from tests.support.engine import id_tensors, random_pairs

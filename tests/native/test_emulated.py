@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.builder.store import built_model
 from logitree_nodes.kernels.compiler import compile_library
-from logitree_nodes.kernels.library import library
+from logitree_nodes.kernels.loader import library
 from tests.support import checkpoints
 from tests.support.engine import id_tensors, random_spans
 from tests.support.servers import ROOT
@@ -29,9 +29,9 @@ SCORE = """
 import pickle, sys
 from pathlib import Path
 from logitree_nodes import Request, Setup
-from logitree_nodes.kernels import library
+from logitree_nodes.kernels import loader as library
 from logitree_nodes.logits import Logits
-from logitree_nodes.node import Reply, offer
+from logitree_nodes.runtime.node import Reply, offer
 from logitree_nodes.scorer import Scorer
 
 library._path = lambda: Path(sys.argv[1])
@@ -103,7 +103,7 @@ def test_arm_gives_the_bits_of_x86(tmp_path, work):
     [("Haswell", "avx2"), ("SandyBridge", "this processor has neither AVX2 nor NEON")],
 )
 def test_an_older_processor_gets_a_set_that_it_has(processor, expected):
-    program = "from logitree_nodes.kernels.library import choose_isa; exit(choose_isa())"
+    program = "from logitree_nodes.kernels.loader import choose_isa; exit(choose_isa())"
     command = ["qemu-x86_64", "-cpu", processor, sys.executable, "-c", program]
     assert (
         expected in subprocess.run(command, text=True, capture_output=True).stderr.splitlines()[-1]

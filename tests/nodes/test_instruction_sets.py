@@ -6,9 +6,10 @@ import math
 import numpy as np
 import pytest
 
-from logitree_nodes import ModelError, portable_math
-from logitree_nodes.kernels import library as loader
-from logitree_nodes.kernels.library import library
+from logitree_nodes import ModelError
+from logitree_nodes.kernels import loader
+from logitree_nodes.kernels.loader import library
+from logitree_nodes.scoring import portable_math
 from tests.support import checkpoints, oracle
 from tests.support.engine import Engine, random_spans
 

@@ -1,8 +1,8 @@
 import numpy as np
 
 from logitree_nodes import Request, Setup
-from logitree_nodes.node import Reply
-from logitree_nodes.row_by_row import RowByRow
+from logitree_nodes.runtime.node import Reply
+from logitree_nodes.runtime.row_by_row import RowByRow
 
 
 class Noting(RowByRow):

@@ -4,8 +4,9 @@ import re
 import numpy as np
 import pytest
 
-from logitree_nodes import InputError, rules
-from logitree_nodes.card import StateTokens
+from logitree_nodes import InputError
+from logitree_nodes.runtime.card import StateTokens
+from logitree_nodes.scoring import rules
 
 IDS = {"x": 0, "U": 1, "A": 2, "E": 3, "0": 10, "1": 11}
 STATE = StateTokens(count=2, user_id=1, assistant_id=2, end_id=3)

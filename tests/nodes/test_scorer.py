@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from logitree_nodes import InputError, Request, Setup
-from logitree_nodes.card import Card
+from logitree_nodes.runtime.card import Card
 from logitree_nodes.scorer import Scorer
 from tests.support import oracle
 from tests.support.engine import id_tensors

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
+from logitree_nodes.scoring.windows import windows
 from logitree_nodes.text.long_text import ids_in_pieces
-from logitree_nodes.windows import windows
 from tests.support import tokenizers
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from logitree import Client
-from logitree_nodes.builder.graph import Graph
+from logitree_nodes.graphs.graph import Graph
 from tests.support import oracle, servers
 from tests.support.engine import Engine
 from tests.support.reference import reference_logits, reference_logprobs, scored

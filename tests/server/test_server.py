@@ -98,7 +98,7 @@ def test_a_call_that_outlasts_the_grace_gets_503(tmp_path):
 def test_a_node_that_has_failed_for_good_makes_the_server_unready(tmp_path):
     folder = repositories.node(tmp_path, "sick", "self.healthy = False; raise MemoryError")
     source = (folder / "model.py").read_text().replace("(Node)", "(Monitored)")
-    (folder / "model.py").write_text(f"from logitree_nodes.node import Monitored\n{source}")
+    (folder / "model.py").write_text(f"from logitree_nodes.runtime.node import Monitored\n{source}")
     with servers.embedded("--model-repository", tmp_path) as server, connect(server) as kserve:
         assert kserve.client.is_server_ready()
         with pytest.raises(InferenceServerException, match="UNAVAILABLE"):  # So, try another.

@@ -6,10 +6,10 @@ from onnx_ir import DataType
 
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.session import Session
-from logitree_nodes.builder.checkpoint import Weight
-from logitree_nodes.builder.decoder import Linear
-from logitree_nodes.builder.graph import Graph
-from logitree_nodes.kernels.library import library
+from logitree_nodes.graphs.checkpoint import Weight
+from logitree_nodes.graphs.decoder import Linear
+from logitree_nodes.graphs.graph import Graph
+from logitree_nodes.kernels.loader import library
 
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 

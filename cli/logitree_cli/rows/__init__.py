@@ -10,9 +10,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from msgspec.structs import replace
 from tqdm import tqdm
 
-from logitree import vocabulary
-from logitree.errors import InvalidRequestError, NotFoundError, TooLargeError
-from logitree.infer import Host
+from logitree.core import vocabulary
+from logitree.core.errors import InvalidRequestError, NotFoundError, TooLargeError
+from logitree.core.host import Host
 from logitree_cli.connecting import connect
 from logitree_cli.rows.commands import COMMANDS, Command
 from logitree_cli.rows.output import Output, open_output

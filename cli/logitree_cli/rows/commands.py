@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
-from logitree import InvalidRequestError, Stats, generation, requests, scoring
-from logitree.infer import Host, Tensors
+from logitree import InvalidRequestError, Stats
+from logitree.core import answers as scoring
+from logitree.core import generation, requests
+from logitree.core.host import Host, Tensors
 
 if TYPE_CHECKING:
     from logitree_cli.rows.source import Item

@@ -5,8 +5,8 @@ from string import ascii_uppercase
 from typing import Any
 
 from logitree import InvalidRequestError
-from logitree.fields import Fields
-from logitree.requests import ChoiceRequest
+from logitree.core.fields import Fields
+from logitree.core.requests import ChoiceRequest
 
 
 def read_gold(row: Mapping[str, Any], request: object) -> int | str | None:

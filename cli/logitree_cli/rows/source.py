@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 import msgspec
 
 from logitree import InvalidRequestError
-from logitree.fields import Fields
+from logitree.core.fields import Fields
 from logitree.files import choices, read_rows
 from logitree.files.rows import Reading, Row
 from logitree_cli.rows.commands import Command

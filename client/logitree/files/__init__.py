@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import BinaryIO
 
-from logitree.errors import InvalidRequestError
-from logitree.fields import Fields
+from logitree.core.errors import InvalidRequestError
+from logitree.core.fields import Fields
 from logitree.files import choices, text
 from logitree.files.delimited import header_delimiter, read_delimited
 from logitree.files.json_rows import read_json

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from logitree.errors import InvalidRequestError
+from logitree.core.errors import InvalidRequestError
 
 _NAME = re.compile(r"choice(?:_?0*(\d+)|_([a-z]))")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain, count, islice
 from typing import Any
 
-from logitree.errors import InvalidRequestError
+from logitree.core.errors import InvalidRequestError
 from logitree.files.rows import Reading, Row
 from logitree.files.table import HEADER_WITHIN, is_header, no_header, read_table
 

@@ -8,10 +8,10 @@ from typing import Any
 import ijson
 import msgspec
 
-from logitree.errors import InvalidRequestError
+from logitree.core.errors import InvalidRequestError
+from logitree.core.json_errors import explain
 from logitree.files.rows import Row
 from logitree.files.text import lines
-from logitree.json_errors import explain
 
 _decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _encoder = msgspec.json.Encoder(decimal_format="number")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from logitree.errors import InvalidRequestError
+from logitree.core.errors import InvalidRequestError
 
 
 class Row(NamedTuple):

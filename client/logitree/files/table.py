@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from logitree.errors import InvalidRequestError
+from logitree.core.errors import InvalidRequestError
 from logitree.files import choices
 from logitree.files.rows import Reading, Row
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from logitree.errors import InvalidRequestError
+from logitree.core.errors import InvalidRequestError
 from logitree.files.rows import Reading
 
 _PIECE = 1 << 16

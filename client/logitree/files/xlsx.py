@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
 
-from logitree.errors import InvalidRequestError
+from logitree.core.errors import InvalidRequestError
 from logitree.files.rows import Reading, Row
 from logitree.files.table import HEADER_WITHIN, is_header, no_header, read_table
 

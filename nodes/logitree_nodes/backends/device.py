@@ -15,9 +15,9 @@ from numpy.typing import DTypeLike
 
 from logitree_nodes.backends.cores import usable_cores
 from logitree_nodes.backends.plan import PLANS, Plan
-from logitree_nodes.card import Card
-from logitree_nodes.kernels.library import NoKernels, choose_isa
-from logitree_nodes.node import ModelError
+from logitree_nodes.kernels.loader import NoKernels, choose_isa
+from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.node import ModelError
 
 _log = logging.getLogger(__name__)
 

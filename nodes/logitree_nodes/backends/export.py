@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from onnxruntime import OrtValue
 
-from logitree_nodes.arrays import Array, Floats, Ints
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.reducer import make_reducer
 from logitree_nodes.backends.session import Port, Session
-from logitree_nodes.card import EXPORT_FILE
-from logitree_nodes.node import ModelError
+from logitree_nodes.runtime.arrays import Array, Floats, Ints
+from logitree_nodes.runtime.card import EXPORT_FILE
+from logitree_nodes.runtime.node import ModelError
 
 _log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from onnxruntime import OrtValue
 
-from logitree_nodes.arrays import Ints
 from logitree_nodes.backends.export import Export
 from logitree_nodes.engine.backend import Entries
 from logitree_nodes.engine.job import Job, Order, Question
 from logitree_nodes.engine.tree import shared_length
+from logitree_nodes.runtime.arrays import Ints
 
 _SHORT = 16  # Sequences up to this long are batched whatever padding that takes.
 

@@ -5,11 +5,11 @@ from typing import Protocol
 import numpy as np
 from onnxruntime import OrtValue
 
-from logitree_nodes.arrays import Array, Floats, Ints
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.session import Session
 from logitree_nodes.engine.backend import Entries
-from logitree_nodes.summary import Summary, summarise
+from logitree_nodes.runtime.arrays import Array, Floats, Ints
+from logitree_nodes.scoring.summary import Summary, summarise
 
 SUMMARY_OUTPUTS = "row_max", "row_exp_sum", "target_logits", "top_ids", "top_logits"
 _ANY_ENTRY = Entries(np.array([0]), np.array([0]), np.array([1.0]), np.array([1]))
@@ -72,7 +72,7 @@ class _RowReducer:
 
 class _GraphReducer:
     def __init__(self, device: Device, dtype: str) -> None:
-        from logitree_nodes.builder import reducer_graphs  # It takes a second to import.
+        from logitree_nodes.graphs import reducer_graphs  # It takes a second to import.
 
         self._taker = Session(reducer_graphs.take(dtype).to_bytes(), device)
         self._summariser = Session(reducer_graphs.summarise(dtype).to_bytes(), device)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import onnxruntime as ort
 
-from logitree_nodes.arrays import Array
 from logitree_nodes.backends.device import Device
-from logitree_nodes.kernels.library import library
-from logitree_nodes.node import ModelError
+from logitree_nodes.kernels.loader import library
+from logitree_nodes.runtime.arrays import Array
+from logitree_nodes.runtime.node import ModelError
 
 _DTYPES = {"float": "float32", "double": "float64"}  # numpy names the others as ONNX does.
 

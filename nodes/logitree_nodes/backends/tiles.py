@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitree_nodes.arrays import Ints
 from logitree_nodes.backends.plan import Plan
 from logitree_nodes.engine.backend import Run
+from logitree_nodes.runtime.arrays import Ints
 
 _TILE_TOKENS = 128
 _TILE_CELLS = 1 << 21  # Queries times keys. Past this, a tile far into a text takes fewer queries.

@@ -12,16 +12,16 @@ from tqdm import tqdm
 
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.export import Export
-from logitree_nodes.builder import skeleton
-from logitree_nodes.builder.checkpoint import Checkpoint, Weights
-from logitree_nodes.builder.decoder import Size
 from logitree_nodes.builder.exports import ExportFile
-from logitree_nodes.builder.families import family_of
 from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.builder.source import chosen_export, file_names
-from logitree_nodes.card import HEAD_FILE, TOKENIZER_FILE, TRUNK_FILE, Card, StateTokens
-from logitree_nodes.node import ModelError
-from logitree_nodes.rules import BANNED_NAMES
+from logitree_nodes.graphs import skeleton
+from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
+from logitree_nodes.graphs.decoder import Size
+from logitree_nodes.graphs.families import family_of
+from logitree_nodes.runtime.card import HEAD_FILE, TOKENIZER_FILE, TRUNK_FILE, Card, StateTokens
+from logitree_nodes.runtime.node import ModelError
+from logitree_nodes.scoring.rules import BANNED_NAMES
 from logitree_nodes.text.vocabulary import automatic_bos, load_tokenizer, lowest_ids
 
 _log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from logitree_nodes.card import EXPORT_FILE
-from logitree_nodes.node import ModelError
+from logitree_nodes.runtime.card import EXPORT_FILE
+from logitree_nodes.runtime.node import ModelError
 
 _USUAL_NAMES = "model.onnx", "decoder_model.onnx", "decoder_model_merged.onnx"
 _KNOWN_INPUTS = "input_ids", "attention_mask", "position_ids", "cache_position", "use_cache_branch"

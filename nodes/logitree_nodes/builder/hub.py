@@ -15,11 +15,11 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from logitree_nodes.builder.checkpoint import SAFETENSORS, Checkpoint, weight_files
 from logitree_nodes.builder.exports import ExportFile
 from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.builder.source import chosen_export, file_names
-from logitree_nodes.node import ModelError
+from logitree_nodes.graphs.checkpoint import SAFETENSORS, Checkpoint, weight_files
+from logitree_nodes.runtime.node import ModelError
 
 _SETTINGS = [
     "chat_template.jinja",

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from logitree_nodes.node import ModelError
+from logitree_nodes.runtime.node import ModelError
 
 
 @dataclass(frozen=True)

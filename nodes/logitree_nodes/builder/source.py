@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from logitree_nodes.builder.checkpoint import SAFETENSORS, Checkpoint
 from logitree_nodes.builder.exports import pick_export
-from logitree_nodes.builder.families import FAMILIES, family_of
 from logitree_nodes.builder.recipe import Recipe
-from logitree_nodes.node import ModelError
+from logitree_nodes.graphs.checkpoint import SAFETENSORS, Checkpoint
+from logitree_nodes.graphs.families import FAMILIES, family_of
+from logitree_nodes.runtime.node import ModelError
 
 
 def chosen_export(checkpoint: Checkpoint, names: Collection[str], recipe: Recipe) -> str | None:

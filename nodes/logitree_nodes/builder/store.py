@@ -14,8 +14,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from logitree_nodes.builder.recipe import Recipe
-from logitree_nodes.card import FORMAT_VERSION, TOKENIZER_FILE
-from logitree_nodes.node import ModelError
+from logitree_nodes.runtime.card import FORMAT_VERSION, TOKENIZER_FILE
+from logitree_nodes.runtime.node import ModelError
 
 _log = logging.getLogger(__name__)
 

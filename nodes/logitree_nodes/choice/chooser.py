@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from logitree_nodes.arrays import Ints
-from logitree_nodes.batch import column, decode_text, to_column
 from logitree_nodes.choice.ranking import METHODS, Option, winner
-from logitree_nodes.node import InputError, Node, Request, Tensors
+from logitree_nodes.runtime.arrays import Ints
+from logitree_nodes.runtime.node import InputError, Node, Request, Tensors
+from logitree_nodes.tensors.rows import column, decode_text, to_column
 
 _PER_REQUEST = "choices", "method", "overlap"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from logitree_nodes.arrays import Doubles, Ints
+from logitree_nodes.runtime.arrays import Doubles, Ints
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from logitree_nodes import rules
-from logitree_nodes.batch import column, decode_text, naming_request, pad, to_column
-from logitree_nodes.card import Card
 from logitree_nodes.choice.ranking import METHODS
-from logitree_nodes.node import InputError, Setup, Tensors
-from logitree_nodes.pairs import MAX_TOP_K
-from logitree_nodes.row_by_row import RowByRow, Rows
+from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.node import InputError, Setup, Tensors
+from logitree_nodes.runtime.row_by_row import RowByRow, Rows
+from logitree_nodes.scoring import rules
+from logitree_nodes.tensors.pairs import MAX_TOP_K
+from logitree_nodes.tensors.rows import column, decode_text, naming_request, pad, to_column
 from logitree_nodes.text.boundary import PairEncoder, Split, encoding_options
 from logitree_nodes.text.prompts import PromptReader
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from itertools import islice, takewhile
 
-from logitree_nodes.arrays import Ints
 from logitree_nodes.engine.job import Job, Order
 from logitree_nodes.engine.leases import Leases
 from logitree_nodes.engine.ledger import Ledger
 from logitree_nodes.engine.tree import Path, Scope, Tree
+from logitree_nodes.runtime.arrays import Ints
 
 
 def capacity(context: int, cache_slots: int, short: int) -> int:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from logitree_nodes.arrays import Doubles, Floats, Ints
-from logitree_nodes.summary import Summary
+from logitree_nodes.runtime.arrays import Doubles, Floats, Ints
+from logitree_nodes.scoring.summary import Summary
 
 
 class Run(NamedTuple):

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Collection
 
 from logitree_nodes.engine.job import Job
-from logitree_nodes.node import BusyError, Reply
+from logitree_nodes.runtime.node import BusyError, Reply
 
 
 class Backlog:

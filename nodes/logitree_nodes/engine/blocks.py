@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitree_nodes.arrays import Ints
 from logitree_nodes.engine.backend import Run
 from logitree_nodes.engine.tree import Scope
+from logitree_nodes.runtime.arrays import Ints
 
 _SECRET = secrets.token_bytes(16)  # So that no caller can search for two blocks with one name.
 

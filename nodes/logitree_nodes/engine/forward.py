@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitree_nodes.arrays import Ints
 from logitree_nodes.engine.backend import Backend, Entries, Run
 from logitree_nodes.engine.blocks import Placement
 from logitree_nodes.engine.job import Job, Question
 from logitree_nodes.engine.ledger import Ledger
+from logitree_nodes.runtime.arrays import Ints
 
 _NO_ENTRIES = Entries(np.empty(0, int), np.empty(0, int), np.empty(0, float), np.empty(0, int))
 

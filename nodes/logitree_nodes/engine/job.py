@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from logitree_nodes.arrays import Floats, Ints
 from logitree_nodes.engine.blocks import Strand
 from logitree_nodes.engine.tree import Path, shared_length
-from logitree_nodes.node import Reply, Tensors
-from logitree_nodes.summary import Summary
+from logitree_nodes.runtime.arrays import Floats, Ints
+from logitree_nodes.runtime.node import Reply, Tensors
+from logitree_nodes.scoring.summary import Summary
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from logitree_nodes.arrays import Bools, Ints
 from logitree_nodes.engine.job import Question
-from logitree_nodes.summary import Summary
+from logitree_nodes.runtime.arrays import Bools, Ints
+from logitree_nodes.scoring.summary import Summary
 
 _KEPT_TOP = 8
 

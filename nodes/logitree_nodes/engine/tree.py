@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitree_nodes.arrays import Ints
+from logitree_nodes.runtime.arrays import Ints
 
 
 class Scope(NamedTuple):

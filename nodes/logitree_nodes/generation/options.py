@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from logitree_nodes.batch import decode_text
-from logitree_nodes.node import InputError, Request
-from logitree_nodes.pairs import MAX_TOP_K
+from logitree_nodes.runtime.node import InputError, Request
+from logitree_nodes.tensors.pairs import MAX_TOP_K
+from logitree_nodes.tensors.rows import decode_text
 
 _FINITE = sys.float_info.max
 _HOST_PARAMETERS = re.compile(

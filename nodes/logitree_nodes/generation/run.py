@@ -8,13 +8,13 @@ import msgspec
 import numpy as np
 from tokenizers import Tokenizer
 
-from logitree_nodes import rules
-from logitree_nodes.arrays import Floats
-from logitree_nodes.card import Card
 from logitree_nodes.generation.options import Options
 from logitree_nodes.generation.sampler import Sampler
-from logitree_nodes.node import Reply, Tensors
-from logitree_nodes.summary import summarise
+from logitree_nodes.runtime.arrays import Floats
+from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.node import Reply, Tensors
+from logitree_nodes.scoring import rules
+from logitree_nodes.scoring.summary import summarise
 from logitree_nodes.text.boundary import Split
 from logitree_nodes.text.incremental import IncrementalDetokenizer
 from logitree_nodes.text.spelling import Speller

@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 import numpy as np
 
-from logitree_nodes.arrays import Doubles, Floats, Ints
 from logitree_nodes.generation.options import Options
-from logitree_nodes.summary import best_ids
+from logitree_nodes.runtime.arrays import Doubles, Floats, Ints
+from logitree_nodes.scoring.summary import best_ids
 
 
 class Sampler:

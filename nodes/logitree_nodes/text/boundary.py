@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary
 
 from tokenizers import Tokenizer
 
-from logitree_nodes.batch import check_cells
-from logitree_nodes.card import TOKENIZER_FILE, Card
-from logitree_nodes.node import InputError, Tensors
+from logitree_nodes.runtime.card import TOKENIZER_FILE, Card
+from logitree_nodes.runtime.node import InputError, Tensors
+from logitree_nodes.tensors.rows import check_cells
 from logitree_nodes.text.parts import Part
 from logitree_nodes.text.vocabulary import automatic_bos, load_tokenizer
 

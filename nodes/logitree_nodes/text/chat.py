@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from logitree_nodes.node import InputError
+from logitree_nodes.runtime.node import InputError
 from logitree_nodes.text.parts import Part, check_count, read_parts, typed
 
 Render = Callable[[dict[str, Any]], str]

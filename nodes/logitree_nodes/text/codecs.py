@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from logitree_nodes.node import ModelError
+from logitree_nodes.runtime.node import ModelError
 from logitree_nodes.text.vocabulary import automatic_bos, load_tokenizer, name_of
 
 Encode = Callable[[str], list[int]]

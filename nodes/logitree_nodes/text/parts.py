@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from logitree_nodes.node import InputError
+from logitree_nodes.runtime.node import InputError
 
 T = TypeVar("T")
 

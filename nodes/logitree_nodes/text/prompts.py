@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from logitree_nodes.batch import decode_text
-from logitree_nodes.card import Card
-from logitree_nodes.node import InputError, Tensors
+from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.node import InputError, Tensors
+from logitree_nodes.tensors.rows import decode_text
 from logitree_nodes.text.chat import chat_parts
 from logitree_nodes.text.parts import Part, read_json, read_parts
 from logitree_nodes.text.template import Template

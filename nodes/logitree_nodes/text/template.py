@@ -12,8 +12,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from logitree_nodes.batch import MAX_TEXT_BYTES
-from logitree_nodes.node import InputError
+from logitree_nodes.runtime.node import InputError
+from logitree_nodes.tensors.rows import MAX_TEXT_BYTES
 
 _MOST_CHARACTERS = 2 * MAX_TEXT_BYTES
 

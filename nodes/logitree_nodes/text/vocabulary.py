@@ -7,8 +7,8 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-from logitree_nodes.card import TOKENIZER_FILE
-from logitree_nodes.node import ModelError, Setup
+from logitree_nodes.runtime.card import TOKENIZER_FILE
+from logitree_nodes.runtime.node import ModelError, Setup
 
 
 def tokenizer_path(setup: Setup) -> Path:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from logitree_nodes import ModelError, Node, Setup
-from logitree_nodes.node import Call
+from logitree_nodes.runtime.node import Call
 from logitree_server.host.config import ModelConfig
 from logitree_server.host.onnx_node import OnnxNode
 

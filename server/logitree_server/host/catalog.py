@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from logitree.errors import NotFoundError
+from logitree.core.errors import NotFoundError
 from logitree_server.host.model import Model
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tritonclient.grpc import model_config_pb2
 
-from logitree.errors import InvalidRequestError, OverloadedError, ServerError
+from logitree.core.errors import InvalidRequestError, OverloadedError, ServerError
 from logitree_nodes import ModelError, Request, Tensors
 from logitree_server.host.config import ModelConfig
 from logitree_server.host.datatypes import DTYPES

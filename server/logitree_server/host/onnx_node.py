@@ -7,7 +7,7 @@ import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from logitree_nodes import InputError, Node, Request, Setup, Tensors
-from logitree_nodes.node import Reply
+from logitree_nodes.runtime.node import Reply
 
 _Call = tuple[Tensors, Reply]
 

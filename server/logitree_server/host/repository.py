@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from logitree.errors import InvalidRequestError, OverloadedError
+from logitree.core.errors import InvalidRequestError, OverloadedError
 from logitree_nodes import InputError, ModelError, Request, Tensors
-from logitree_nodes.node import BusyError, Call
+from logitree_nodes.runtime.node import BusyError, Call
 from logitree_server.host.backends import load_node
 from logitree_server.host.catalog import Catalog
 from logitree_server.host.config import read_config

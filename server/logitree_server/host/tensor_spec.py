@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from logitree.errors import InvalidRequestError
-from logitree_nodes.arrays import Array
-from logitree_nodes.batch import MAX_CELLS
-from logitree_nodes.zero_ended import from_rows, to_rows
+from logitree.core.errors import InvalidRequestError
+from logitree_nodes.runtime.arrays import Array
+from logitree_nodes.tensors.rows import MAX_CELLS
+from logitree_nodes.tensors.zero_ended import from_rows, to_rows
 from logitree_server.host.datatypes import DATATYPES
 
 _ROWS, _STRINGS = ("UINT8", (-1, -1)), ("BYTES", (-1, 1))

@@ -4,12 +4,12 @@ import asyncio
 import logging
 from dataclasses import replace
 
-from logitree.errors import InvalidRequestError, OverloadedError, ServerError, UnavailableError
+from logitree.core.errors import InvalidRequestError, OverloadedError, ServerError, UnavailableError
 from logitree_nodes import InputError, Node, Request, Tensors
-from logitree_nodes.node import BusyError, Monitored, Reply
-from logitree_nodes.row_by_row import RowByRow
-from logitree_nodes.runner import Runner
-from logitree_nodes.sequences import Sequences
+from logitree_nodes.runtime.node import BusyError, Monitored, Reply
+from logitree_nodes.runtime.row_by_row import RowByRow
+from logitree_nodes.runtime.runner import Runner
+from logitree_nodes.runtime.sequences import Sequences
 from logitree_server.host.config import ModelConfig
 from logitree_server.host.model import Model, OnPart
 

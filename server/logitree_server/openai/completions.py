@@ -9,10 +9,11 @@ from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
-from logitree import AsyncClient, InvalidRequestError, Span, Token, vocabulary
-from logitree.generation import Sampling
-from logitree.infer import Host
-from logitree.vocabulary import Encoded, ModelInfo
+from logitree import AsyncClient, InvalidRequestError, Span, Token
+from logitree.core import vocabulary
+from logitree.core.generation import Sampling
+from logitree.core.host import Host
+from logitree.core.vocabulary import Encoded, ModelInfo
 from logitree_server.openai.echo import Echo, echoes
 from logitree_server.openai.messages import (
     CompletionChoice,

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from logitree import Candidate, Token
-from logitree.calls import cut
-from logitree.calls.call import column
-from logitree.infer import Infer, Tensors
-from logitree.offload import offload
-from logitree.requests import parse_ids
+from logitree.core.calls import cut
+from logitree.core.calls.call import column
+from logitree.core.host import Infer, Tensors
+from logitree.core.offload import offload
+from logitree.core.requests import parse_ids
 
 _SCORES = "logprobs", "argmax", "top_ids", "top_logprobs"
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from logitree.errors import InvalidRequestError
+from logitree.core.errors import InvalidRequestError
 
 _Id = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 _Ids = Annotated[list[_Id], Meta(min_length=1)]

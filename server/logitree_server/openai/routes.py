@@ -12,10 +12,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from logitree import LogitreeError, vocabulary
-from logitree.infer import Host
-from logitree.offload import offload
-from logitree.vocabulary import ModelInfo
+from logitree import LogitreeError
+from logitree.core import vocabulary
+from logitree.core.host import Host
+from logitree.core.offload import offload
+from logitree.core.vocabulary import ModelInfo
 from logitree_server.openai import messages
 from logitree_server.openai.completions import Completer
 from logitree_server.openai.messages import Completion, CompletionChoice

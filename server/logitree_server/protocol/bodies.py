@@ -11,9 +11,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
-from logitree.errors import InvalidRequestError
-from logitree.json_errors import explain
-from logitree.offload import offload
+from logitree.core.errors import InvalidRequestError
+from logitree.core.json_errors import explain
+from logitree.core.offload import offload
 from logitree_server.settings import Limits
 
 T = TypeVar("T")

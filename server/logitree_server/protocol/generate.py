@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from logitree.errors import InvalidRequestError, LogitreeError
+from logitree.core.errors import InvalidRequestError, LogitreeError
 from logitree_nodes import Request, Tensors
-from logitree_nodes.arrays import Array
+from logitree_nodes.runtime.arrays import Array
 from logitree_server.host.model import Model
 from logitree_server.host.tensor_spec import TensorSpec
 from logitree_server.protocol import tensors

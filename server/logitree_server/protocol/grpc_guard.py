@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from logitree.errors import LogitreeError, OverloadedError, ServerError
+from logitree.core.errors import LogitreeError, OverloadedError, ServerError
 from logitree_server import logs
 from logitree_server.access import check_key
 from logitree_server.metrics import Metrics

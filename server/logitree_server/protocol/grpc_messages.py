@@ -4,7 +4,7 @@ from typing import Any
 
 from tritonclient.grpc import service_pb2
 
-from logitree.errors import InvalidRequestError
+from logitree.core.errors import InvalidRequestError
 from logitree_nodes import Request, Tensors
 from logitree_server.host.datatypes import DATATYPES
 from logitree_server.protocol import tensors

@@ -10,8 +10,8 @@ from grpc_reflection.v1alpha import reflection
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc import service_pb2_grpc
 
-from logitree.errors import NotFoundError
-from logitree.offload import offload
+from logitree.core.errors import NotFoundError
+from logitree.core.offload import offload
 from logitree_nodes import Request, Tensors
 from logitree_server.host.catalog import Catalog
 from logitree_server.host.model import Model

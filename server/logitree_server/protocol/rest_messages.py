@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from logitree.errors import InvalidRequestError
+from logitree.core.errors import InvalidRequestError
 from logitree_nodes import Tensors
 from logitree_server.host.datatypes import DATATYPES
 from logitree_server.host.model import Model

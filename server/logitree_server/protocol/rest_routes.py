@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 import logitree_nodes
-from logitree.offload import offload
+from logitree.core.offload import offload
 from logitree_server.host.catalog import Catalog
 from logitree_server.host.model import Model
 from logitree_server.protocol import generate, metadata, rest_messages

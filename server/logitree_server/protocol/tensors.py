@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from logitree.errors import InvalidRequestError
+from logitree.core.errors import InvalidRequestError
 from logitree_nodes import Tensors
-from logitree_nodes.arrays import Array
+from logitree_nodes.runtime.arrays import Array
 from logitree_server.host.datatypes import DTYPES
 from logitree_server.settings import Limits
 

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 from logitree_nodes import ModelError
 from logitree_nodes.builder.store import built_model
-from logitree_nodes.card import Card
+from logitree_nodes.runtime.card import Card
 from tests.support import checkpoints, oracle, tokenizers
 from tests.support.engine import Engine
 

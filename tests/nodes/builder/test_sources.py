@@ -15,7 +15,7 @@ from logitree_nodes import ModelError
 from logitree_nodes.builder import hub
 from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.builder.store import built_model
-from logitree_nodes.card import Card
+from logitree_nodes.runtime.card import Card
 from tests.support import exports, servers
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from logitree_nodes import InputError, Request
-from logitree_nodes.node import Reply, offer
+from logitree_nodes.runtime.node import Reply, offer
 from tests.support import checkpoints, exports, oracle
 from tests.support.checkpoints import CONTEXT
 from tests.support.engine import Engine, bits, random_spans

@@ -8,7 +8,7 @@ import pytest
 from logitree_nodes import Request, Setup
 from logitree_nodes.engine import leases
 from logitree_nodes.generator import Generator
-from logitree_nodes.node import Reply, offer
+from logitree_nodes.runtime.node import Reply, offer
 from tests.support import checkpoints, oracle, tokenizers
 from tests.support.engine import Engine
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from logitree_nodes.backends import session
-from logitree_nodes.kernels import library
+from logitree_nodes.kernels import loader as library
 
 
 @pytest.fixture(autouse=True)

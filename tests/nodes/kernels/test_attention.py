@@ -3,10 +3,10 @@ import pytest
 
 from logitree_nodes.backends.plan import PLANS
 from logitree_nodes.backends.tiles import Tiling, layout, one_by_one
-from logitree_nodes.builder.decoder import Rotary
-from logitree_nodes.builder.operators.attention import Layout, attention
-from logitree_nodes.builder.operators.rotation import Waves
 from logitree_nodes.engine.backend import Run
+from logitree_nodes.graphs.decoder import Rotary
+from logitree_nodes.graphs.operators.attention import Layout, attention
+from logitree_nodes.graphs.operators.rotation import Waves
 from tests.support.operators import Operator, bits
 
 SLOTS = 260

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx_ir import DataType
 
-from logitree_nodes.kernels.library import library
+from logitree_nodes.kernels.loader import library
 from tests.support.operators import Operator
 
 

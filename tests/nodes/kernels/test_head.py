@@ -3,11 +3,11 @@ import math
 import numpy as np
 import pytest
 
-from logitree_nodes import portable_math
 from logitree_nodes.backends.reducer import Readings
-from logitree_nodes.builder.decoder import Linear
-from logitree_nodes.builder.operators.head import head
 from logitree_nodes.engine.backend import Entries
+from logitree_nodes.graphs.decoder import Linear
+from logitree_nodes.graphs.operators.head import head
+from logitree_nodes.scoring import portable_math
 from tests.support.operators import DTYPES, Operator, awkward_rows, linear, weight
 
 INF, NAN = np.inf, np.nan

@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from logitree_nodes.builder.decoder import Linear
-from logitree_nodes.builder.operators.panels import pack
-from logitree_nodes.builder.operators.product import product
+from logitree_nodes.graphs.decoder import Linear
+from logitree_nodes.graphs.operators.panels import pack
+from logitree_nodes.graphs.operators.product import product
 from tests.support.operators import DTYPES, Operator, awkward_rows, bits, linear, weight
 
 

@@ -8,9 +8,9 @@ import pytest
 import tokenizers as library
 
 from logitree_nodes import InputError, Request, Setup
-from logitree_nodes.batch import MAX_TEXT_BYTES
-from logitree_nodes.card import Card
 from logitree_nodes.detokenizer import Detokenizer
+from logitree_nodes.runtime.card import Card
+from logitree_nodes.tensors.rows import MAX_TEXT_BYTES
 from logitree_nodes.text.vocabulary import lowest_ids
 from logitree_nodes.tokenizer import Tokenizer
 from tests.support import tokenizers

@@ -1,0 +1,1 @@
+"""From requests to tensors, and from tensors to results, on any host."""

@@ -1,0 +1,1 @@
+"""logitree's methods in other people's software."""

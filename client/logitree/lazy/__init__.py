@@ -1,0 +1,1 @@
+"""Results that are not ready yet, and the prompts that wait for them."""

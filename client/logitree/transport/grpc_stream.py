@@ -1,0 +1,38 @@
+"""One request on ModelStreamInfer, sent in a single step.
+
+tritonclient writes it as a stream. If the server refuses the call meanwhile, as for a wrong key,
+gRPC's asyncio client reports an internal error in place of that status.
+"""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from tritonclient.grpc import InferResult, service_pb2
+from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
+
+from logitree.core.errors import ServerError
+from logitree.core.host import Tensors
+
+
+async def infer_stream(
+    client: Any, model: str, inputs: Tensors, headers: dict[str, str]
+) -> AsyncGenerator[Tensors, None]:
+    request = service_pb2.ModelInferRequest(model_name=model)
+    for name, array in inputs.items():
+        request.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
+        is_text = array.dtype == object and array.size
+        raw = serialize_byte_tensor(array).item() if is_text else array.tobytes()
+        request.raw_input_contents.append(raw)
+    method = client._channel.unary_stream("/inference.GRPCInferenceService/ModelStreamInfer")
+    # Without this header, an error in a stream comes as text with no status.
+    metadata = (*headers.items(), ("triton_grpc_error", "true"))
+    call = method(request.SerializeToString(), metadata=metadata)
+    try:
+        async for message in call:
+            streamed = service_pb2.ModelStreamInferResponse.FromString(message)
+            if streamed.error_message:
+                raise ServerError(streamed.error_message)
+            result = InferResult(response := streamed.infer_response)
+            yield {output.name: result.as_numpy(output.name) for output in response.outputs}
+    finally:
+        call.cancel()

@@ -1,0 +1,170 @@
+"""The infer interface over tritonclient, by gRPC or HTTP."""
+
+import asyncio
+import os
+import ssl
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+from logitree.core.errors import LogitreeError, UnavailableError, from_status
+from logitree.core.host import Tensors
+from logitree.transport import routing
+from logitree.transport.retries import RETRIES, DeadlineError, Retries
+
+_Headers = dict[str, str]
+
+_DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 8001}
+_CAUSES = {  # What aiohttp and gRPC say, and what it means.
+    "Bad status line": "this port does not speak HTTP: if it is the gRPC port, use grpc://",
+    "Failed parsing HTTP/2": "this port does not speak gRPC: if it is the HTTP port, use http://",
+    "Connect call failed": "no server is listening there",
+    "Connection refused": "no server is listening there",
+}
+
+
+class Transport:
+    def __init__(
+        self,
+        url: str,
+        timeout: float | None = None,
+        retries: int = RETRIES,
+        *,
+        api_key: str | None = None,
+        ca_cert: str | Path | None = None,
+    ) -> None:
+        key = (os.environ.get("LOGITREE_API_KEY", "") if api_key is None else api_key).strip()
+        if not (key.isascii() and key.isprintable()):
+            raise ValueError("the API key must be printable ASCII")
+        self._authorization = {"authorization": f"Bearer {key}"} if key else {}
+        self._ca_cert = ca_cert and str(ca_cert)
+        self._tls = ssl.create_default_context(cafile=ca_cert) if ca_cert else None
+        self._retries = Retries(retries)
+        parts = urlsplit(url)
+        if parts.scheme not in _DEFAULT_PORTS or not parts.hostname:
+            raise ValueError(
+                f"the URL must start with http://, https://, grpc:// or grpcs://, not {url!r}"
+            )
+        if parts.path.rstrip("/").endswith(("/score", "/score/text", "/v1", "/completions")):
+            raise ValueError(f"the URL must be the server's, without the route: {url!r}")
+        port = "" if parts.port else f":{_DEFAULT_PORTS[parts.scheme]}"
+        self._url, self._scheme, self._timeout = url, parts.scheme, timeout
+        self._is_grpc = parts.scheme.startswith("grpc")
+        self._address = parts.netloc + port + parts.path.rstrip("/")
+        # Each takes a while to import, so load only the one in use.
+        self._api = import_module(f"tritonclient.{'grpc' if self._is_grpc else 'http'}.aio")
+        self._connection: Any = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._network_errors: tuple[type[Exception], ...] = (OSError,)
+        if not self._is_grpc:
+            self._network_errors += (import_module("aiohttp").ClientError,)
+
+    async def infer(
+        self, model: str, inputs: Tensors, outputs: Sequence[str], **sequence: int
+    ) -> Tensors:
+        wanted = [self._api.InferRequestedOutput(name) for name in outputs]
+        options, failures = {"outputs": wanted, **sequence}, 0
+        while True:
+            options["headers"] = self._headers(inputs, failures, sequence.get("sequence_id"))
+            try:
+                with self._translating_errors():
+                    async with asyncio.timeout(self._timeout):
+                        reply = await self._connect().infer(model, self._tensors(inputs), **options)
+                self._retries.reached = True
+                return {name: reply.as_numpy(name) for name in outputs}
+            except LogitreeError as error:
+                if sequence:
+                    raise
+                await self._retries.pause_or_raise(error, failures := failures + 1)
+
+    async def stream(self, model: str, inputs: Tensors) -> AsyncGenerator[Tensors, None]:
+        """`timeout` is for each response. Once one has come, a failure is final."""
+        source = self._grpc_stream if self._is_grpc else self._event_stream
+        failures, begun = 0, False
+        while True:
+            headers = self._headers(inputs, failures)
+            try:
+                with self._translating_errors():
+                    async with aclosing(source(model, inputs, headers)) as responses:
+                        while outputs := await asyncio.wait_for(
+                            anext(responses, None), self._timeout
+                        ):
+                            begun = self._retries.reached = True
+                            yield outputs
+                return
+            except LogitreeError as error:
+                if begun:
+                    raise
+                await self._retries.pause_or_raise(error, failures := failures + 1)
+
+    async def _grpc_stream(
+        self, model: str, inputs: Tensors, headers: _Headers
+    ) -> AsyncGenerator[Tensors, None]:
+        from logitree.transport.grpc_stream import infer_stream
+
+        try:
+            async with aclosing(infer_stream(self._connect(), model, inputs, headers)) as stream:
+                async for outputs in stream:
+                    yield outputs
+        except import_module("grpc").RpcError as error:
+            raise self._failure(str(error.code()), error.details()) from None
+
+    def _event_stream(
+        self, model: str, inputs: Tensors, headers: _Headers
+    ) -> AsyncGenerator[Tensors, None]:
+        from logitree.transport.events import generate_stream
+
+        url = f"{self._scheme}://{self._address}/v2/models/{model}/generate_stream"
+        return generate_stream(url, inputs, headers, self._tls)
+
+    def _headers(self, inputs: Tensors, failures: int, sequence_id: int | None = None) -> _Headers:
+        """A sequence must stay on its replica, and a call that has failed may go to any."""
+        key = sequence_id or (None if failures else routing.prefix_key(inputs))
+        return self._authorization | ({routing.HEADER: str(key)} if key else {})
+
+    def _tensors(self, inputs: Tensors) -> list[Any]:
+        tensors = []
+        for name, array in inputs.items():
+            tensors.append(self._api.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)))
+            tensors[-1].set_data_from_numpy(array)
+        return tensors
+
+    @contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except InferenceServerException as error:
+            raise self._failure(str(error.status()), str(error.message())) from None
+        except TimeoutError:
+            raise DeadlineError(f"{self._url} did not answer in time") from None
+        except self._network_errors as error:
+            raise self._unreachable(str(error)) from None
+
+    def _failure(self, status: str, message: str) -> LogitreeError:
+        error = from_status(status.removeprefix("StatusCode."), message)
+        return self._unreachable(message) if isinstance(error, UnavailableError) else error
+
+    async def close(self) -> None:
+        if self._connection:
+            connection, self._connection = self._connection, None
+            await connection.close()
+
+    def _connect(self) -> Any:
+        """A connection belongs to one event loop, so it is made on first use in each."""
+        if not self._connection or self._loop is not asyncio.get_running_loop():
+            # tritonclient's HTTP default would give up on any call that takes over a minute.
+            http = {"ssl_context": self._tls, "conn_timeout": None}
+            options = {"root_certificates": self._ca_cert} if self._is_grpc else http
+            secure = self._scheme in ("https", "grpcs")
+            self._connection = self._api.InferenceServerClient(self._address, ssl=secure, **options)
+            self._loop = asyncio.get_running_loop()
+        return self._connection
+
+    def _unreachable(self, detail: str) -> UnavailableError:
+        cause = next((plain for sign, plain in _CAUSES.items() if sign in detail), detail)
+        return UnavailableError(f"cannot reach {self._url}: {cause}")

@@ -1,0 +1,1 @@
+"""Each family of models, written as ONNX graphs."""

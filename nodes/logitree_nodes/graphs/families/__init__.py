@@ -1,0 +1,40 @@
+"""The model families, by the `model_type` of their config.json."""
+
+import re
+from collections.abc import Callable
+
+from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
+from logitree_nodes.graphs.decoder import Decoder
+from logitree_nodes.graphs.families import gpt2, gpt_neox, gptj, llama, mistral, qwen2, qwen3
+from logitree_nodes.runtime.node import ModelError
+
+Family = Callable[[Checkpoint, Weights, int], Decoder]
+"""Describes a checkpoint that has the given number of state tokens."""
+
+FAMILIES: dict[str, Family] = {
+    "gpt2": gpt2.describe,
+    "gptj": gptj.describe,
+    "gpt_neox": gpt_neox.describe,
+    "llama": llama.describe,
+    "mistral": mistral.describe,
+    "qwen2": qwen2.describe,
+    "qwen3": qwen3.describe,
+}
+
+
+def family_of(checkpoint: Checkpoint) -> Family:
+    config = checkpoint.read_json("config.json")
+    if (name := str(config.get("model_type"))) not in FAMILIES:
+        raise ModelError(
+            f"logitree builds the model types {', '.join(FAMILIES)}, not {name!r}: export any "
+            "other causal language model to ONNX, and serve that folder"
+        )
+    if config.get("quantization_config"):
+        raise ModelError("config.json sets quantization_config: use an unquantised checkpoint")
+    if config.get("is_causal") is False:
+        raise ModelError("config.json turns is_causal off, and logitree needs a causal model")
+    if other := re.search(
+        r"\w+(Classification|QuestionAnswering)", str(config.get("architectures"))
+    ):
+        raise ModelError(f"config.json names the architecture {other[0]}, which predicts no text")
+    return FAMILIES[name]

@@ -1,0 +1,113 @@
+"""Attention over the pool. `backends/tiles.py` lays out the inputs that say who reads what."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from onnx_ir import DataType, Value
+
+from logitree_nodes.graphs.graph import Graph
+from logitree_nodes.graphs.operators.rotation import Waves, turn
+
+
+class Layout(NamedTuple):
+    positions: Value
+    query_tokens: Value
+    token_rows: Value
+    key_slots: Value
+    group_bounds: Value
+    moved_bounds: Value | None = None
+    key_shifts: Value | None = None
+
+    @staticmethod
+    def inputs(graph: Graph, *, movable: bool) -> "Layout":
+        shapes: list[list[int | str]] = [
+            ["tokens"],
+            ["queries"],
+            ["tokens"],
+            ["keys"],
+            ["groups", 5],
+        ]
+        shapes += [["moved_groups", 5], ["moved_keys"]] if movable else []
+        named = zip(Layout._fields, shapes, strict=False)
+        return Layout(*(graph.input(name, DataType.INT64, *shape) for name, shape in named))
+
+
+def attention(
+    graph: Graph,
+    queries: Value,
+    pools: tuple[Value, Value],
+    layout: Layout,
+    moving: Waves | None,
+    *,
+    heads: int,
+    kv_heads: int,
+    scale: float,
+    window: int | None,
+) -> Value:
+    """From [tokens, width], and keys and values of [slots, kv width], to [tokens, width].
+
+    A key that has moved is turned on by its shift, with waves of amplitude 1.
+    """
+    tables = (moving.cosines, moving.sines) if moving else (None, None)
+    settings = {"heads": heads, "kv_heads": kv_heads, "scale": scale, "window": window or 0}
+    settings |= moving.attributes if moving else {}
+    return graph.call("Attention", _body, queries, *pools, *layout, *tables, **settings)[0]
+
+
+def _body(
+    graph: Graph,
+    queries: Value,
+    keys: Value,
+    values: Value,
+    *others: Value,
+    heads: int,
+    kv_heads: int,
+    scale: float,
+    window: int,
+    **turning: int,
+) -> list[Value]:
+    """Groups with moved keys have a loop of their own, so the others pay nothing for the turn."""
+    layout, tables = Layout(*others[:-2]), others[-2:]
+
+    def attend(bounds: Value, shifts: Value | None, body: Graph, at: Value) -> Value:
+        tiles, *ends = body.ops("Split", 5, body.op("Gather", bounds, at), num_outputs=5)
+        shape = body.op("Concat", tiles, [-1], axis=0)
+
+        def by_tile(flat: Value, ends: list[Value]) -> Value:
+            return body.op("Reshape", body.op("Slice", flat, *ends), shape)
+
+        tokens, slots = by_tile(layout.query_tokens, ends[:2]), by_tile(layout.key_slots, ends[2:])
+        gathered = body.gather_floats(keys, slots)  # [tiles, keys, kv width]
+        if shifts is not None:
+            moves = by_tile(shifts, ends[2:])
+            gathered = turn(body, gathered, moves, *tables, heads=kv_heads, **turning)
+        mixed = body.op(
+            "Attention",
+            body.op("Gather", queries, tokens),  # [tiles, queries, width]
+            gathered,
+            body.gather_floats(values, slots),
+            _mask(body, body.op("Gather", layout.positions, tokens), slots, window),
+            q_num_heads=heads,
+            kv_num_heads=kv_heads,
+            scale=scale,
+        )
+        return body.op("Flatten", mixed, axis=2)
+
+    groups = graph.op("SequenceEmpty", dtype=int(DataType.FLOAT))
+    for bounds, shifts in (layout.moved_bounds, layout.key_shifts), (layout.group_bounds, None):
+        if bounds is not None:
+            count = graph.op("Squeeze", graph.op("Shape", bounds, end=1))
+            groups = graph.collect(count, partial(attend, bounds, shifts), onto=groups)
+    return [graph.op("Gather", graph.op("ConcatFromSequence", groups, axis=0), layout.token_rows)]
+
+
+def _mask(graph: Graph, query_positions: Value, key_slots: Value, window: int) -> Value:
+    """[tiles, 1, queries, keys]. A key's column is its position, so padding is in the future."""
+    keys = graph.indices(key_slots, axis=1)
+    queries = graph.op("Unsqueeze", query_positions, [1, 3])
+    hidden = graph.op("Greater", keys, queries)
+    if window:
+        too_old = graph.op("Greater", graph.op("Sub", queries, [window - 1]), keys)
+        hidden = graph.op("Or", hidden, too_old)
+    return graph.op("Where", hidden, np.array(-np.inf, np.float32), np.array(0, np.float32))

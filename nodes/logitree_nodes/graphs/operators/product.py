@@ -1,0 +1,106 @@
+"""Product: rows times one or more matrices, with the bias, activation, gate and residual."""
+
+from collections.abc import Sequence
+
+from onnx_ir import DataType, Value
+
+from logitree_nodes.graphs.checkpoint import Weight
+from logitree_nodes.graphs.decoder import Activation, Linear
+from logitree_nodes.graphs.graph import Graph
+from logitree_nodes.graphs.operators.panels import Matrix, pack, unpack
+
+_ACTIVATIONS = {
+    None: "identity",
+    "gelu": "gelu",
+    "gelu_fast": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+def product(
+    graph: Graph,
+    rows: Value,
+    linears: Sequence[Linear],
+    precision: str,
+    *,
+    activation: Activation | None = None,
+    gated: bool = False,
+    residual: Value | None = None,
+) -> list[Value]:
+    """A result for each linear. If `gated` there is one: the first, activated, times the second."""
+    kind = _ACTIVATIONS[activation]
+    if graph.plain:
+        matrices = [Matrix(x.weight.rounded(precision), x.bias) for x in linears]
+        return _results(graph, rows, matrices, residual, kind, gated)
+    return graph.call(
+        "Product",
+        _body,
+        rows,
+        *pack(linears, gated=gated, quantised=precision == "int16"),
+        residual,
+        depth=linears[0].weight.shape[0],
+        widths=[linear.weight.shape[1] for linear in (linears[:1] if gated else linears)],
+        activation=kind,
+        gated=int(gated),
+    )
+
+
+def multiply(graph: Graph, rows: Value, matrix: Matrix) -> Value:
+    weight, bias = matrix
+    if isinstance(weight, Weight) and weight.dtype == "float16":
+        narrow = graph.op("MatMul", graph.cast(rows, DataType.FLOAT16), weight)
+        result = graph.cast(narrow, DataType.FLOAT)
+    else:
+        result = graph.op("MatMul", rows, weight)
+    return result if bias is None else graph.op("Add", result, bias)
+
+
+def _body(
+    graph: Graph,
+    rows: Value,
+    weights: Value,
+    scales: Value | None,
+    bias: Value | None,
+    residual: Value | None,
+    *,
+    depth: int,
+    widths: list[int],
+    activation: str,
+    gated: bool,
+) -> list[Value]:
+    """With int16 weights the kernel also rounds the rows to int16, which this does not."""
+    matrices = unpack(graph, weights, scales, bias, depth=depth, widths=widths, gated=gated)
+    return _results(graph, rows, matrices, residual, activation, gated)
+
+
+def _results(
+    graph: Graph,
+    rows: Value,
+    matrices: list[Matrix],
+    residual: Value | None,
+    activation: str,
+    gated: bool,
+) -> list[Value]:
+    results = [multiply(graph, rows, matrix) for matrix in matrices]
+    if gated:
+        results = [graph.op("Mul", _activate(graph, results[0], activation), results[1])]
+    else:
+        results = [_activate(graph, result, activation) for result in results]
+    return results if residual is None else [graph.op("Add", residual, *results)]
+
+
+def _activate(graph: Graph, rows: Value, activation: str) -> Value:
+    match activation:
+        case "silu":
+            return graph.op("Mul", rows, graph.op("Sigmoid", rows))
+        case "relu":
+            return graph.op("Relu", rows)
+        case "gelu":
+            return graph.op("Gelu", rows)
+        case "gelu_tanh":
+            return graph.op("Gelu", rows, approximate="tanh")
+    return rows

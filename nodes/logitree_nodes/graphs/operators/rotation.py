@@ -1,0 +1,66 @@
+"""Rotation: rotary position embeddings."""
+
+from typing import NamedTuple
+
+import numpy as np
+from onnx_ir import Value
+
+from logitree_nodes.graphs.checkpoint import Weight
+from logitree_nodes.graphs.decoder import Rotary
+from logitree_nodes.graphs.graph import Graph
+from logitree_nodes.runtime.arrays import Floats
+
+
+class Waves(NamedTuple):
+    """Tables of [positions, pairs], which round alike in every pass and on every processor."""
+
+    cosines: Weight
+    sines: Weight
+    interleaved: bool
+
+    @staticmethod
+    def of(rotary: Rotary, context: int) -> "Waves":
+        angles = np.outer(np.arange(context, dtype=np.float32), rotary.frequencies)
+
+        def table(wave: np.ufunc) -> Weight:
+            def load() -> Floats:
+                return np.asarray(rotary.amplitude * wave(angles, dtype=np.float64), np.float32)
+
+            return Weight(wave.__name__, angles.shape, load)
+
+        return Waves(table(np.cos), table(np.sin), rotary.interleaved)
+
+    @property
+    def attributes(self) -> dict[str, int]:
+        return {"pairs": self.cosines.shape[1], "interleaved": int(self.interleaved)}
+
+
+def rotation(graph: Graph, rows: Value, positions: Value, waves: Waves, heads: int) -> Value:
+    """Turns queries or keys [tokens, width] to their positions."""
+    operands = rows, positions, waves.cosines, waves.sines
+    return graph.call("Rotation", _body, *operands, heads=heads, **waves.attributes)[0]
+
+
+def turn(
+    graph: Graph,
+    rows: Value,
+    positions: Value,
+    *tables: Value,
+    heads: int,
+    pairs: int,
+    interleaved: int,
+) -> Value:
+    """Of [tiles, tokens, width], to positions [tiles, tokens]."""
+    return graph.op(
+        "RotaryEmbedding",
+        rows,
+        *(graph.op("Gather", table, positions) for table in tables),
+        num_heads=heads,
+        rotary_embedding_dim=2 * pairs,
+        interleaved=interleaved,
+    )
+
+
+def _body(graph: Graph, rows: Value, positions: Value, *tables: Value, **shape: int) -> list[Value]:
+    rows, positions = (graph.op("Unsqueeze", value, [0]) for value in (rows, positions))
+    return [graph.op("Squeeze", turn(graph, rows, positions, *tables, **shape), [0])]

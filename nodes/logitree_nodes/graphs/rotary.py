@@ -1,0 +1,102 @@
+"""The frequencies of rotary position embeddings.
+
+transformers computes them, and the angles, in float32 whatever the model's type. Models are
+trained with that rounding, and it shows at far positions, so it is repeated here.
+"""
+
+import math
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+
+from logitree_nodes.graphs.decoder import Rotary, Size
+from logitree_nodes.runtime.arrays import Floats
+from logitree_nodes.runtime.node import ModelError
+
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class Rope(msgspec.Struct, forbid_unknown_fields=True):
+    rope_type: Literal["default", "dynamic", "linear", "llama3", "yarn"] = "default"
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10000.0
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    factor: _Positive = 1.0
+    original_max_position_embeddings: Size = 1
+    # Llama 3
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    # YaRN
+    attention_factor: float | None = None
+    beta_fast: _Positive = 32.0
+    beta_slow: _Positive = 1.0
+    truncate: bool = True
+    # Some YaRN checkpoints carry these, and transformers does not read them.
+    attn_factor: Any = None
+    finetuned: Any = None
+
+
+def read_rope(config: dict[str, Any], context: int, **defaults: float) -> Rope:
+    """Newer configs nest everything in `rope_parameters`; older ones spread it out."""
+    try:
+        nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        nested = dict(msgspec.convert(nested, dict[str, Any]))
+        fields = {
+            "rope_type": nested.pop("type", "default"),
+            "rope_theta": config.get("rope_theta"),
+            "partial_rotary_factor": config.get("partial_rotary_factor"),
+            "original_max_position_embeddings": context,
+        }
+        fields |= defaults | nested
+        if original := config.get("original_max_position_embeddings"):
+            fields["original_max_position_embeddings"] = original
+        return msgspec.convert({k: v for k, v in fields.items() if v is not None}, Rope)
+    except msgspec.ValidationError as error:
+        raise ModelError(
+            f"config.json has a RoPE setting that logitree cannot use: {error}"
+        ) from None
+
+
+def rotary(rope: Rope, head_size: int) -> Rotary:
+    width = int(head_size * rope.partial_rotary_factor)
+    if width % 2 or not width:
+        raise ModelError(f"config.json turns {width} dimensions of a head, and RoPE needs pairs")
+    exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
+    waves = (rope.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+    plain, factor = np.reciprocal(waves), np.float32(rope.factor)
+    slowed = np.asarray(plain / factor, np.float32)
+    match rope.rope_type:
+        case "default" | "dynamic":  # Dynamic scaling starts where the context ends.
+            return Rotary(plain)
+        case "linear":
+            return Rotary(slowed)
+        case "llama3":
+            return Rotary(_blend(slowed, plain, _llama3_kept(rope, plain)))
+        case "yarn":
+            blended = _blend(np.reciprocal(factor * waves), plain, _yarn_kept(rope, width))
+            return Rotary(blended, rope.attention_factor or 1 + math.log(max(rope.factor, 1)) / 10)
+
+
+def _blend(slowed: Floats, plain: Floats, kept: Floats) -> Floats:
+    """Waves that turn many times in the original context are kept, and the others slowed."""
+    return np.asarray((1 - kept) * slowed + kept * plain, np.float32)
+
+
+def _llama3_kept(rope: Rope, plain: Floats) -> Floats:
+    turns = rope.original_max_position_embeddings * plain / np.float32(2 * np.pi)
+    return _ramp(turns, rope.low_freq_factor, rope.high_freq_factor)
+
+
+def _yarn_kept(rope: Rope, width: int) -> Floats:
+    def pair_that_turns(times: float) -> float:
+        wave = rope.original_max_position_embeddings / (2 * math.pi * times)
+        return width / 2 * math.log(wave, rope.rope_theta)
+
+    first, last = pair_that_turns(rope.beta_fast), pair_that_turns(rope.beta_slow)
+    if rope.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    return 1 - _ramp(np.arange(width // 2, dtype=np.float32), max(first, 0), min(last, width - 1))
+
+
+def _ramp(values: Floats, start: float, stop: float) -> Floats:
+    return np.asarray((values - start) / (stop - start or 1e-3), np.float32).clip(0, 1)

@@ -1,0 +1,1 @@
+"""What a node is, and what runs one on either host."""

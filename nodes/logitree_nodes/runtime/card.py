@@ -1,0 +1,80 @@
+"""What the nodes need to know about a built model, stored beside its graphs."""
+
+from pathlib import Path
+
+import msgspec
+
+from logitree_nodes.runtime.node import InputError, ModelError
+
+FORMAT_VERSION = 3
+"""Covers the card, the names of the files below, and the inputs and outputs of the graphs.
+
+Format 1 has no chat template, and its graphs cannot move or isolate a block. Formats 1 and 2 have
+none of our operators, and their heads give every row's logits and no summary.
+"""
+
+CARD_FILE = "card.json"
+TOKENIZER_FILE = "tokenizer.json"
+TRUNK_FILE = "trunk.onnx"
+HEAD_FILE = "head.onnx"
+EXPORT_FILE = "export/model.onnx"  # In a folder, beside the data files that it names.
+
+
+class StateTokens(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A model's extra input embeddings, and the markers that say where they may stand."""
+
+    count: int
+    user_id: int
+    assistant_id: int
+    end_id: int
+
+
+class Card(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    name: str = ""  # The Hugging Face id, or the folder's name.
+    vocabulary: int  # The width of the logits, which may be more than the tokenizer has.
+    context: int
+    padded: bool = False  # It has a user's export, and no trunk or head.
+    precision: str = "float32"  # Of the trunk and the head.
+    for_kernels: bool = False  # They are written in our operators.
+    head_size: int = 0
+    banned_ids: tuple[int, ...] = ()
+    bos_id: int | None = None
+    eos_id: int | None = None
+    end_ids: tuple[int, ...] = ()  # Besides `eos_id`, those that end a generation.
+    state_tokens: StateTokens | None = None
+    rotary: bool = False  # Its positions are not learned, so a block can move.
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = {}  # By role, such as bos_token, for the template.
+
+    @property
+    def start_id(self) -> int | None:
+        """What stands for an empty prompt."""
+        return self.eos_id if self.bos_id is None else self.bos_id
+
+    def check_isolation(self) -> None:
+        if self.padded:
+            raise InputError("an ONNX export cannot isolate a part: serve the model's safetensors")
+        if self.format_version < 2:
+            raise InputError("this model was built before isolated parts: build it again")
+
+    def write(self, folder: Path) -> None:
+        (folder / CARD_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+
+    @staticmethod
+    def read(folder: Path) -> "Card":
+        path = folder / CARD_FILE
+        try:
+            fields = msgspec.json.decode(path.read_bytes(), type=dict[str, object])
+            if (version := fields.get("format_version")) not in range(1, FORMAT_VERSION + 1):
+                raise ModelError(
+                    f"{path} has format version {version}, and this logitree reads 1 to "
+                    f"{FORMAT_VERSION}: upgrade logitree, or build the model again"
+                )
+            return msgspec.convert(fields, Card)
+        except FileNotFoundError:
+            raise ModelError(
+                f"{folder} holds no built model: write a repository with `logitree build`"
+            ) from None
+        except msgspec.DecodeError as error:
+            raise ModelError(f"{path} is damaged ({error}): build the model again") from None

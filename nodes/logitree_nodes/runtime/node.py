@@ -1,0 +1,156 @@
+"""What a node is, and all that a host may ask of one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from logitree_nodes.runtime.arrays import Array
+
+Tensors = dict[str, Array]
+"""Arrays by name. A BYTES tensor is an object array of `bytes`."""
+
+
+class InputError(ValueError):
+    """The caller sent something wrong. Hosts answer 400 or INVALID_ARGUMENT with the message."""
+
+
+class BusyError(Exception):
+    """A limit is reached for now. Hosts answer 429 or RESOURCE_EXHAUSTED with the message."""
+
+
+class ModelError(Exception):
+    """A model cannot be fetched, built or loaded. The message says what to do."""
+
+
+Call = Callable[[str, Tensors, Sequence[str]], Tensors]
+"""Runs another model of the repository on these inputs, and waits for the named outputs."""
+
+
+def _no_host(model: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+    raise RuntimeError(f"a node needs a host to call {model!r}")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A node's version folder, and the `parameters` of its config.pbtxt."""
+
+    folder: Path
+    parameters: Mapping[str, str] = field(default_factory=dict)
+    call: Call = _no_host
+
+    def path(self, name: str, default: str = ".") -> Path:
+        """A parameter that names a path, absolute or relative to the version folder."""
+        return self.folder / self.parameters.get(name, default)
+
+    def integer(self, name: str, default: int, *, least: int = 0) -> int:
+        text = self.parameters.get(name, str(default))
+        if not text.isdecimal() or int(text) < least:
+            raise ModelError(f"parameter {name} must be an integer from {least} up, not {text!r}")
+        return int(text)
+
+    def flag(self, name: str) -> bool:
+        if (text := self.parameters.get(name, "false")) not in ("true", "false"):
+            raise ModelError(f"parameter {name} must be true or false, not {text!r}")
+        return text == "true"
+
+
+@dataclass(frozen=True)
+class InSequence:
+    """A request's place in a Triton sequence."""
+
+    state: dict[str, Any]  # Empty at the start, and the node's to fill.
+    end: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    """One caller's tensors, already checked against the node's config.pbtxt."""
+
+    inputs: Tensors
+    parameters: Mapping[str, str | int | float | bool] = field(default_factory=dict)
+    outputs: Sequence[str] = ()  # Those that the caller wants, or empty for all.
+    sequence: InSequence | None = None
+
+    def wants(self, output: str) -> bool:
+        return not self.outputs or output in self.outputs
+
+
+class Reply(Future[Tensors]):
+    """Where an answer goes. The host cancels it, from any thread, if the caller leaves."""
+
+    def __init__(
+        self,
+        on_part: Callable[[Tensors], object] | None = None,
+        caller_left: Callable[[], bool] = lambda: False,  # For a host that has to be asked.
+    ) -> None:
+        super().__init__()
+        self._on_part, self._caller_left = on_part, caller_left
+
+    def awaited(self) -> bool:
+        if not self.done() and self._caller_left():
+            self.cancel()
+        return not self.done()
+
+    def send_part(self, outputs: Tensors) -> None:
+        """A response before the last one, which only a decoupled model may send."""
+        if self._on_part is None:
+            self.fail(InputError("this answer comes in parts: call the model on a stream"))
+        elif not self.done():
+            self._on_part(outputs)
+
+    def send(self, outputs: Tensors) -> None:
+        with suppress(InvalidStateError):
+            self.set_result(outputs)
+
+    def fail(self, error: BaseException) -> None:
+        if not isinstance(error, Exception):  # A Rust panic or a `sys.exit` must not end the host.
+            cause, error = error, RuntimeError(repr(error))
+            error.__cause__ = cause
+        with suppress(InvalidStateError):
+            self.set_exception(error)
+
+
+class Node:
+    """One model of a repository. A host calls it from one thread at a time.
+
+    Most nodes write `infer` alone. A node that shares work between callers writes `submit` and
+    `step` instead: the host submits all the requests that are waiting, then steps until the node
+    is idle, and may submit more between two steps.
+    """
+
+    quick: ClassVar[bool] = False
+    """Promises that `infer` answers a small request at once, so a host need not switch threads."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+
+    def infer(self, request: Request) -> Tensors:
+        raise NotImplementedError(f"{type(self).__name__} must define infer")
+
+    def submit(self, request: Request, reply: Reply) -> None:
+        reply.send(self.infer(request))
+
+    def step(self) -> bool:
+        """Do a bounded amount of submitted work, and tell whether any is left."""
+        return False
+
+
+class Monitored(Node):
+    """A node that tells the host how it is doing."""
+
+    healthy = True
+
+    def readings(self) -> dict[str, float]:
+        """Called from any thread."""
+        return {}
+
+
+def offer(node: Node, request: Request, reply: Reply) -> None:
+    """Submit a request, so that whatever is wrong with it reaches its own caller alone."""
+    try:
+        node.submit(request, reply)
+    except BaseException as error:
+        reply.fail(error)

@@ -1,0 +1,76 @@
+"""Runs a node on a thread of its own, and hands it the requests of all callers."""
+
+import queue
+import threading
+import time
+
+from logitree_nodes.runtime.node import Node, Reply, Request, offer
+
+_Item = tuple[Request, Reply] | None  # None stops the thread.
+
+
+class Runner:
+    """With a `batch_delay`, even of 0 seconds, all that is queued is submitted before a step."""
+
+    def __init__(self, node: Node, name: str, batch_delay: float | None = 0.0) -> None:
+        self._node, self._delay = node, batch_delay
+        self._queue: queue.SimpleQueue[_Item] = queue.SimpleQueue()
+        self._unanswered: set[Reply] = set()
+        self._closed = False
+        self._turn = threading.Lock()  # Held by whichever thread is in the node.
+        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def put(self, request: Request, reply: Reply) -> None:
+        self._unanswered.add(reply)
+        reply.add_done_callback(self._unanswered.discard)
+        self._queue.put((request, reply))
+        if self._closed:
+            reply.cancel()
+
+    def run_here(self, request: Request, reply: Reply) -> bool:
+        """Submit on the caller's thread if the node is free, and tell whether it was."""
+        if free := self._turn.acquire(blocking=False):
+            offer(self._node, request, reply)
+            self._turn.release()
+        return free
+
+    def close(self) -> None:
+        """Waits for the current step, since Python cannot exit safely in the middle of one."""
+        self._closed = True
+        self._queue.put(None)
+        self._thread.join()
+        for reply in list(self._unanswered):  # Another node's step may be waiting for one.
+            reply.cancel()
+
+    def _work(self) -> None:
+        busy, submitted = False, set[Reply]()
+        while None not in (items := self._arrivals(busy)):
+            with self._turn:
+                for request, reply in filter(None, items):
+                    if not reply.done():
+                        submitted.add(reply)
+                        reply.add_done_callback(submitted.discard)
+                        offer(self._node, request, reply)
+                busy = self._step(submitted)
+
+    def _step(self, submitted: set[Reply]) -> bool:
+        try:
+            return self._node.step()
+        except BaseException as error:
+            for reply in list(submitted):
+                reply.fail(error)
+            return False
+
+    def _arrivals(self, busy: bool) -> list[_Item]:
+        """What has been queued. A busy node does not wait, so newcomers join between its steps."""
+        items = [] if busy else [self._queue.get()]
+        if self._delay is not None:
+            if items and self._delay:
+                time.sleep(self._delay)
+            items += [self._queue.get() for _ in range(self._queue.qsize())]
+        return items

@@ -1,0 +1,31 @@
+"""Rule 2's arithmetic, with bits that depend on no processor, C library or version of numpy.
+
+Each of those has an `exp` and a `log` of its own, and they round differently.
+"""
+
+import numpy as np
+
+from logitree_nodes.kernels.loader import NoKernels, library
+from logitree_nodes.runtime.arrays import Doubles, Floats
+
+_LN2 = 0.6931471805599453
+
+
+def exp_sum(row: Floats, maximum: np.float32, temperature: float) -> float:
+    """Of (row - maximum) / temperature. Without the kernels, its last bits are numpy's."""
+    try:
+        return library().exp_sum(row, temperature)
+    except NoKernels:
+        return float(np.exp((row.astype(np.float64) - maximum) / temperature).sum())
+
+
+def log(values: Doubles) -> Doubles:
+    """From exactly rounded steps. NaN for what is not finite and above 0."""
+    fraction, exponent = np.frexp(np.where(np.isfinite(values) & (values > 0), values, np.nan))
+    low = fraction < 0.7071067811865476
+    fraction = np.where(low, 2 * fraction, fraction)
+    s = (fraction - 1) / (fraction + 1)  # The logarithm is twice the inverse tanh of this.
+    square, series = s * s, np.zeros_like(s)
+    for odd in range(21, 1, -2):
+        series = (series + 2 / odd) * square
+    return np.asarray((exponent - low) * _LN2 + (2 * s + s * series), np.float64)

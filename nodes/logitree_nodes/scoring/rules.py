@@ -1,0 +1,95 @@
+"""The scoring rules, numbered as in docs/scoring.md. Rules 6 and 8 concern JSON alone."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from logitree_nodes.runtime.arrays import Doubles, Ints
+from logitree_nodes.runtime.card import Card, StateTokens
+from logitree_nodes.runtime.node import InputError
+from logitree_nodes.scoring import portable_math
+from logitree_nodes.scoring.summary import Summary
+
+BANNED_NAMES = ("<unk>", "<s>", "</s>", "<pad>")
+
+
+def fed_ids(prompt: Ints, continuation: Ints) -> Ints:
+    """Rule 1: what a fresh pass reads. Its last rows, one per continuation id, are scored."""
+    return np.concatenate([prompt, continuation[:-1]])
+
+
+def logprobs(logits: Doubles, maximum: Doubles, exp_sum: Doubles, temperature: float) -> Doubles:
+    """Rule 2: the log-softmax of some logits of a row, in float64."""
+    with np.errstate(all="ignore"):
+        return (logits - maximum) / temperature - portable_math.log(exp_sum)
+
+
+def argmax(summary: Summary, banned_ids: Sequence[int]) -> Ints:
+    """Rule 3: the best id of each row that is not banned. The top ids put the lowest tie first."""
+    allowed = np.ones(summary.top_ids.shape, dtype=bool)
+    for banned in banned_ids:
+        allowed &= summary.top_ids != banned
+    best: Ints = summary.top_ids[np.arange(len(allowed)), allowed.argmax(axis=1)]
+    return np.where(allowed.any(axis=1), best, -1)
+
+
+def total(logprobs: Doubles) -> float:
+    """Rule 4: strictly left to right, which neither `np.sum` nor Python's `sum` is."""
+    with np.errstate(all="ignore"):
+        return float(np.add.accumulate(logprobs)[-1])
+
+
+def fits(prompt: Ints, continuation: Ints, context: int) -> bool:
+    """Rule 5: the last id is never fed, so it needs no position."""
+    return len(prompt) + len(continuation) <= context + 1
+
+
+def check(prompt: Ints, continuation: Ints, vocabulary: int, state: StateTokens | None) -> None:
+    """Rule 7: raise for the first thing that is wrong with a request's ids."""
+    for name, ids in ("prompt_ids", prompt), ("continuation_ids", continuation):
+        if not len(ids):
+            raise InputError(f"{name} is empty")
+    check_range("prompt_ids", prompt, vocabulary + (state.count if state else 0))
+    check_range("continuation_ids", continuation, vocabulary)
+    if state:
+        _check_state_blocks(prompt.tolist() + continuation.tolist(), vocabulary, state)
+
+
+def check_input(name: str, ids: Ints, card: Card) -> None:
+    """Rules 5, 7 and 9, for ids that are only fed. Here too many is an error."""
+    if len(ids) > card.context:
+        raise InputError(f"{name} has {len(ids)} tokens, and the model takes {card.context}")
+    state = card.state_tokens
+    check_range(name, ids, card.vocabulary + (state.count if state else 0))
+    if state:
+        _check_state_blocks(ids.tolist(), card.vocabulary, state)
+
+
+def check_range(name: str, ids: Ints, limit: int) -> None:
+    if (outside := (ids < 0) | (ids >= limit)).any():
+        at = outside.argmax()
+        raise InputError(f"{name}[{at}] is {ids[at]}, outside [0, {limit})")
+
+
+def _check_state_blocks(ids: list[int], vocabulary: int, state: StateTokens) -> None:
+    """Rule 9: state ids stand as one whole block, right after the end token that closes a reply."""
+    block = list(range(vocabulary, vocabulary + state.count))
+    in_turn = in_reply = False
+    block_start = block_end = 0  # Where the latest closing allows a block.
+    for at, token in enumerate(ids):
+        if token >= vocabulary:
+            if not block_start <= at < block_end or ids[block_start] < vocabulary:
+                raise InputError(f"the state id at position {at} does not follow a closed reply")
+            if at == block_start and ids[at:block_end] != block:
+                raise InputError(
+                    f"the state block at position {at} is not the ids "
+                    f"{block[0]} to {block[-1]} in order"
+                )
+        elif token == state.end_id:
+            if in_reply:
+                block_start, block_end = at + 1, at + 1 + state.count
+            in_turn = in_reply = False
+        elif token == state.user_id:
+            in_turn, in_reply = True, False
+        elif token == state.assistant_id and in_turn:
+            in_reply = True

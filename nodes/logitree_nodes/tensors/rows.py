@@ -1,0 +1,98 @@
+"""Tensors with one row per request, to and from Python lists."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from logitree_nodes.runtime.arrays import Array, Bools, Ints
+from logitree_nodes.runtime.node import InputError, Tensors
+
+MAX_CELLS = 1 << 26
+"""The most elements in a tensor that a node pads: many short rows and one long one add up."""
+
+MAX_TEXT_BYTES = 8 << 20
+"""It is far past any context, and tokenizing takes a hundred times a text's size."""
+
+
+@contextmanager
+def naming_request(row: int) -> Iterator[None]:
+    """Rule 7: a refusal says which request it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"request {row}: {error}") from None
+
+
+def check_cells(*shape: int) -> None:
+    if math.prod(shape) > MAX_CELLS:
+        raise InputError(
+            f"the reply needs a padded tensor of shape {list(shape)}, and the limit is "
+            f"{MAX_CELLS} elements: send fewer or shorter rows, or ask for less of each"
+        )
+
+
+def require(inputs: Tensors, *names: str) -> None:
+    """For a node with several uses, whose config cannot say which inputs go together."""
+    if missing := [name for name in names if name not in inputs]:
+        raise InputError(f"the input {missing[0]!r} is missing: send {' and '.join(names)}")
+
+
+def column(inputs: Tensors, name: str, default: Any, rows: int) -> list[Any]:
+    """An optional [B,1] tensor, as one value per row."""
+    return inputs[name][:, 0].tolist() if name in inputs else [default] * rows
+
+
+def to_column(values: Sequence[Any], dtype: DTypeLike) -> Array:
+    return np.array(values, dtype=dtype).reshape(-1, 1)
+
+
+def unpad(inputs: Tensors, side: str, row: int) -> Ints:
+    """One row of `{side}_ids`, cut to `{side}_lengths` if that was sent."""
+    ids: Ints = inputs[f"{side}_ids"][row]
+    if (lengths := inputs.get(f"{side}_lengths")) is None:
+        return ids
+    if not 0 <= (length := lengths[row, 0]) <= len(ids):
+        raise InputError(f"{side}_lengths is {length}, but {side}_ids has {len(ids)} columns")
+    return ids[:length]
+
+
+def read_spans(inputs: Tensors, name: str, row: int, length: int) -> Ints | None:
+    """The part numbers of a row's first tokens, if any is isolated. Those left out are plain."""
+    if name not in inputs or not (spans := inputs[name][row, :length]).any():
+        return None
+    if spans.min() < 0:
+        raise InputError(f"{name} must be 0 for a plain token, and above 0 for an isolated one")
+    return np.asarray(spans)
+
+
+def read_mask(inputs: Tensors) -> Bools:
+    """Which of `input_ids` count: all, unless `attention_mask` says otherwise."""
+    shape = inputs["input_ids"].shape
+    mask = inputs.get("attention_mask", np.ones(shape, np.int64))
+    if mask.shape != shape:
+        raise InputError(f"attention_mask must have the shape of input_ids, {list(shape)}")
+    if not shape[1] or mask.min() < 0 or mask.max() > 1:
+        raise InputError("attention_mask must have at least one column, and hold only 0 and 1")
+    return mask.astype(bool)
+
+
+def pad(rows: Sequence[Sequence[int] | Ints], filler: int = -1) -> Ints:
+    shape = len(rows), max(1, *map(len, rows))
+    check_cells(*shape)
+    padded = np.full(shape, filler, np.int64)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return padded
+
+
+def decode_text(raw: bytes, name: str, limit: int = MAX_TEXT_BYTES) -> str:
+    if len(raw) > limit:
+        raise InputError(f"{name} has {len(raw)} bytes, and the limit is {limit}")
+    try:
+        return raw.decode()
+    except UnicodeDecodeError as error:
+        raise InputError(f"{name} is not valid UTF-8 at byte {error.start}") from None
