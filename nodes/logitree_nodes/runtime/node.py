@@ -16,6 +16,15 @@ Tensors = dict[str, Array]
 class InputError(ValueError):
     """The caller sent something wrong. Hosts answer 400 or INVALID_ARGUMENT with the message."""
 
+    index: int | None = None  # The row at fault, if it is about one.
+
+    @property
+    def cause(self) -> str:
+        return super().__str__()
+
+    def __str__(self) -> str:
+        return self.cause if self.index is None else f"request {self.index}: {self.cause}"
+
 
 class BusyError(Exception):
     """A limit is reached for now. Hosts answer 429 or RESOURCE_EXHAUSTED with the message."""

@@ -24,7 +24,8 @@ def naming_request(row: int) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"request {row}: {error}") from None
+        error.index = row
+        raise
 
 
 def check_cells(*shape: int) -> None:

@@ -58,7 +58,9 @@ class Repository(Catalog):
             try:
                 return loop.run_until_complete(self.infer(model, inputs, outputs))
             except InvalidRequestError as error:
-                raise InputError(str(error)) from None
+                refusal = InputError(error.cause)
+                refusal.index = error.index
+                raise refusal from None
             except OverloadedError as error:
                 raise BusyError(error.cause) from None
 

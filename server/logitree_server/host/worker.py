@@ -43,7 +43,9 @@ class Worker(Model):
         try:
             return dict(await self._answer(self._in_sequence(request), on_part))
         except InputError as error:
-            raise InvalidRequestError(str(error)) from None
+            if error.index is None:
+                raise InvalidRequestError(str(error)) from None
+            raise InvalidRequestError.about(error.index, error.cause) from None
         except BusyError as error:
             raise OverloadedError.because(str(error)) from None
         except Exception as error:

@@ -70,6 +70,19 @@ def test_a_nodes_errors_reach_their_own_callers(tmp_path):
     assert (type(wrong), "must be FP32" in str(wrong)) == (ServerError, True)
 
 
+def test_a_refusal_keeps_its_row_through_a_node_that_calls_another(tmp_path):
+    body = """
+    from logitree_nodes.tensors.rows import naming_request
+    with naming_request(3):
+        raise InputError("negative")
+    """
+    node(tmp_path, "picky", body)
+    node(tmp_path, "outer", 'return self.setup.call("picky", {"x": x}, ["y"])')
+    with pytest.raises(InvalidRequestError, match=r"^request 3: negative$") as refusal:
+        infer(tmp_path, "outer")
+    assert (refusal.value.index, refusal.value.cause) == (3, "negative")
+
+
 def test_a_quick_node_gets_only_small_requests_on_the_event_loop(tmp_path):
     body = 'import threading\nreturn {"y": x * (threading.current_thread().name == "MainThread")}'
     model = node(tmp_path, "quick", body) / "model.py"
