@@ -11,7 +11,7 @@ import numpy as np
 from logitree_nodes.backends.device import choose_device, with_kernels
 from logitree_nodes.backends.export import Export
 from logitree_nodes.backends.padded import PaddedScheduler
-from logitree_nodes.backends.pooled import PooledModel
+from logitree_nodes.backends.pooled import PooledBackend
 from logitree_nodes.engine.backlog import Backlog
 from logitree_nodes.engine.blocks import Strand, strands
 from logitree_nodes.engine.job import Job, Order, Question
@@ -161,9 +161,11 @@ def _scheduler(setup: Setup, card: Card) -> Scheduler | PaddedScheduler:
     pass_tokens = setup.integer("pass_tokens", 0) or device.plan.pass_tokens
     if card.padded:
         return PaddedScheduler(Export(folder, device), pass_tokens=pass_tokens)
-    model = PooledModel(folder, card, with_kernels(device, card))
-    cache_slots = (setup.integer("cache_mb", 1024) << 20) // model.slot_bytes
-    return Scheduler(model, context=card.context, cache_slots=cache_slots, pass_tokens=pass_tokens)
+    backend = PooledBackend(folder, card, with_kernels(device, card))
+    cache_slots = (setup.integer("cache_mb", 1024) << 20) // backend.slot_bytes
+    return Scheduler(
+        backend, context=card.context, cache_slots=cache_slots, pass_tokens=pass_tokens
+    )
 
 
 def _scopes(inputs: Tensors, leases: list[bytes]) -> list[Scope]:

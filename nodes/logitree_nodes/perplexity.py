@@ -32,7 +32,7 @@ class _Text:
     tokens: int = 0
 
 
-class _Call:
+class _Caller:
     def __init__(self, texts: list[_Text], reply: Reply) -> None:
         self.texts, self.reply, self.passes = texts, reply, 0
         self._windows = ((text, window) for text in texts for window in text.windows)
@@ -65,7 +65,7 @@ class Perplexity(Node):
         super().__init__(setup)
         self._card = Card.read(setup.path("model_dir"))
         self._encoder = PairEncoder.load(setup.path("model_dir"))
-        self._calls: deque[_Call] = deque()
+        self._calls: deque[_Caller] = deque()
 
     def submit(self, request: Request, reply: Reply) -> None:
         inputs, texts = request.inputs, []
@@ -75,11 +75,11 @@ class Perplexity(Node):
             with naming_request(row):
                 cut = self._windows(raw := inputs["text"][row, 0], size, stride)
             texts.append(_Text(iter(()) if dry_run else cut, len(raw), *caching))
-        self._calls.append(_Call(texts, reply))
+        self._calls.append(_Caller(texts, reply))
 
     def step(self) -> bool:
         """Callers take turns, and short calls share a step."""
-        taken: dict[_Call, list[tuple[_Text, Window]]] = {}
+        taken: dict[_Caller, list[tuple[_Text, Window]]] = {}
         room = _STEP_TOKENS
         while room > 0 and self._calls:
             if not (call := self._calls.popleft()).reply.awaited():
@@ -106,7 +106,7 @@ class Perplexity(Node):
         ids, restart = chain.from_iterable(pieces), self._encoder.adds_bos
         return windows(ids, size, stride, start_id=start_id, restart=restart)
 
-    def _score(self, taken: dict[_Call, list[tuple[_Text, Window]]]) -> None:
+    def _score(self, taken: dict[_Caller, list[tuple[_Text, Window]]]) -> None:
         rows = list(chain.from_iterable(taken.values()))
         inputs = {
             "cache": to_column([text.cache for text, _ in rows], bool),

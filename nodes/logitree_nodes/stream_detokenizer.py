@@ -3,7 +3,7 @@
 from logitree_nodes.runtime.node import InputError, Node, Request, Setup, Tensors
 from logitree_nodes.tensors.rows import column, to_column
 from logitree_nodes.text.incremental import IncrementalDetokenizer
-from logitree_nodes.text.vocabulary import load_tokenizer, tokenizer_path
+from logitree_nodes.text.tokenizer_file import load_tokenizer, tokenizer_path
 
 MAX_IDS = 1 << 20
 """In one sequence, since a decoder may have to hold them all."""

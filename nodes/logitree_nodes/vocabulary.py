@@ -9,7 +9,7 @@ from logitree_nodes.scoring import rules
 from logitree_nodes.tensors.rows import column, decode_text, naming_request, pad, to_column, unpad
 from logitree_nodes.text.boundary import PairEncoder
 from logitree_nodes.text.parts import Part
-from logitree_nodes.text.vocabulary import name_of
+from logitree_nodes.text.tokenizer_file import name_of
 
 
 class Vocabulary(Node):

@@ -13,7 +13,7 @@ import numpy as np
 from onnxruntime import OrtValue
 
 from logitree_nodes.backends.device import Device
-from logitree_nodes.backends.reducer import SUMMARY_OUTPUTS, Readings, make_reducer
+from logitree_nodes.backends.reducer import SUMMARY_OUTPUTS, Reductions, make_reducer
 from logitree_nodes.backends.session import Session
 from logitree_nodes.backends.tiles import Tiling, layout, one_by_one
 from logitree_nodes.engine.backend import Entries, Run
@@ -23,7 +23,7 @@ from logitree_nodes.runtime.node import ModelError
 from logitree_nodes.scoring.summary import Summary
 
 
-class PooledModel:
+class PooledBackend:
     """A weight of 0 does not stop a NaN value, so a pass that makes one is repeated token by token.
 
     `device.isa` says whether the kernels run the graphs' operators, or their standard bodies do.
@@ -77,13 +77,13 @@ class PooledModel:
     def _read(self, runs: Sequence[Run], whole: Ints, entries: Entries) -> tuple[Floats, Summary]:
         if self._reducer:
             every_row = np.arange(sum(len(run.positions) for run in runs))
-            asked = Readings.least().inputs | {"whole_rows": every_row}
+            asked = Reductions.least().inputs | {"whole_rows": every_row}
             held = self._head.run_on_device(self._inputs(self._head, runs, asked), "logits")
             return self._reducer.take(held, whole), self._reducer.summarise(held, entries)
-        readings = Readings(entries, self._vocabulary)
-        inputs = self._inputs(self._head, runs, readings.inputs | {"whole_rows": whole})
+        reductions = Reductions(entries, self._vocabulary)
+        inputs = self._inputs(self._head, runs, reductions.inputs | {"whole_rows": whole})
         logits, *reduced = self._head.run(inputs, "logits", *SUMMARY_OUTPUTS)
-        return logits, readings.summary(*reduced)
+        return logits, reductions.summary(*reduced)
 
     def _inputs(
         self, graph: Session, runs: Sequence[Run], others: Mapping[str, Array]

@@ -15,25 +15,25 @@ SUMMARY_OUTPUTS = "row_max", "row_exp_sum", "target_logits", "top_ids", "top_log
 _ANY_ENTRY = Entries(np.array([0]), np.array([0]), np.array([1.0]), np.array([1]))
 
 
-class Readings:
+class Reductions:
     """Entries as a graph takes them: a row is reduced once for each temperature that reads it."""
 
     def __init__(self, entries: Entries, vocabulary: int) -> None:
         self._count = len(entries.rows)
         # A device need not take an empty tensor in each operator.
         rows, targets, temperatures, tops = entries if self._count else _ANY_ENTRY
-        readings, reading_of = np.unique([rows, temperatures], axis=1, return_inverse=True)
+        reductions, reading_of = np.unique([rows, temperatures], axis=1, return_inverse=True)
         self._reading_of, self._top = reading_of.ravel(), int(tops.max())  # numpy 2.0 adds an axis.
         self.inputs: dict[str, Array] = {
-            "reading_rows": readings[0].astype(np.int64),
-            "temperatures": readings[1][:, None],
+            "reading_rows": reductions[0].astype(np.int64),
+            "temperatures": reductions[1][:, None],
             "top": np.array([min(self._top, vocabulary)]),
             "places": np.stack([self._reading_of, targets], axis=1),
         }
 
     @staticmethod
-    def least() -> "Readings":
-        return Readings(_ANY_ENTRY, 1)
+    def least() -> "Reductions":
+        return Reductions(_ANY_ENTRY, 1)
 
     def summary(
         self, maxima: Array, sums: Array, wanted: Array, ids: Array, best: Array
@@ -81,9 +81,9 @@ class _GraphReducer:
         return self._taker.run({"logits": logits, "whole_rows": rows}, "taken")[0]
 
     def summarise(self, logits: OrtValue, entries: Entries) -> Summary:
-        readings = Readings(entries, logits.shape()[-1])
-        inputs = {"logits": logits, **readings.inputs}
-        return readings.summary(*self._summariser.run(inputs, *SUMMARY_OUTPUTS))
+        reductions = Reductions(entries, logits.shape()[-1])
+        inputs = {"logits": logits, **reductions.inputs}
+        return reductions.summary(*self._summariser.run(inputs, *SUMMARY_OUTPUTS))
 
 
 def _matrix(logits: OrtValue) -> Floats:

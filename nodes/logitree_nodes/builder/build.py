@@ -22,7 +22,7 @@ from logitree_nodes.graphs.families import family_of
 from logitree_nodes.runtime.card import HEAD_FILE, TOKENIZER_FILE, TRUNK_FILE, Card, StateTokens
 from logitree_nodes.runtime.node import ModelError
 from logitree_nodes.scoring.rules import BANNED_NAMES
-from logitree_nodes.text.vocabulary import automatic_bos, load_tokenizer, lowest_ids
+from logitree_nodes.text.tokenizer_file import automatic_bos, load_tokenizer, lowest_ids
 
 _log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from logitree_nodes.choice.ranking import METHODS, Option, winner
+from logitree_nodes.choice.ranking import METHODS, ScoredChoice, winner
 from logitree_nodes.runtime.arrays import Ints
 from logitree_nodes.runtime.node import InputError, Node, Request, Tensors
 from logitree_nodes.tensors.rows import column, decode_text, to_column
@@ -61,9 +61,9 @@ def _per_request(inputs: Tensors, name: str) -> Ints:
     return totals
 
 
-def _option(inputs: Tensors, text: bytes, row: int, row_alone: int) -> Option:
+def _option(inputs: Tensors, text: bytes, row: int, row_alone: int) -> ScoredChoice:
     length = inputs["continuation_lengths"][row, 0]
-    return Option(
+    return ScoredChoice(
         text=decode_text(text, "a choice"),
         ids=tuple(inputs["continuation_ids"][row, :length].tolist()),
         logprobs=inputs["logprobs"][row],

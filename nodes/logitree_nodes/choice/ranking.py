@@ -10,7 +10,7 @@ from logitree_nodes.runtime.arrays import Doubles, Ints
 
 
 @dataclass(frozen=True)
-class Option:
+class ScoredChoice:
     text: str  # What its tokens spell, the prompt's overlap included.
     ids: tuple[int, ...]
     logprobs: Doubles
@@ -20,7 +20,7 @@ class Option:
     top_logprobs: Doubles
 
 
-def _greedy(options: Sequence[Option]) -> list[float]:
+def _greedy(options: Sequence[ScoredChoice]) -> list[float]:
     """How far each option's steps fall behind the best allowed one, so the greedy path has 0."""
     steps = defaultdict[tuple[int, ...], dict[int | None, float]](dict)  # By the ids before.
     through = {}
@@ -40,7 +40,7 @@ def _greedy(options: Sequence[Option]) -> list[float]:
     ]
 
 
-def _ending(longer: Option, at: int, allowed: dict[int | None, float]) -> float:
+def _ending(longer: ScoredChoice, at: int, allowed: dict[int | None, float]) -> float:
     """An option ends where a longer one goes on by the best token that continues none."""
     ranked = zip(longer.top_ids[at].tolist(), longer.top_logprobs[at].tolist(), strict=True)
     return next(
@@ -48,7 +48,7 @@ def _ending(longer: Option, at: int, allowed: dict[int | None, float]) -> float:
     )
 
 
-METHODS: dict[bytes, Callable[[Sequence[Option]], list[float]]] = {
+METHODS: dict[bytes, Callable[[Sequence[ScoredChoice]], list[float]]] = {
     b"sum": lambda options: [option.total for option in options],
     b"per_token": lambda options: [option.total / len(option.ids) for option in options],
     b"per_char": lambda options: [option.total / len(option.text) for option in options],

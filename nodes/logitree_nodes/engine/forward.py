@@ -14,7 +14,7 @@ from logitree_nodes.runtime.arrays import Ints
 _NO_ENTRIES = Entries(np.empty(0, int), np.empty(0, int), np.empty(0, float), np.empty(0, int))
 
 
-class _Reading(NamedTuple):
+class _Wanted(NamedTuple):
     """Some of the rows that a job wants."""
 
     job: Job
@@ -25,12 +25,12 @@ class _Reading(NamedTuple):
 class ForwardPass:
     """Takes what fits of one job after another, then runs once."""
 
-    def __init__(self, model: Backend, ledger: Ledger, budget: int) -> None:
-        self._model, self._ledger = model, ledger
+    def __init__(self, backend: Backend, ledger: Ledger, budget: int) -> None:
+        self._backend, self._ledger = backend, ledger
         self._tokens_left = self._rows_left = self._jobs_left = budget
         self._runs: list[Run] = []
         self._ids: list[Ints] = []
-        self._readings: list[_Reading] = []
+        self._wanted: list[_Wanted] = []
         self._before: list[tuple[Job, int, int]] = []
         self._placements: dict[Job, Placement] = {}
 
@@ -41,7 +41,7 @@ class ForwardPass:
     @property
     def size(self) -> int:
         """Grows whenever a job brings work for the model."""
-        return len(self._runs) + len(self._readings)
+        return len(self._runs) + len(self._wanted)
 
     def take(self, job: Job) -> None:
         self._before.append((job, job.rows_read, job.tokens_computed))
@@ -75,13 +75,13 @@ class ForwardPass:
         unknown = np.flatnonzero(~known)
         taken, left = unknown[: self._rows_left], unknown[self._rows_left :]
         if len(taken):
-            self._readings.append(_Reading(job, entries[taken], slots[taken]))
+            self._wanted.append(_Wanted(job, entries[taken], slots[taken]))
             self._rows_left -= len(taken)
         job.rows_read += int(left[0]) if len(left) else len(entries)
 
     def run(self) -> None:
         if self._runs:
-            self._model.fill(self._runs, np.concatenate(self._ids))
+            self._backend.fill(self._runs, np.concatenate(self._ids))
         for chunk in self._chunks():
             self._read(chunk)
 
@@ -92,26 +92,26 @@ class ForwardPass:
         for job, *progress in self._before:
             job.rows_read, job.tokens_computed = progress
 
-    def _chunks(self) -> Iterator[list[_Reading]]:
-        """The readings, in chunks whose logits fit the device's budget."""
-        limit = self._model.head_rows
-        chunk: list[_Reading] = []
+    def _chunks(self) -> Iterator[list[_Wanted]]:
+        """The wanted rows, in chunks whose logits fit the device's budget."""
+        limit = self._backend.head_rows
+        chunk: list[_Wanted] = []
         room = limit
-        for job, entries, slots in self._readings:
+        for job, entries, slots in self._wanted:
             while len(entries):
                 if not room:
                     yield chunk
                     chunk, room = [], limit
                 count = min(room, len(entries))
-                chunk.append(_Reading(job, entries[:count], slots[:count]))
+                chunk.append(_Wanted(job, entries[:count], slots[:count]))
                 entries, slots, room = entries[count:], slots[count:], room - count
         if chunk:
             yield chunk
 
-    def _read(self, readings: list[_Reading]) -> None:
+    def _read(self, chunk: list[_Wanted]) -> None:
         row_of: dict[int, int] = {}  # A slot that several jobs read is projected once.
         runs: list[Run] = []
-        for job, entries, slots in readings:
+        for job, entries, slots in chunk:
             new = []
             for entry, slot in zip(entries.tolist(), slots.tolist(), strict=True):
                 if slot not in row_of:
@@ -120,7 +120,7 @@ class ForwardPass:
             if new:
                 runs += self._placements[job].runs(job.first_row + np.array(new))
         asked, whole, parts, whole_rows = [], [], [_NO_ENTRIES], []
-        for job, entries, slots in readings:
+        for job, entries, slots in chunk:
             rows = [row_of[slot] for slot in slots.tolist()]
             if isinstance(question := job.output, Question):
                 asked.append((question, entries, slots))
@@ -130,7 +130,7 @@ class ForwardPass:
                 whole.append((question, entries))
                 whole_rows += rows
         joined = Entries(*map(np.concatenate, zip(*parts, strict=True)))
-        logits, summary = self._model.read(runs, np.array(whole_rows, np.int64), joined)
+        logits, summary = self._backend.read(runs, np.array(whole_rows, np.int64), joined)
         for output, entries in whole:
             output[entries], logits = logits[: len(entries)], logits[len(entries) :]
         for question, entries, slots in asked:

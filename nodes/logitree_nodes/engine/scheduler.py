@@ -11,10 +11,12 @@ _LONGEST_SHORT_ORDER = 1024  # The pool keeps room for three times this.
 
 
 class Scheduler:
-    def __init__(self, model: Backend, *, context: int, cache_slots: int, pass_tokens: int) -> None:
-        self._model, self._pass_tokens, self._cache_slots = model, pass_tokens, cache_slots
+    def __init__(
+        self, backend: Backend, *, context: int, cache_slots: int, pass_tokens: int
+    ) -> None:
+        self._backend, self._pass_tokens, self._cache_slots = backend, pass_tokens, cache_slots
         short = min(pass_tokens, _LONGEST_SHORT_ORDER)
-        model.allocate(capacity(context, cache_slots, short))
+        backend.allocate(capacity(context, cache_slots, short))
         self._admission = Admission(context=context, cache_slots=cache_slots, short=short)
         self._turns: deque[Order] = deque()
         self._served: list[Order] = []
@@ -42,7 +44,7 @@ class Scheduler:
 
     def _pass(self, turns: deque[Order]) -> list[Order]:
         """Takes orders while there is room. If that fails, each is tried alone."""
-        forward = ForwardPass(self._model, self._admission.ledger, self._pass_tokens)
+        forward = ForwardPass(self._backend, self._admission.ledger, self._pass_tokens)
         served = []
         try:
             while turns and not forward.full:

@@ -21,7 +21,7 @@ _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 _Bias = dict[int, Annotated[float, Meta(ge=-1e30, le=1e30)]]
 
 
-class Options(msgspec.Struct, frozen=True):
+class GenerationOptions(msgspec.Struct, frozen=True):
     text_input: bytes | None = None
     parts: bytes | None = None
     messages: bytes | None = None
@@ -45,21 +45,23 @@ class Options(msgspec.Struct, frozen=True):
         return {name: raw for name, raw in forms.items() if raw is not None}
 
 
-def read_options(request: Request, vocabulary: int) -> Options:
+def read_options(request: Request, vocabulary: int) -> GenerationOptions:
     fields: dict[str, Any] = {
         name: value.encode() if isinstance(value, str) else value
         for name, value in request.parameters.items()
         if not _HOST_PARAMETERS.fullmatch(name)
     }
-    if unknown := fields.keys() - Options.__struct_fields__:
-        known = ", ".join(Options.__struct_fields__)
+    if unknown := fields.keys() - GenerationOptions.__struct_fields__:
+        known = ", ".join(GenerationOptions.__struct_fields__)
         raise InputError(f"there is no parameter {min(unknown)[:100]!r}, only {known}")
     if twice := fields.keys() & request.inputs.keys():
         raise InputError(f"{min(twice)} is sent both as an input and as a parameter")
     for name, array in request.inputs.items():
         fields[name] = array.tolist() if name == "stop" else array.item()
     try:
-        options = msgspec.convert(_decoded(fields), Options, builtin_types=[bytes], str_keys=True)
+        options = msgspec.convert(
+            _decoded(fields), GenerationOptions, builtin_types=[bytes], str_keys=True
+        )
     except msgspec.ValidationError as error:
         cause, _, name = str(error).rpartition(" - at ")
         raise InputError(f"{name.replace('`', '').replace('$.', '')}: {cause}") from None

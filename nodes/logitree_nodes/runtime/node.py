@@ -34,7 +34,7 @@ class ModelError(Exception):
     """A model cannot be fetched, built or loaded. The message says what to do."""
 
 
-Call = Callable[[str, Tensors, Sequence[str]], Tensors]
+CallModel = Callable[[str, Tensors, Sequence[str]], Tensors]
 """Runs another model of the repository on these inputs, and waits for the named outputs."""
 
 
@@ -48,7 +48,7 @@ class Setup:
 
     folder: Path
     parameters: Mapping[str, str] = field(default_factory=dict)
-    call: Call = _no_host
+    call: CallModel = _no_host
 
     def path(self, name: str, default: str = ".") -> Path:
         """A parameter that names a path, absolute or relative to the version folder."""

@@ -14,7 +14,7 @@ from logitree_nodes.runtime.card import TOKENIZER_FILE, Card
 from logitree_nodes.runtime.node import InputError, Tensors
 from logitree_nodes.tensors.rows import check_cells
 from logitree_nodes.text.parts import Part
-from logitree_nodes.text.vocabulary import automatic_bos, load_tokenizer
+from logitree_nodes.text.tokenizer_file import automatic_bos, load_tokenizer
 
 _ADD_BOS = {-1: None, 0: False, 1: True}
 _IN_USE: "WeakValueDictionary[object, PairEncoder]" = WeakValueDictionary()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from logitree_nodes.runtime.node import ModelError
-from logitree_nodes.text.vocabulary import automatic_bos, load_tokenizer, name_of
+from logitree_nodes.text.tokenizer_file import automatic_bos, load_tokenizer, name_of
 
 Encode = Callable[[str], list[int]]
 Decode = Callable[[list[int]], str]

@@ -7,7 +7,7 @@ from os.path import commonprefix
 from tokenizers import Tokenizer
 
 from logitree_nodes.text.stages import Stage, stages_of
-from logitree_nodes.text.vocabulary import name_of
+from logitree_nodes.text.tokenizer_file import name_of
 
 
 class IncrementalDetokenizer:

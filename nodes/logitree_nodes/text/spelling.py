@@ -8,7 +8,7 @@ from functools import lru_cache
 from tokenizers import Tokenizer
 
 from logitree_nodes.text.byte_tokens import byte_fallback, byte_level
-from logitree_nodes.text.vocabulary import name_of
+from logitree_nodes.text.tokenizer_file import name_of
 
 _CONTEXT_TOKENS = 3  # A character has at most three bytes before its last one.
 

@@ -17,7 +17,7 @@ from logitree_nodes.tensors.rows import (
 )
 from logitree_nodes.tensors.zero_ended import from_rows, to_rows
 from logitree_nodes.text import codecs
-from logitree_nodes.text.vocabulary import tokenizer_path
+from logitree_nodes.text.tokenizer_file import tokenizer_path
 
 
 def stands_alone(setup: Setup) -> bool:

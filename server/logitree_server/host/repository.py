@@ -6,11 +6,11 @@ from pathlib import Path
 
 from logitree.core.errors import InvalidRequestError, OverloadedError
 from logitree_nodes import InputError, ModelError, Request, Tensors
-from logitree_nodes.runtime.node import BusyError, Call
-from logitree_server.host.backends import load_node
+from logitree_nodes.runtime.node import BusyError, CallModel
 from logitree_server.host.catalog import Catalog
 from logitree_server.host.config import read_config
 from logitree_server.host.ensemble import Ensemble
+from logitree_server.host.loading import load_node
 from logitree_server.host.model import Model
 from logitree_server.host.worker import Worker
 
@@ -50,7 +50,7 @@ class Repository(Catalog):
         for loop in self._node_loops:
             loop.close()
 
-    def _caller(self) -> Call:
+    def _caller(self) -> CallModel:
         """A node calls from its own thread and loop, so that it never waits for ours."""
         self._node_loops.append(loop := asyncio.new_event_loop())
 

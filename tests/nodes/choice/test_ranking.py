@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from logitree_nodes.choice.ranking import METHODS, Option, winner
+from logitree_nodes.choice.ranking import METHODS, ScoredChoice, winner
 
 
 def choose(method, table, *texts):
@@ -20,7 +20,7 @@ def choose(method, table, *texts):
         top_ids = [np.array([words.index(word) for word in best]) for best in ranked]
         top = [np.log(sorted(row.values(), reverse=True)) for row in rows]
         ids = tuple(map(words.index, own))
-        options.append(Option(text, ids, logprobs, logprobs.sum(), math.nan, top_ids, top))
+        options.append(ScoredChoice(text, ids, logprobs, logprobs.sum(), math.nan, top_ids, top))
     index, probabilities = winner(np.array(METHODS[method.encode()](options)))
     return index, probabilities.tolist()
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from logitree_nodes import InputError
-from logitree_nodes.backends.pooled import PooledModel
+from logitree_nodes.backends.pooled import PooledBackend
 from tests.support import oracle
 from tests.support.checkpoints import CONTEXT
 from tests.support.engine import Engine, random_pairs
@@ -153,7 +153,7 @@ def test_a_failed_pass_leaves_the_cache_sound(llama, monkeypatch):
 
     engine = Engine(llama)
     with monkeypatch.context() as patch:
-        patch.setattr(PooledModel, "fill", out_of_memory)
+        patch.setattr(PooledBackend, "fill", out_of_memory)
         with pytest.raises(MemoryError):
             engine.score([PAIR])
     expected = oracle.score_pair(llama, *PAIR)["sum"]
@@ -164,7 +164,7 @@ def test_a_failed_pass_leaves_the_cache_sound(llama, monkeypatch):
 def test_a_pass_that_runs_out_of_memory_fails_only_the_call_that_caused_it(
     llama, monkeypatch, seed
 ):
-    def fill(model, runs, ids, real=PooledModel.fill):
+    def fill(model, runs, ids, real=PooledBackend.fill):
         real(model, runs, ids)
         if 399 in ids:
             raise MemoryError
@@ -172,7 +172,7 @@ def test_a_pass_that_runs_out_of_memory_fails_only_the_call_that_caused_it(
     random = np.random.default_rng(seed)
     calls = [random_pairs(random, 6, longest=CONTEXT, vocabulary=399) for _ in range(8)]
     expected = [Engine(llama).score(pairs)["sum"].tolist() for pairs in calls]
-    monkeypatch.setattr(PooledModel, "fill", fill)
+    monkeypatch.setattr(PooledBackend, "fill", fill)
     engine, good, bad = (
         Engine(llama, cache_mb=seed % 2, pass_tokens=[64, 512][seed % 3 > 0]),
         [],
@@ -190,7 +190,7 @@ def test_a_pass_that_runs_out_of_memory_fails_only_the_call_that_caused_it(
 def test_a_device_that_fails_every_pass_is_unhealthy_until_one_works(llama, monkeypatch):
     engine = Engine(llama)
     with monkeypatch.context() as patch:
-        patch.setattr(PooledModel, "fill", lambda *_: 1 / 0)
+        patch.setattr(PooledBackend, "fill", lambda *_: 1 / 0)
         engine.submit([PAIR])
         engine.drain()
     assert not engine.logits.healthy

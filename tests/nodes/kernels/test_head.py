@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from logitree_nodes.backends.reducer import Readings
+from logitree_nodes.backends.reducer import Reductions
 from logitree_nodes.engine.backend import Entries
 from logitree_nodes.graphs.decoder import Linear
 from logitree_nodes.graphs.operators.head import head
@@ -16,10 +16,10 @@ INF, NAN = np.inf, np.nan
 def both(projection, rows, entries, precision="float32"):
     """The logits and the summary, of the kernel and of the body."""
     operator = Operator(lambda graph, rows: head(graph, rows, projection, precision), rows=rows)
-    readings = Readings(entries, projection.weight.shape[1])
-    asked = readings.inputs | {"whole_rows": np.arange(len(rows))}
+    reductions = Reductions(entries, projection.weight.shape[1])
+    asked = reductions.inputs | {"whole_rows": np.arange(len(rows))}
     results = operator.kernel(**asked), operator.body(**asked)
-    return [(logits, readings.summary(*reduced)) for logits, *reduced in results]
+    return [(logits, reductions.summary(*reduced)) for logits, *reduced in results]
 
 
 def check_summary(summary, logits, entries):

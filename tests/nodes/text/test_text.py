@@ -11,7 +11,7 @@ from logitree_nodes import InputError, Request, Setup
 from logitree_nodes.detokenizer import Detokenizer
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.tensors.rows import MAX_TEXT_BYTES
-from logitree_nodes.text.vocabulary import lowest_ids
+from logitree_nodes.text.tokenizer_file import lowest_ids
 from logitree_nodes.tokenizer import Tokenizer
 from tests.support import tokenizers
 

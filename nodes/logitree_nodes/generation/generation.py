@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from tokenizers import Tokenizer
 
-from logitree_nodes.generation.options import Options
+from logitree_nodes.generation.options import GenerationOptions
 from logitree_nodes.generation.sampler import Sampler
 from logitree_nodes.runtime.arrays import Floats
 from logitree_nodes.runtime.card import Card
@@ -25,18 +25,18 @@ _PROMPT_STEP = 512  # A prompt goes in pieces, so others stream meanwhile, and a
 _Reason = Literal["length", "eos_token", "stop_sequence"]
 
 
-class Vocabulary(NamedTuple):
+class Lexicon(NamedTuple):
     tokenizer: Tokenizer
     special_ids: frozenset[int]
     speller: Speller
 
 
-class Run:
+class Generation:
     def __init__(
-        self, split: Split, options: Options, card: Card, vocabulary: Vocabulary, reply: Reply
+        self, split: Split, options: GenerationOptions, card: Card, lexicon: Lexicon, reply: Reply
     ) -> None:
         self.options, self.reply, self.lease = options, reply, secrets.token_bytes(16)
-        self._card, (_, self._special_ids, self._speller) = card, vocabulary
+        self._card, (_, self._special_ids, self._speller) = card, lexicon
         prompt, self.spans = split.prompt, split.spans if any(split.spans) else ()
         self._ids, self._prompt_length, self._fed = prompt, len(prompt), 0
         self._last_length = min(len(prompt) + options.max_tokens, card.context + 1)  # Rule 5.
@@ -44,7 +44,7 @@ class Run:
         self._sample = Sampler(options, set(card.banned_ids) - self._end_ids)
         # After a lone start token the text starts here, so a dummy space is not part of it.
         context = [] if prompt == [card.start_id] else prompt
-        self._detokenizer = IncrementalDetokenizer(vocabulary.tokenizer, context)
+        self._detokenizer = IncrementalDetokenizer(lexicon.tokenizer, context)
         self._stops = StopFilter[dict[str, Any]](options.stop)
         self._tokens: list[dict[str, Any]] = []  # Released, and not yet sent.
         self._stats = {"tokens_requested": 0, "tokens_computed": 0, "forward_passes": 0}
