@@ -6,7 +6,8 @@ import numpy as np
 
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Node, Request, Setup, Tensors
-from logitree_nodes.tensors.rows import naming_request, require, unpad
+from logitree_nodes.tensors.pairs import PaddedPairs
+from logitree_nodes.tensors.rows import naming_request
 from logitree_nodes.text.boundary import PairEncoder
 from logitree_nodes.text.spelling import Speller
 from logitree_nodes.text.whole_texts import LogitsToTexts, stands_alone
@@ -35,8 +36,7 @@ class _ScoredTokens:
         self._speller = Speller(self._encoder.tokenizer)
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        require(inputs, "prompt_ids", "continuation_ids")
-        shape = inputs["continuation_ids"].shape
+        shape = (pairs := PaddedPairs(inputs)).shape
         predicted = inputs.get("predicted_ids", np.full((*shape, 1), -1))  # [B, C, 1 + top_k]
         if predicted.shape[:2] != shape or not predicted.shape[2]:
             raise InputError(f"predicted_ids must have ids for each continuation id, {list(shape)}")
@@ -45,8 +45,7 @@ class _ScoredTokens:
         top_tokens = np.full(predicted[:, :, 1:].shape, b"", object)
         for row in range(shape[0]):
             with naming_request(row):
-                prompt = unpad(inputs, "prompt", row).tolist()
-                continuation = unpad(inputs, "continuation", row).tolist()
+                prompt, continuation = (ids.tolist() for ids in pairs[row])
             if len(prompt) == 1 and prompt[0] in self._start_ids:
                 prompt = []  # The text starts here, so a tokenizer's dummy space is not part of it.
             length = len(continuation)

@@ -22,14 +22,13 @@ from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Monitored, Reply, Request, Setup, Tensors
 from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.summary import Summary
-from logitree_nodes.tensors.pairs import read_pairs
+from logitree_nodes.tensors.pairs import PaddedPairs
 from logitree_nodes.tensors.rows import (
     check_cells,
     column,
     naming_request,
     read_mask,
     read_spans,
-    require,
     to_column,
 )
 
@@ -102,17 +101,16 @@ class Logits(Monitored):
         self._scheduler.add(Order([job], reply, lambda _: {}))
 
     def _summaries(self, inputs: Tensors) -> _Work:
-        require(inputs, "prompt_ids", "continuation_ids")
-        pairs = read_pairs(inputs, self._card, self._card.vocabulary)
+        pairs = (padded := PaddedPairs(inputs)).checked(self._card, self._card.vocabulary)
         scopes, jobs = _scopes(inputs, [b""] * len(pairs)), {}
-        summary = Summary.blank(inputs["continuation_ids"].shape, max(pair.top for pair in pairs))
+        summary = Summary.blank(padded.shape, max(pair.top for pair in pairs))
         for row, pair in enumerate(pairs):
             ids = rules.fed_ids(pair.prompt, pair.continuation)
             with naming_request(row):
                 spans = read_spans(inputs, "prompt_spans", row, len(pair.prompt))
                 own = self._strands(ids, scopes[row], spans)
             if pair.scored:
-                question = Question(pair.continuation, pair.temperature, pair.top, summary[row])
+                question = Question(pair.continuation, pair.options, pair.top, summary[row])
                 jobs[row] = Job(ids, own, question)
         return jobs, lambda: vars(summary)
 

@@ -13,7 +13,8 @@ from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Node, Reply, Request, Setup, Tensors
 from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.windows import Window, windows
-from logitree_nodes.tensors.rows import column, decode_text, naming_request, pad, to_column
+from logitree_nodes.tensors.pairs import PaddedPairs
+from logitree_nodes.tensors.rows import columns, decode_text, naming_request, to_column
 from logitree_nodes.text.boundary import PairEncoder
 from logitree_nodes.text.long_text import ids_in_pieces
 
@@ -70,8 +71,8 @@ class Perplexity(Node):
     def submit(self, request: Request, reply: Reply) -> None:
         inputs, texts = request.inputs, []
         defaults = {"window": 0, "stride": 0, "dry_run": False, "cache": True, "cache_salt": b""}
-        columns = [column(inputs, name, x, len(inputs["text"])) for name, x in defaults.items()]
-        for row, (size, stride, dry_run, *caching) in enumerate(zip(*columns, strict=True)):
+        options = columns(inputs, len(inputs["text"]), **defaults)
+        for row, (size, stride, dry_run, *caching) in enumerate(options):
             with naming_request(row):
                 cut = self._windows(raw := inputs["text"][row, 0], size, stride)
             texts.append(_Text(iter(()) if dry_run else cut, len(raw), *caching))
@@ -112,9 +113,7 @@ class Perplexity(Node):
             "cache": to_column([text.cache for text, _ in rows], bool),
             "cache_salt": to_column([text.cache_salt for text, _ in rows], object),
         }
-        for side, *ids in zip(Window._fields, *(window for _, window in rows), strict=True):
-            inputs[f"{side}_ids"] = pad(ids)
-            inputs[f"{side}_lengths"] = to_column([len(own) for own in ids], np.int64)
+        inputs |= PaddedPairs.write(window for _, window in rows)
         try:
             outputs = self.setup.call("score_ids", inputs, ["logprobs", "forward_passes", *_COUNTS])
         except Exception as error:

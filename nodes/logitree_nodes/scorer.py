@@ -9,7 +9,7 @@ from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Node, Request, Setup, Tensors
 from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.summary import Summary, summarise
-from logitree_nodes.tensors.pairs import Pair, read_pairs
+from logitree_nodes.tensors.pairs import PaddedPairs, Pair
 from logitree_nodes.tensors.rows import naming_request, to_column
 
 _SUMMARY_NAMES = [field.name for field in fields(Summary)]
@@ -26,8 +26,8 @@ class Scorer(Node):
         inputs = request.inputs
         logits = inputs.get("logits")
         vocabulary = self._card.vocabulary if logits is None else logits.shape[2]
-        pairs = read_pairs(inputs, self._card, vocabulary)
-        shape = inputs["continuation_ids"].shape
+        padded = PaddedPairs(inputs)
+        pairs, shape = padded.checked(self._card, vocabulary), padded.shape
         if logits is None:
             summary = _read_summary(inputs, shape, max(pair.top for pair in pairs))
         elif any(name in inputs for name in _SUMMARY_NAMES):
@@ -38,14 +38,14 @@ class Scorer(Node):
 
     def _score(self, pairs: list[Pair], summaries: Summary) -> Tensors:
         shape = summaries.row_max.shape
-        top_shape = (*shape, max(pair.top_k for pair in pairs))
+        top_shape = (*shape, max(pair.options.top_k for pair in pairs))
         logprobs, top_logprobs = np.full(shape, np.nan), np.full(top_shape, np.nan)
         argmax, top_ids = np.full(shape, -1, np.int64), np.full(top_shape, -1, np.int64)
         sums = np.full((len(pairs), 1), np.nan)
         for row, pair in enumerate(pairs):
             if not pair.scored:
                 continue
-            length, top_k = len(pair.continuation), pair.top_k
+            length, top_k = len(pair.continuation), pair.options.top_k
             summary = summaries[row, :length]
             # The target first, then the top few: [length, 1 + top_k].
             logits = np.hstack([summary.target_logits[:, None], summary.top_logits[:, :top_k]])
@@ -53,7 +53,7 @@ class Scorer(Node):
                 logits.astype(np.float64),
                 summary.row_max[:, None].astype(np.float64),
                 summary.row_exp_sum[:, None],
-                pair.temperature,
+                pair.options,
             )
             logprobs[row, :length], top_logprobs[row, :length, :top_k] = scores[:, 0], scores[:, 1:]
             top_ids[row, :length, :top_k] = summary.top_ids[:, :top_k]
@@ -92,7 +92,7 @@ def _reduce(logits: Floats, pairs: list[Pair], shape: tuple[int, ...]) -> Summar
         with naming_request(row):
             if positions[-1] >= logits.shape[1]:
                 raise InputError(f"logits has {logits.shape[1]} rows, not {positions[-1] + 1}")
-        temperatures, tops = np.full(length, pair.temperature), np.full(length, pair.top)
-        summary = summarise(logits[row], positions, pair.continuation, temperatures, tops)
+        entries = pair.options.entries(positions, pair.continuation, pair.top)
+        summary = summarise(logits[row], *entries)
         summaries[row].put(slice(length), summary, pair.top)
     return summaries

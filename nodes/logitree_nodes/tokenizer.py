@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Setup, Tensors
 from logitree_nodes.runtime.row_by_row import RowByRow, Rows
+from logitree_nodes.tensors.pairs import PaddedPairs
 from logitree_nodes.tensors.rows import decode_text, naming_request, pad, require, to_column
 from logitree_nodes.text.boundary import PairEncoder, encoding_options
 from logitree_nodes.text.prompts import PromptReader
@@ -41,18 +40,10 @@ class _Pairs:
                 prompt = self._prompts.row(inputs, row)
                 splits.append(self._encoder.encode(prompt, continuation, **options))
             yield row
-        prompt_lengths = to_column([len(split.prompt) for split in splits], np.int64)
-        continuation_ids = pad([split.continuation for split in splits])
-        continuation_lengths = to_column([len(split.continuation) for split in splits], np.int64)
-        return {
-            "prompt_ids": pad([split.prompt for split in splits]),
-            "prompt_lengths": prompt_lengths,
+        outputs = PaddedPairs.write((split.prompt, split.continuation) for split in splits) | {
             "prompt_spans": pad([split.spans for split in splits], 0),
-            "continuation_ids": continuation_ids,
-            "continuation_lengths": continuation_lengths,
             "prompt_overlap": to_column([split.overlap.encode() for split in splits], object),
-            # Second names, for an ensemble that both uses these and returns them.
-            "prompt_lengths_copy": prompt_lengths,
-            "continuation_ids_copy": continuation_ids,
-            "continuation_lengths_copy": continuation_lengths,
         }
+        # Second names, for an ensemble that both uses these and returns them.
+        copied = "prompt_lengths", "continuation_ids", "continuation_lengths"
+        return outputs | {f"{name}_copy": outputs[name] for name in copied}

@@ -1,12 +1,18 @@
 """The vocabulary node: whole texts to ids and back, with nothing cut, and the model's card."""
 
 import msgspec
-import numpy as np
 
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Node, Request, Setup, Tensors
 from logitree_nodes.scoring import rules
-from logitree_nodes.tensors.rows import column, decode_text, naming_request, pad, to_column, unpad
+from logitree_nodes.tensors.rows import (
+    column,
+    decode_text,
+    naming_request,
+    pad_side,
+    to_column,
+    unpad,
+)
 from logitree_nodes.text.boundary import PairEncoder
 from logitree_nodes.text.parts import Part
 from logitree_nodes.text.tokenizer_file import name_of
@@ -36,12 +42,8 @@ class Vocabulary(Node):
                 ids = self._encoder.ids(decode_text(inputs["text"][row, 0], "the text"))
                 rows.append(self._encoder.encode_prompt([Part(ids)]).prompt if start else ids)
             added.append(len(rows[-1]) > len(ids))
-        return {
-            "text": inputs["text"],
-            "text_ids": pad(rows),
-            "text_lengths": to_column([len(ids) for ids in rows], np.int64),
-            "start_added": to_column(added, bool),
-        }
+        outputs = {"text": inputs["text"], "start_added": to_column(added, bool)}
+        return outputs | pad_side("text", rows)
 
     def _decode(self, inputs: Tensors) -> Tensors:
         tokenizer, texts = self._encoder.tokenizer, []

@@ -9,7 +9,7 @@ from logitree_nodes import ModelError
 from logitree_nodes.backends.device import choose_device
 from logitree_nodes.backends.reducer import make_reducer
 from logitree_nodes.backends.session import Session
-from logitree_nodes.engine.backend import Entries
+from logitree_nodes.scoring.summary import Entries
 from tests.support import checkpoints, exports, oracle, servers, tokenizers
 from tests.support.checkpoints import CONTEXT, VOCABULARY
 from tests.support.engine import Engine, random_pairs

@@ -7,7 +7,6 @@ import numpy as np
 from onnxruntime import OrtValue
 
 from logitree_nodes.backends.export import Export
-from logitree_nodes.engine.backend import Entries
 from logitree_nodes.engine.job import Job, Order, Question
 from logitree_nodes.engine.tree import shared_length
 from logitree_nodes.runtime.arrays import Ints
@@ -89,9 +88,7 @@ class PaddedScheduler:
         rows = start + np.arange(job.first_row, len(job.tokens))
         for part in (slice(at, min(at + limit, len(rows))) for at in range(0, len(rows), limit)):
             if isinstance(output := job.output, Question):
-                count = len(rows[part])
-                options = np.full(count, output.temperature), np.full(count, output.top)
-                entries = Entries(rows[part], output.targets[part], *options)
+                entries = output.options.entries(rows[part], output.targets[part], output.top)
                 output.summary.put(part, reducer.summarise(logits, entries), output.top)
             else:
                 output[part] = reducer.take(logits, rows[part])

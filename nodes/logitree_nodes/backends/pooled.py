@@ -16,11 +16,11 @@ from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.reducer import SUMMARY_OUTPUTS, Reductions, make_reducer
 from logitree_nodes.backends.session import Session
 from logitree_nodes.backends.tiles import Tiling, layout, one_by_one
-from logitree_nodes.engine.backend import Entries, Run
+from logitree_nodes.engine.backend import Run
 from logitree_nodes.runtime.arrays import Array, Floats, Ints
 from logitree_nodes.runtime.card import HEAD_FILE, TRUNK_FILE, Card
 from logitree_nodes.runtime.node import ModelError
-from logitree_nodes.scoring.summary import Summary
+from logitree_nodes.scoring.summary import Entries, Summary
 
 
 class PooledBackend:

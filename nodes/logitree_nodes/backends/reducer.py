@@ -7,9 +7,8 @@ from onnxruntime import OrtValue
 
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.session import Session
-from logitree_nodes.engine.backend import Entries
 from logitree_nodes.runtime.arrays import Array, Floats, Ints
-from logitree_nodes.scoring.summary import Summary, summarise
+from logitree_nodes.scoring.summary import Entries, Summary, summarise
 
 SUMMARY_OUTPUTS = "row_max", "row_exp_sum", "target_logits", "top_ids", "top_logits"
 _ANY_ENTRY = Entries(np.array([0]), np.array([0]), np.array([1.0]), np.array([1]))

@@ -9,7 +9,7 @@ from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Setup, Tensors
 from logitree_nodes.runtime.row_by_row import RowByRow, Rows
 from logitree_nodes.scoring import rules
-from logitree_nodes.tensors.pairs import MAX_TOP_K
+from logitree_nodes.tensors.pairs import PaddedPairs
 from logitree_nodes.tensors.rows import column, decode_text, naming_request, pad, to_column
 from logitree_nodes.text.boundary import PairEncoder, Split, encoding_options
 from logitree_nodes.text.prompts import PromptReader
@@ -50,17 +50,18 @@ class ChoiceTokenizer(RowByRow):
             f"row_{name}": to_column(column(inputs, name, default, count), dtype)[places[:, 0]]
             for name, default, dtype in _PASSED_ON
         }
-        return passed_on | {
-            "prompt_ids": pad([row.split.prompt for row in rows]),
-            "prompt_lengths": to_column([len(row.split.prompt) for row in rows], np.int64),
-            "prompt_spans": pad([row.split.spans for row in rows], 0),
-            "continuation_ids": pad([row.split.continuation for row in rows]),
-            "continuation_lengths": to_column([len(r.split.continuation) for r in rows], np.int64),
-            "top_k": to_column([row.top_k for row in rows], np.int64),
-            "places": places,
-            "prompt_overlap": to_column([split.overlap.encode() for split in firsts], object),
-            "isolated": to_column([any(split.spans) for split in firsts], bool),
-        }
+        pairs = PaddedPairs.write((row.split.prompt, row.split.continuation) for row in rows)
+        return (
+            passed_on
+            | pairs
+            | {
+                "prompt_spans": pad([row.split.spans for row in rows], 0),
+                "top_k": to_column([row.top_k for row in rows], np.int64),
+                "places": places,
+                "prompt_overlap": to_column([split.overlap.encode() for split in firsts], object),
+                "isolated": to_column([any(split.spans) for split in firsts], bool),
+            }
+        )
 
     def _choices(self, inputs: Tensors, at: int, method: bytes, room: int) -> list[_Row]:
         if method not in METHODS:
@@ -90,4 +91,4 @@ def _top_k(splits: list[Split]) -> int:
     """Where one option starts others, enough top ids that one of them continues none."""
     options = {tuple(split.continuation) for split in splits}
     going_on = {ids[: at + 1] for ids in options for at in range(len(ids)) if ids[:at] in options}
-    return min(len(going_on) + 1, MAX_TOP_K) if going_on else 0
+    return min(len(going_on) + 1, rules.MAX_TOP_K) if going_on else 0

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from logitree_nodes.runtime.arrays import Doubles, Floats, Ints
-from logitree_nodes.scoring.summary import Summary
+from logitree_nodes.runtime.arrays import Floats, Ints
+from logitree_nodes.scoring.summary import Entries, Summary
 
 
 class Run(NamedTuple):
@@ -14,15 +14,6 @@ class Run(NamedTuple):
     positions: Ints  # Ascending.
     shifts: Ints | None = None  # By position: how far each key has moved since it was computed.
     offset: int = 0  # Is added to the positions that a model has learned.
-
-
-class Entries(NamedTuple):
-    """What to summarise: entry i reads `targets[i]` and the top `tops[i]` from row `rows[i]`."""
-
-    rows: Ints
-    targets: Ints
-    temperatures: Doubles
-    tops: Ints
 
 
 class Backend(Protocol):

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitree_nodes.engine.backend import Backend, Entries, Run
+from logitree_nodes.engine.backend import Backend, Run
 from logitree_nodes.engine.blocks import Placement
 from logitree_nodes.engine.job import Job, Question
 from logitree_nodes.engine.ledger import Ledger
 from logitree_nodes.runtime.arrays import Ints
+from logitree_nodes.scoring.summary import Entries
 
 _NO_ENTRIES = Entries(np.empty(0, int), np.empty(0, int), np.empty(0, float), np.empty(0, int))
 
@@ -124,8 +125,8 @@ class ForwardPass:
             rows = [row_of[slot] for slot in slots.tolist()]
             if isinstance(question := job.output, Question):
                 asked.append((question, entries, slots))
-                options = (np.full(len(rows), x) for x in (question.temperature, question.top))
-                parts.append(Entries(np.array(rows), question.targets[entries], *options))
+                targets = question.targets[entries]
+                parts.append(question.options.entries(np.array(rows), targets, question.top))
             else:
                 whole.append((question, entries))
                 whole_rows += rows

@@ -13,6 +13,7 @@ from logitree_nodes.engine.blocks import Strand
 from logitree_nodes.engine.tree import Path, shared_length
 from logitree_nodes.runtime.arrays import Floats, Ints
 from logitree_nodes.runtime.node import Reply, Tensors
+from logitree_nodes.scoring.rules import RowOptions
 from logitree_nodes.scoring.summary import Summary
 
 
@@ -21,7 +22,7 @@ class Question:
     """What a score needs of each row."""
 
     targets: Ints  # The id to read from each.
-    temperature: float
+    options: RowOptions
     top: int
     summary: Summary  # Receives one entry per target.
 

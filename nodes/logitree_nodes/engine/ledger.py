@@ -26,12 +26,12 @@ class Ledger:
         answered: Bools = (
             (self._tops[slots] >= question.top)
             & (self._targets[slots] == targets)
-            & (self._temperatures[slots] == question.temperature)
+            & (self._temperatures[slots] == question.options.temperature)
         )
         return answered
 
     def keep(self, slots: Ints, targets: Ints, question: Question, summary: Summary) -> None:
         top = min(question.top, _KEPT_TOP)
         self.summaries.put(slots, summary, top)
-        self._targets[slots], self._temperatures[slots] = targets, question.temperature
+        self._targets[slots], self._temperatures[slots] = targets, question.options.temperature
         self._tops[slots] = top

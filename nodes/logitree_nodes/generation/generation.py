@@ -87,7 +87,8 @@ class Generation:
         summary = summarise(logits[None], one - 1, one * token, np.ones(1), one * max(top, 1))
         ids = [best for best in summary.top_ids[0, :top].tolist() if best >= 0]
         wanted, maximum = (x.astype(np.float64) for x in (logits[[token, *ids]], summary.row_max))
-        logprob, *others = rules.logprobs(wanted, maximum, summary.row_exp_sum, 1.0).tolist()
+        scores = rules.logprobs(wanted, maximum, summary.row_exp_sum, rules.RowOptions())
+        logprob, *others = scores.tolist()
         described = {"id": token, "logprob": logprob, "special": token in self._special_ids}
         best = [
             {"id": other, "token": self._speller.label(self._ids[-2], other), "logprob": value}

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from logitree_nodes.runtime.node import InputError, Request
-from logitree_nodes.tensors.pairs import MAX_TOP_K
+from logitree_nodes.scoring.rules import MAX_TOP_K
 from logitree_nodes.tensors.rows import decode_text
 
 _FINITE = sys.float_info.max

@@ -1,6 +1,8 @@
 """The scoring rules, numbered as in docs/scoring.md. Rules 6 and 8 concern JSON alone."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,9 +10,28 @@ from logitree_nodes.runtime.arrays import Doubles, Ints
 from logitree_nodes.runtime.card import Card, StateTokens
 from logitree_nodes.runtime.node import InputError
 from logitree_nodes.scoring import portable_math
-from logitree_nodes.scoring.summary import Summary
+from logitree_nodes.scoring.summary import Entries, Summary
 
 BANNED_NAMES = ("<unk>", "<s>", "</s>", "<pad>")
+MAX_TOP_K = 1024
+
+
+class RowOptions(NamedTuple):
+    """Each is an optional [B,1] tensor. tools/write_options.py puts them in the configs."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    dry_run: bool = False
+
+    def check(self) -> None:
+        if not 0 < self.temperature < math.inf:
+            raise InputError(f"temperature must be finite and above 0, not {self.temperature}")
+        if not 0 <= self.top_k <= MAX_TOP_K:
+            raise InputError(f"top_k must be from 0 to {MAX_TOP_K}, not {self.top_k}")
+
+    def entries(self, rows: Ints, targets: Ints, top: int) -> Entries:
+        """What these options ask of the reducer."""
+        return Entries(rows, targets, np.full(len(rows), self.temperature), np.full(len(rows), top))
 
 
 def fed_ids(prompt: Ints, continuation: Ints) -> Ints:
@@ -18,10 +39,10 @@ def fed_ids(prompt: Ints, continuation: Ints) -> Ints:
     return np.concatenate([prompt, continuation[:-1]])
 
 
-def logprobs(logits: Doubles, maximum: Doubles, exp_sum: Doubles, temperature: float) -> Doubles:
+def logprobs(logits: Doubles, maximum: Doubles, exp_sum: Doubles, options: RowOptions) -> Doubles:
     """Rule 2: the log-softmax of some logits of a row, in float64."""
     with np.errstate(all="ignore"):
-        return (logits - maximum) / temperature - portable_math.log(exp_sum)
+        return (logits - maximum) / options.temperature - portable_math.log(exp_sum)
 
 
 def argmax(summary: Summary, banned_ids: Sequence[int]) -> Ints:

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,15 @@ Index = int | slice | Array | tuple[int, slice]
 _LOGITS_PER_THREAD = 1 << 17  # For fewer than this, waking a thread costs more than it saves.
 _MOST_THREADS = 16
 _pool = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="reducer")
+
+
+class Entries(NamedTuple):
+    """What to summarise: entry i reads `targets[i]` and the top `tops[i]` from row `rows[i]`."""
+
+    rows: Ints
+    targets: Ints
+    temperatures: Doubles
+    tops: Ints
 
 
 @dataclass(frozen=True)

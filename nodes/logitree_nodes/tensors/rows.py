@@ -47,8 +47,16 @@ def column(inputs: Tensors, name: str, default: Any, rows: int) -> list[Any]:
     return inputs[name][:, 0].tolist() if name in inputs else [default] * rows
 
 
+def columns(inputs: Tensors, rows: int, **defaults: Any) -> Iterator[tuple[Any, ...]]:
+    return zip(*(column(inputs, name, x, rows) for name, x in defaults.items()), strict=True)
+
+
 def to_column(values: Sequence[Any], dtype: DTypeLike) -> Array:
     return np.array(values, dtype=dtype).reshape(-1, 1)
+
+
+def pad_side(side: str, rows: Sequence[Sequence[int]]) -> Tensors:
+    return {f"{side}_ids": pad(rows), f"{side}_lengths": to_column([*map(len, rows)], np.int64)}
 
 
 def unpad(inputs: Tensors, side: str, row: int) -> Ints:

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from logitree_nodes.backends.reducer import Reductions
-from logitree_nodes.engine.backend import Entries
 from logitree_nodes.graphs.decoder import Linear
 from logitree_nodes.graphs.operators.head import head
 from logitree_nodes.scoring import portable_math
+from logitree_nodes.scoring.summary import Entries
 from tests.support.operators import DTYPES, Operator, awkward_rows, linear, weight
 
 INF, NAN = np.inf, np.nan
