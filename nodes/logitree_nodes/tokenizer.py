@@ -8,6 +8,7 @@ from logitree_nodes.runtime.row_by_row import RowByRow, Rows
 from logitree_nodes.tensors.pairs import PaddedPairs
 from logitree_nodes.tensors.rows import decode_text, naming_request, pad, require, to_column
 from logitree_nodes.text.boundary import PairEncoder, encoding_options
+from logitree_nodes.text.dry_runs import DryRuns
 from logitree_nodes.text.prompts import PromptReader
 from logitree_nodes.text.whole_texts import TextsToIds, stands_alone
 
@@ -17,13 +18,14 @@ class Tokenizer(RowByRow):
         super().__init__(setup)
         self._encode = None if stands_alone(setup) else _Pairs(setup.path("model_dir"))
         self._texts_to_ids = TextsToIds(setup)
+        self._dry_runs = DryRuns()
 
     def rows(self, inputs: Tensors) -> Rows:
         if "texts" in inputs or "strings" in inputs:
             return self._texts_to_ids(inputs)
         if not self._encode:
             raise InputError("this tokenizer has no built model, so it takes texts or strings only")
-        return (yield from self._encode(inputs))
+        return (yield from self._dry_runs.recall(inputs, self._encode(inputs)))
 
 
 class _Pairs:

@@ -12,6 +12,7 @@ from logitree_nodes.scoring import rules
 from logitree_nodes.tensors.pairs import PaddedPairs
 from logitree_nodes.tensors.rows import column, decode_text, naming_request, pad, to_column
 from logitree_nodes.text.boundary import PairEncoder, Split, encoding_options
+from logitree_nodes.text.dry_runs import DryRuns
 from logitree_nodes.text.prompts import PromptReader
 
 MAX_ROWS = 65536
@@ -32,36 +33,34 @@ class ChoiceTokenizer(RowByRow):
         super().__init__(setup)
         self._card = Card.read(setup.path("model_dir"))
         self._encoder = PairEncoder.load(setup.path("model_dir"))
-        self._prompts = PromptReader(self._card)
+        self._prompts, self._dry_runs = PromptReader(self._card), DryRuns()
 
     def rows(self, inputs: Tensors) -> Rows:
-        rows, firsts = list[_Row](), []
         count = len(inputs["choices"])
         if any(len(array) != count for array in inputs.values()):
             raise InputError("the inputs differ in batch size")
-        for at, method in enumerate(column(inputs, "method", b"sum", count)):
+        outputs = yield from self._dry_runs.recall(inputs, self._encode(inputs))
+        owners = outputs["places"][:, 0]
+        return outputs | {
+            f"row_{name}": to_column(column(inputs, name, default, count), dtype)[owners]
+            for name, default, dtype in _PASSED_ON
+        }
+
+    def _encode(self, inputs: Tensors) -> Rows:
+        rows, firsts = list[_Row](), []
+        for at, method in enumerate(column(inputs, "method", b"sum", len(inputs["choices"]))):
             with naming_request(at):
                 own = self._choices(inputs, at, method, room=MAX_ROWS - len(rows))
             rows += own
             firsts.append(own[0].split)
             yield at
-        places = np.array([row.place for row in rows], np.int64)
-        passed_on = {
-            f"row_{name}": to_column(column(inputs, name, default, count), dtype)[places[:, 0]]
-            for name, default, dtype in _PASSED_ON
+        return PaddedPairs.write((row.split.prompt, row.split.continuation) for row in rows) | {
+            "prompt_spans": pad([row.split.spans for row in rows], 0),
+            "top_k": to_column([row.top_k for row in rows], np.int64),
+            "places": np.array([row.place for row in rows], np.int64),
+            "prompt_overlap": to_column([split.overlap.encode() for split in firsts], object),
+            "isolated": to_column([any(split.spans) for split in firsts], bool),
         }
-        pairs = PaddedPairs.write((row.split.prompt, row.split.continuation) for row in rows)
-        return (
-            passed_on
-            | pairs
-            | {
-                "prompt_spans": pad([row.split.spans for row in rows], 0),
-                "top_k": to_column([row.top_k for row in rows], np.int64),
-                "places": places,
-                "prompt_overlap": to_column([split.overlap.encode() for split in firsts], object),
-                "isolated": to_column([any(split.spans) for split in firsts], bool),
-            }
-        )
 
     def _choices(self, inputs: Tensors, at: int, method: bytes, room: int) -> list[_Row]:
         if method not in METHODS:
