@@ -73,7 +73,10 @@ class Logits(Monitored):
 
         self._backlog.enter(jobs.values(), reply)
         reply.add_done_callback(self._note_failure)
-        self._scheduler.add(Order(jobs.values(), reply, outputs))
+        if jobs:
+            self._scheduler.add(Order(jobs.values(), reply, outputs))
+        else:
+            reply.send(outputs(0))
 
     def step(self) -> bool:
         busy = self._scheduler.step()

@@ -10,7 +10,7 @@ from itertools import chain
 import numpy as np
 
 from logitree_nodes.runtime.card import Card
-from logitree_nodes.runtime.node import InputError, Node, Reply, Request, Setup, Tensors
+from logitree_nodes.runtime.node import InputError, Node, Reply, Request, Setup, Tensors, together
 from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.windows import Window, windows
 from logitree_nodes.tensors.pairs import PaddedPairs
@@ -36,15 +36,17 @@ class _Text:
 class _Caller:
     def __init__(self, texts: list[_Text], reply: Reply) -> None:
         self.texts, self.reply, self.passes = texts, reply, 0
+        self.turn: list[tuple[_Text, Window]] = []
         self._windows = ((text, window) for text in texts for window in text.windows)
         self._started = time.perf_counter()
 
-    def next_windows(self) -> list[tuple[_Text, Window]]:
-        taken, room = [], _STEP_TOKENS
-        while room > 0 and (item := next(self._windows, None)):
-            taken.append(item)
-            room -= sum(map(len, item[1]))
-        return taken
+    def take_turn(self) -> int:
+        """Takes the next windows, and tells how many ids they have."""
+        self.turn, size = [], 0
+        while size < _STEP_TOKENS and (item := next(self._windows, None)):
+            self.turn.append(item)
+            size += sum(map(len, item[1]))
+        return size
 
     def outputs(self) -> Tensors:
         texts, rows = self.texts, len(self.texts)
@@ -80,18 +82,17 @@ class Perplexity(Node):
 
     def step(self) -> bool:
         """Callers take turns, and short calls share a step."""
-        taken: dict[_Caller, list[tuple[_Text, Window]]] = {}
-        room = _STEP_TOKENS
+        taken, room = [], _STEP_TOKENS
         while room > 0 and self._calls:
             if not (call := self._calls.popleft()).reply.awaited():
                 continue
-            if own := call.next_windows():
-                taken[call] = own
-                room -= sum(len(ids) for _, window in own for ids in window)
+            if size := call.take_turn():
+                taken.append(call)
+                room -= size
             else:
                 call.reply.send(call.outputs())
         if taken:
-            self._score(taken)
+            together(self._score, taken)
         self._calls += taken
         return bool(self._calls)
 
@@ -107,19 +108,13 @@ class Perplexity(Node):
         ids, restart = chain.from_iterable(pieces), self._encoder.adds_bos
         return windows(ids, size, stride, start_id=start_id, restart=restart)
 
-    def _score(self, taken: dict[_Caller, list[tuple[_Text, Window]]]) -> None:
-        rows = list(chain.from_iterable(taken.values()))
-        inputs = {
+    def _score(self, taken: list[_Caller]) -> None:
+        rows = [row for call in taken for row in call.turn]
+        inputs = PaddedPairs.write(window for _, window in rows) | {
             "cache": to_column([text.cache for text, _ in rows], bool),
             "cache_salt": to_column([text.cache_salt for text, _ in rows], object),
         }
-        inputs |= PaddedPairs.write(window for _, window in rows)
-        try:
-            outputs = self.setup.call("score_ids", inputs, ["logprobs", "forward_passes", *_COUNTS])
-        except Exception as error:
-            for call, own in taken.items():  # Find whose fault it is.
-                call.reply.fail(error) if len(taken) == 1 else self._score({call: own})
-            return
+        outputs = self.setup.call("score_ids", inputs, ["logprobs", "forward_passes", *_COUNTS])
         for row, (text, (_, scored)) in enumerate(rows):
             text.total = rules.total(np.append(text.total, outputs["logprobs"][row, : len(scored)]))
             text.tokens += len(scored)

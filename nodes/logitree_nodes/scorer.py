@@ -1,18 +1,14 @@
 """The scorer node: applies the rules to row summaries, or to raw logits."""
 
-from dataclasses import fields
-
 import numpy as np
 
 from logitree_nodes.runtime.arrays import Floats
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Node, Request, Setup, Tensors
 from logitree_nodes.scoring import rules
-from logitree_nodes.scoring.summary import Summary, summarise
+from logitree_nodes.scoring.summary import SUMMARY_NAMES, Summary, summarise
 from logitree_nodes.tensors.pairs import PaddedPairs, Pair
 from logitree_nodes.tensors.rows import naming_request, to_column
-
-_SUMMARY_NAMES = [field.name for field in fields(Summary)]
 
 
 class Scorer(Node):
@@ -30,7 +26,7 @@ class Scorer(Node):
         pairs, shape = padded.checked(self._card, vocabulary), padded.shape
         if logits is None:
             summary = _read_summary(inputs, shape, max(pair.top for pair in pairs))
-        elif any(name in inputs for name in _SUMMARY_NAMES):
+        elif any(name in inputs for name in SUMMARY_NAMES):
             raise InputError("send logits or a row summary, not both")
         else:
             summary = _reduce(logits, pairs, shape)
@@ -71,12 +67,12 @@ class Scorer(Node):
 
 
 def _read_summary(inputs: Tensors, shape: tuple[int, ...], top: int) -> Summary:
-    for name in _SUMMARY_NAMES:
+    for name in SUMMARY_NAMES:
         if name not in inputs:
             raise InputError(f"send logits, or a whole row summary: {name} is missing")
         if inputs[name].shape[:2] != shape:
             raise InputError(f"{name} must have one entry per continuation id, {list(shape)}")
-    summary = Summary(*(inputs[name] for name in _SUMMARY_NAMES))
+    summary = Summary(*(inputs[name] for name in SUMMARY_NAMES))
     if summary.top_ids.shape != summary.top_logits.shape or summary.top_ids.shape[2] < top:
         raise InputError(f"top_ids and top_logits must have the same width, at least {top}")
     return summary

@@ -15,7 +15,7 @@ from logitree_nodes.tensors.rows import (
 )
 from logitree_nodes.text.boundary import PairEncoder
 from logitree_nodes.text.parts import Part
-from logitree_nodes.text.tokenizer_file import name_of
+from logitree_nodes.text.tokenizer_file import text_of
 
 
 class Vocabulary(Node):
@@ -46,10 +46,9 @@ class Vocabulary(Node):
         return outputs | pad_side("text", rows)
 
     def _decode(self, inputs: Tensors) -> Tensors:
-        tokenizer, texts = self._encoder.tokenizer, []
+        texts = []
         for row in range(len(inputs["text_ids"])):
             with naming_request(row):
                 rules.check_range("ids", ids := unpad(inputs, "text", row), self._limit)
-            named = [token for token in ids.tolist() if name_of(tokenizer, token) is not None]
-            texts.append(tokenizer.decode(named, skip_special_tokens=False) if named else "")
+            texts.append(text_of(self._encoder.tokenizer, ids.tolist()))
         return {"text": to_column([text.encode() for text in texts], object)}

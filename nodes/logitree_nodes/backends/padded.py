@@ -1,6 +1,7 @@
 """Fills padded batches for an `Export`. Orders take turns, as on the packed path."""
 
 from collections import deque
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from logitree_nodes.backends.export import Export
 from logitree_nodes.engine.job import Job, Order, Question
 from logitree_nodes.engine.tree import shared_length
 from logitree_nodes.runtime.arrays import Ints
+from logitree_nodes.runtime.node import together
 
 _SHORT = 16  # Sequences up to this long are batched whatever padding that takes.
 
@@ -30,10 +32,7 @@ class PaddedScheduler:
         self._served: list[deque[_Row]] = []
 
     def add(self, order: Order) -> None:
-        if order.jobs:
-            self._turns.append(_rows(order))
-        else:
-            order.finish()
+        self._turns.append(_rows(order))
 
     def step(self) -> bool:
         """Run one batch, and tell whether any order is left."""
@@ -47,7 +46,7 @@ class PaddedScheduler:
             if rows:
                 (self._served if len(batch) > before else self._turns).append(rows)
         if batch:
-            self._run(batch)
+            together(partial(self._run, batch), list(dict.fromkeys(row.order for row in batch)))
         return bool(self._turns or self._served)
 
     def readings(self) -> dict[str, float]:
@@ -62,21 +61,14 @@ class PaddedScheduler:
         room = export.fixed_batch or self._budget // width
         return len(batch) < room and 0.75 * width < own <= width
 
-    def _run(self, batch: list[_Row]) -> None:
-        orders = list(dict.fromkeys(row.order for row in batch))
-        try:
-            logits = self._export.logits([row.tokens for row in batch])
-            for at, row in enumerate(batch):
-                for job in row.jobs:
-                    self._read(job, logits, at * logits.shape()[1])
-                row.jobs[0].tokens_computed = len(row.tokens)
-        except Exception as error:
-            if len(orders) == 1:
-                orders[0].reply.fail(error)
-                return
-            for order in orders:  # Find whose fault it is.
-                self._run([row for row in batch if row.order is order])
-            return
+    def _run(self, batch: list[_Row], orders: list[Order]) -> None:
+        chosen = set(orders)
+        batch = [row for row in batch if row.order in chosen]
+        logits = self._export.logits([row.tokens for row in batch])
+        for at, row in enumerate(batch):
+            for job in row.jobs:
+                self._read(job, logits, at * logits.shape()[1])
+            row.jobs[0].tokens_computed = len(row.tokens)
         for order in orders:
             order.passes += 1
             order.pop_finished()

@@ -13,14 +13,14 @@ import numpy as np
 from onnxruntime import OrtValue
 
 from logitree_nodes.backends.device import Device
-from logitree_nodes.backends.reducer import SUMMARY_OUTPUTS, Reductions, make_reducer
+from logitree_nodes.backends.reducer import Reductions, make_reducer
 from logitree_nodes.backends.session import Session
 from logitree_nodes.backends.tiles import Tiling, layout, one_by_one
 from logitree_nodes.engine.backend import Run
 from logitree_nodes.runtime.arrays import Array, Floats, Ints
 from logitree_nodes.runtime.card import HEAD_FILE, TRUNK_FILE, Card
 from logitree_nodes.runtime.node import ModelError
-from logitree_nodes.scoring.summary import Entries, Summary
+from logitree_nodes.scoring.summary import SUMMARY_NAMES, Entries, Summary
 
 
 class PooledBackend:
@@ -82,7 +82,7 @@ class PooledBackend:
             return self._reducer.take(held, whole), self._reducer.summarise(held, entries)
         reductions = Reductions(entries, self._vocabulary)
         inputs = self._inputs(self._head, runs, reductions.inputs | {"whole_rows": whole})
-        logits, *reduced = self._head.run(inputs, "logits", *SUMMARY_OUTPUTS)
+        logits, *reduced = self._head.run(inputs, "logits", *SUMMARY_NAMES)
         return logits, reductions.summary(*reduced)
 
     def _inputs(

@@ -8,9 +8,8 @@ from onnxruntime import OrtValue
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.session import Session
 from logitree_nodes.runtime.arrays import Array, Floats, Ints
-from logitree_nodes.scoring.summary import Entries, Summary, summarise
+from logitree_nodes.scoring.summary import SUMMARY_NAMES, Entries, Summary, summarise
 
-SUMMARY_OUTPUTS = "row_max", "row_exp_sum", "target_logits", "top_ids", "top_logits"
 _ANY_ENTRY = Entries(np.array([0]), np.array([0]), np.array([1.0]), np.array([1]))
 
 
@@ -37,7 +36,7 @@ class Reductions:
     def summary(
         self, maxima: Array, sums: Array, wanted: Array, ids: Array, best: Array
     ) -> Summary:
-        """From the graph's `SUMMARY_OUTPUTS`."""
+        """From the graph's `SUMMARY_NAMES`."""
         at, summary = self._reading_of, Summary.blank(wanted.shape, self._top)
         found = Summary(maxima[at, 0], sums[at, 0], wanted, ids[at], best[at])
         summary.put(slice(None), found, ids.shape[1])
@@ -82,7 +81,7 @@ class _GraphReducer:
     def summarise(self, logits: OrtValue, entries: Entries) -> Summary:
         reductions = Reductions(entries, logits.shape()[-1])
         inputs = {"logits": logits, **reductions.inputs}
-        return reductions.summary(*self._summariser.run(inputs, *SUMMARY_OUTPUTS))
+        return reductions.summary(*self._summariser.run(inputs, *SUMMARY_NAMES))
 
 
 def _matrix(logits: OrtValue) -> Floats:

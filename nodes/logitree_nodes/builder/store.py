@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -110,18 +110,12 @@ def all_or_nothing(target: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-@contextmanager
-def _lock(path: Path) -> Iterator[None]:
-    lock = FileLock(path)
+def _lock(path: Path) -> AbstractContextManager[object]:
     try:
-        lock.acquire(blocking=False)
+        return FileLock(path).acquire(blocking=False)
     except Timeout:
         _log.info("Waiting for another process that is building this model")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return FileLock(path).acquire()
 
 
 def _cache_root() -> Path:

@@ -7,8 +7,6 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from logitree_nodes.engine.blocks import Strand
 from logitree_nodes.engine.tree import Path, shared_length
 from logitree_nodes.runtime.arrays import Floats, Ints
@@ -61,8 +59,8 @@ class Order:
         self.reply = reply
         self.passes = 0
         self._outputs = outputs
-        self.stem = _shared(self.jobs[0], self.jobs[-1]) if self.jobs else np.empty(0, np.int64)
-        self.longest = max((len(job.tokens) for job in self.jobs), default=0)
+        self.stem = _shared(self.jobs[0], self.jobs[-1])
+        self.longest = max(len(job.tokens) for job in self.jobs)
         self.branch = self.longest - len(self.stem)
 
     def pop_finished(self) -> list[Job]:

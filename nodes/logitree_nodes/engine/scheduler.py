@@ -22,10 +22,7 @@ class Scheduler:
         self._served: list[Order] = []
 
     def add(self, order: Order) -> None:
-        if order.jobs:
-            self._admission.add(order)
-        else:
-            order.finish()
+        self._admission.add(order)
 
     def step(self) -> bool:
         """Run one pass, and tell whether any order is left."""

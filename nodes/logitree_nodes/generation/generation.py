@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -25,10 +25,11 @@ _PROMPT_STEP = 512  # A prompt goes in pieces, so others stream meanwhile, and a
 _Reason = Literal["length", "eos_token", "stop_sequence"]
 
 
-class Lexicon(NamedTuple):
-    tokenizer: Tokenizer
-    special_ids: frozenset[int]
-    speller: Speller
+class Lexicon:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        added = tokenizer.get_added_tokens_decoder()
+        self.special_ids = {token for token, entry in added.items() if entry.special}
+        self.tokenizer, self.speller = tokenizer, Speller(tokenizer)
 
 
 class Generation:
@@ -36,9 +37,9 @@ class Generation:
         self, split: Split, options: GenerationOptions, card: Card, lexicon: Lexicon, reply: Reply
     ) -> None:
         self.options, self.reply, self.lease = options, reply, secrets.token_bytes(16)
-        self._card, (_, self._special_ids, self._speller) = card, lexicon
+        self._card, self._lexicon = card, lexicon
         prompt, self.spans = split.prompt, split.spans if any(split.spans) else ()
-        self._ids, self._prompt_length, self._fed = prompt, len(prompt), 0
+        self._ids, self._prompt_length, self._fed, self._sent = prompt, len(prompt), 0, 0
         self._last_length = min(len(prompt) + options.max_tokens, card.context + 1)  # Rule 5.
         self._end_ids = {card.eos_id, *card.end_ids}
         self._sample = Sampler(options, set(card.banned_ids) - self._end_ids)
@@ -54,14 +55,15 @@ class Generation:
             self._finish("length")
 
     def next_input(self) -> list[int]:
-        self._fed = min(self._fed + _PROMPT_STEP, len(self._ids))
-        while self._fed < len(self._ids) and self._ids[self._fed] >= self._card.vocabulary:
-            self._fed += 1  # Rule 9: a state block is fed whole.
-        return self._ids[: self._fed]
+        end = min(self._fed + _PROMPT_STEP, len(self._ids))
+        while end < len(self._ids) and self._ids[end] >= self._card.vocabulary:
+            end += 1  # Rule 9: a state block is fed whole.
+        self._sent = end
+        return self._ids[:end]
 
     def advance(self, logits: Floats, tokens_computed: int, passes: int, *, shared: bool) -> None:
         """Takes the last row of logits of `next_input`."""
-        self._stats["tokens_requested"] = self._fed
+        self._stats["tokens_requested"] = self._fed = self._sent
         self._stats["tokens_computed"] += tokens_computed
         self._stats["forward_passes"] += passes
         self._stats["shared_passes"] += passes * shared
@@ -89,9 +91,10 @@ class Generation:
         wanted, maximum = (x.astype(np.float64) for x in (logits[[token, *ids]], summary.row_max))
         scores = rules.logprobs(wanted, maximum, summary.row_exp_sum, rules.RowOptions())
         logprob, *others = scores.tolist()
-        described = {"id": token, "logprob": logprob, "special": token in self._special_ids}
+        described = {"id": token, "logprob": logprob, "special": token in self._lexicon.special_ids}
+        label = self._lexicon.speller.label
         best = [
-            {"id": other, "token": self._speller.label(self._ids[-2], other), "logprob": value}
+            {"id": other, "token": label(self._ids[-2], other), "logprob": value}
             for other, value in zip(ids, others, strict=True)
         ]
         return described | {"top_logprobs": best} if top else described

@@ -24,6 +24,14 @@ class Linear:
         weight = weights.get(f"{name}.weight", outputs, inputs).transposed()
         return Linear(weight, weights.get(f"{name}.bias", outputs) if bias else None)
 
+    @staticmethod
+    def head(
+        weights: Weights, embedding: Weight, vocabulary: int, *, tied: bool, name: str = "lm_head"
+    ) -> "Linear":
+        if tied and f"{name}.weight" not in weights:
+            return Linear(embedding.transposed().columns(slice(vocabulary)))
+        return Linear.read(weights, name, embedding.shape[1], vocabulary, bias=False)
+
     def columns(self, index: slice | Ints) -> "Linear":
         return Linear(self.weight.columns(index), self.bias and self.bias.columns(index))
 
@@ -85,11 +93,3 @@ class Decoder:
     def __post_init__(self) -> None:
         if (width := self.layers[0].query.weight.shape[1]) % self.heads:
             raise ModelError(f"config.json has {self.heads} heads, which do not divide {width}")
-
-
-def output_head(
-    weights: Weights, embedding: Weight, vocabulary: int, *, tied: bool, name: str = "lm_head"
-) -> Linear:
-    if tied and f"{name}.weight" not in weights:
-        return Linear(embedding.transposed().columns(slice(vocabulary)))
-    return Linear.read(weights, name, embedding.shape[1], vocabulary, bias=False)

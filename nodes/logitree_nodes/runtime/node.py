@@ -5,7 +5,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from logitree_nodes.runtime.arrays import Array
 
@@ -163,3 +163,24 @@ def offer(node: Node, request: Request, reply: Reply) -> None:
         node.submit(request, reply)
     except BaseException as error:
         reply.fail(error)
+
+
+class _Waiting(Protocol):
+    @property
+    def reply(self) -> Reply: ...
+
+
+_W = TypeVar("_W", bound=_Waiting)
+
+
+def together(work: Callable[[list[_W]], None], callers: list[_W]) -> None:
+    """Work for all callers at once. If that fails, for each alone, to find whose fault it is."""
+    try:
+        work(callers)
+        return
+    except Exception as error:
+        if len(callers) == 1:
+            callers[0].reply.fail(error)
+            return
+    for caller in callers:  # Here, once the failure has let go of its memory.
+        together(work, [caller])

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Generator
-from typing import cast
 
 from logitree_nodes.runtime.node import Node, Reply, Request, Setup, Tensors
 
@@ -23,12 +22,10 @@ class RowByRow(Node):
         raise NotImplementedError
 
     def infer(self, request: Request) -> Tensors:
-        rows = self.rows(request.inputs)
-        try:
-            while True:
-                next(rows)
-        except StopIteration as end:
-            return cast(Tensors, end.value)
+        self.submit(request, reply := Reply())
+        while not reply.done():
+            self.step()
+        return reply.result()
 
     def submit(self, request: Request, reply: Reply) -> None:
         self._turn(request.inputs, self.rows(request.inputs), reply)

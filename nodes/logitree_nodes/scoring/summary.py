@@ -1,7 +1,7 @@
 """The reducer: from a row of logits to the few numbers that scoring needs of it."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +61,9 @@ class Summary:
         self.target_logits[index] = source.target_logits
         self.top_ids[index, :top] = source.top_ids[:, :top]
         self.top_logits[index, :top] = source.top_logits[:, :top]
+
+
+SUMMARY_NAMES = [field.name for field in fields(Summary)]
 
 
 def summarise(

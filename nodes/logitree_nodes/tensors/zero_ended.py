@@ -7,10 +7,8 @@ from logitree_nodes.runtime.arrays import Array
 
 def to_rows(strings: Array) -> Array:
     texts = strings.ravel().tolist()
-    rows = np.zeros((len(texts), max(map(len, texts), default=0) + 1), np.uint8)
-    for row, text in zip(rows, texts, strict=True):
-        row[: len(text)] = np.frombuffer(text, np.uint8)
-    return rows
+    width = max(map(len, texts), default=0) + 1
+    return np.array(texts, f"S{width}").view(np.uint8).reshape(-1, width)
 
 
 def from_rows(rows: Array) -> Array:

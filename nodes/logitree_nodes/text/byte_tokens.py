@@ -2,18 +2,14 @@
 
 import re
 
+from tokenizers.pre_tokenizers import ByteLevel
+
 _FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2}|\+[0-9A-Fa-f])>")  # Rust's parser takes a plus sign.
 
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """ByteLevel writes a printable byte as itself, and the others as U+0100 and up."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(256) if byte not in printable]
-    alphabet = {chr(byte): byte for byte in printable}
-    return alphabet | {chr(0x100 + rank): byte for rank, byte in enumerate(others)}
-
-
-_BYTE_OF = _byte_level_alphabet()
+# ByteLevel writes a printable byte as itself, and the others as U+0100 and up.
+_LETTERS = sorted(ByteLevel.alphabet())
+_BYTES = sorted(range(256), key=lambda byte: chr(byte) not in _LETTERS)
+_BYTE_OF = dict(zip(_LETTERS, _BYTES, strict=True))
 
 
 def byte_level(name: str) -> bytes:

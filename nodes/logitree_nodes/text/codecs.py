@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from logitree_nodes.runtime.node import ModelError
-from logitree_nodes.text.tokenizer_file import automatic_bos, load_tokenizer, name_of
+from logitree_nodes.text.tokenizer_file import automatic_bos, load_tokenizer, text_of
 
 Encode = Callable[[str], list[int]]
 Decode = Callable[[list[int]], str]
@@ -38,13 +38,7 @@ def decoder(path: Path) -> Decode:
         return _BlingFire(path).decoder()
     tokenizer = load_tokenizer(path)
     bos = automatic_bos(tokenizer)
-
-    def decode(ids: list[int]) -> str:
-        ids = ids[1:] if ids[:1] == [bos] else ids
-        named = [token for token in ids if name_of(tokenizer, token) is not None]
-        return tokenizer.decode(named, skip_special_tokens=False) if named else ""
-
-    return decode
+    return lambda ids: text_of(tokenizer, ids[1:] if ids[:1] == [bos] else ids)
 
 
 class _BlingFire:

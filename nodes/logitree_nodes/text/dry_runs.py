@@ -17,14 +17,15 @@ class DryRuns:
     """A call is known by all its other inputs, so callers with different salts share nothing."""
 
     def __init__(self) -> None:
-        self._kept: dict[bytes, tuple[Tensors, int, float]] = {}  # Oldest first.
+        # The outputs, their size and when they were kept, oldest first.
+        self._kept: dict[bytes, tuple[Tensors, int, float]] = {}
         self._bytes = 0
 
     def recall(self, inputs: Tensors, encode: Rows) -> Rows:
         """The outputs of `encode`, which runs only if they were not kept."""
         self._trim()
-        keep = "dry_run" in inputs and inputs["dry_run"].all()
-        keep = keep and ("cache" not in inputs or inputs["cache"].all())
+        may_keep = "cache" not in inputs or inputs["cache"].all()
+        keep = may_keep and "dry_run" in inputs and inputs["dry_run"].all()
         if not (keep or self._kept):
             return (yield from encode)
         others = {name: array.tolist() for name, array in inputs.items() if name != "dry_run"}
@@ -33,7 +34,7 @@ class DryRuns:
         if keep and key not in self._kept:  # Its twin may have ended between two of its turns.
             size += _ENTRY_BYTES + sum(array.nbytes for array in outputs.values())
             copies = {name: array.copy() for name, array in outputs.items()}
-            self._kept[key] = copies, size, time.monotonic() + _SECONDS
+            self._kept[key] = copies, size, time.monotonic()
             self._bytes += size
             self._trim()
         return outputs
@@ -45,6 +46,6 @@ class DryRuns:
 
     def _trim(self) -> None:
         while oldest := next(iter(self._kept), None):
-            if self._bytes <= _MOST_BYTES and self._kept[oldest][2] > time.monotonic():
+            if self._bytes <= _MOST_BYTES and time.monotonic() - self._kept[oldest][2] < _SECONDS:
                 break
             self._take(oldest)

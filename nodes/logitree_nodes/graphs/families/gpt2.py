@@ -3,15 +3,7 @@
 import msgspec
 
 from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
-from logitree_nodes.graphs.decoder import (
-    Activation,
-    Decoder,
-    Layer,
-    Linear,
-    Norm,
-    Size,
-    output_head,
-)
+from logitree_nodes.graphs.decoder import Activation, Decoder, Layer, Linear, Norm, Size
 
 ALIASES = {
     "hidden_size": "n_embd",
@@ -72,5 +64,5 @@ def describe(checkpoint: Checkpoint, weights: Weights, state_tokens: int) -> Dec
         learned_positions=weights.get("transformer.wpe.weight", config.n_positions, hidden),
         layers=[layer(index) for index in range(config.n_layer)],
         final_norm=norm("ln_f"),
-        head=output_head(weights, embedding, config.vocab_size, tied=config.tie_word_embeddings),
+        head=Linear.head(weights, embedding, config.vocab_size, tied=config.tie_word_embeddings),
     )

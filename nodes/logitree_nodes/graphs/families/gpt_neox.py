@@ -4,15 +4,7 @@ import msgspec
 import numpy as np
 
 from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
-from logitree_nodes.graphs.decoder import (
-    Activation,
-    Decoder,
-    Layer,
-    Linear,
-    Norm,
-    Size,
-    output_head,
-)
+from logitree_nodes.graphs.decoder import Activation, Decoder, Layer, Linear, Norm, Size
 from logitree_nodes.graphs.rotary import read_rope, rotary
 
 
@@ -74,7 +66,7 @@ def describe(checkpoint: Checkpoint, weights: Weights, state_tokens: int) -> Dec
         rotary=rotary(rope, hidden // heads),
         layers=[layer(f"gpt_neox.layers.{index}") for index in range(config.num_hidden_layers)],
         final_norm=norm("gpt_neox.final_layer_norm"),
-        head=output_head(
+        head=Linear.head(
             weights, embedding, config.vocab_size, tied=config.tie_word_embeddings, name=head
         ),
     )

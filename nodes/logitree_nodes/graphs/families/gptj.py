@@ -5,15 +5,7 @@ from dataclasses import replace
 import msgspec
 
 from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
-from logitree_nodes.graphs.decoder import (
-    Activation,
-    Decoder,
-    Layer,
-    Linear,
-    Norm,
-    Size,
-    output_head,
-)
+from logitree_nodes.graphs.decoder import Activation, Decoder, Layer, Linear, Norm, Size
 from logitree_nodes.graphs.families.gpt2 import ALIASES
 from logitree_nodes.graphs.rotary import Rope, rotary
 from logitree_nodes.runtime.node import ModelError
@@ -60,7 +52,7 @@ def describe(checkpoint: Checkpoint, weights: Weights, state_tokens: int) -> Dec
         )
 
     embedding = weights.get("transformer.wte.weight", config.vocab_size + state_tokens, hidden)
-    head = output_head(weights, embedding, config.vocab_size, tied=config.tie_word_embeddings)
+    head = Linear.head(weights, embedding, config.vocab_size, tied=config.tie_word_embeddings)
     return Decoder(
         context=config.n_positions,
         heads=config.n_head,

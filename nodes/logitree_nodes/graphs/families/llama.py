@@ -5,15 +5,7 @@ from typing import ClassVar
 import msgspec
 
 from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
-from logitree_nodes.graphs.decoder import (
-    Activation,
-    Decoder,
-    Layer,
-    Linear,
-    Norm,
-    Size,
-    output_head,
-)
+from logitree_nodes.graphs.decoder import Activation, Decoder, Layer, Linear, Norm, Size
 from logitree_nodes.graphs.rotary import read_rope, rotary
 from logitree_nodes.runtime.node import ModelError
 
@@ -91,7 +83,7 @@ class Config(msgspec.Struct):
             rotary=rotary(rope, size),
             layers=[layer(index) for index in range(config.num_hidden_layers)],
             final_norm=norm("model.norm"),
-            head=output_head(weights, embedding, vocabulary, tied=config.tie_word_embeddings),
+            head=Linear.head(weights, embedding, vocabulary, tied=config.tie_word_embeddings),
         )
 
 
