@@ -2,12 +2,18 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
+from msgspec import NODEFAULT
+
+from logitree.core.fields import INTEGER, NUMBER, TEXTS, declared
+from logitree.core.requests import Request
 from logitree.files import FORMATS
+from logitree_cli.rows.commands import COMMANDS
 from logitree_server.settings import Limits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -76,7 +82,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_build_options(build)
 
-    _add_row_commands(command)
+    for name, rows in COMMANDS.items():
+        _add_row_options(own := command(name, rows.about))
+        _add_fields(own, rows.kinds[0])
     command("eval", "run lm-evaluation-harness, with --model logitree among its models")
     return parser
 
@@ -103,42 +111,28 @@ def _add_server_options(command: argparse.ArgumentParser) -> "argparse._Argument
     return limits
 
 
-def _add_row_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
-    def fields_of(name: str, about: str) -> Callable[..., object]:
-        _add_row_options(own := command(name, about))
-        about = "One row in place of FILE, or a value for the rows that have none."
-        return own.add_argument_group("fields", about).add_argument
-
-    score = fields_of("score", "score each row's continuation after its prompt")
-    score("--prompt")
-    score("--continuation")
-    score("--temperature", type=float)
-    score("--top-k", type=_count, metavar="N", help="list so many alternatives for each token")
-
-    choose = fields_of("choose", "pick the likeliest of each row's choices")
-    choose("--prompt")
-    choose(
-        "--choices", nargs="+", action="extend", metavar="TEXT", help="mind their leading spaces"
-    )
-    choose("--method", choices=["sum", "per_token", "per_char", "pmi", "greedy"])
-
-    perplexity = fields_of("perplexity", "score each row's text, in rolling windows")
-    perplexity("--text")
-    perplexity("--window", type=_count, metavar="N", help="default: the model's context")
-    perplexity("--stride", type=_count, metavar="N", help="default: the window")
-
-    generate = fields_of("generate", "continue each row's prompt, or one given in place of FILE")
-    generate("--prompt")
-    generate("--max-tokens", type=_count, metavar="N", help="default: 20")
-    generate("--temperature", type=float, help="default: 1; 0 is greedy")
-    generate("--top-k", type=_count, metavar="N")
-    generate("--top-p", type=float)
-    generate("--seed", type=int)
-    generate("--stop", action="append", metavar="TEXT", help="may be repeated")
+def _add_fields(command: argparse.ArgumentParser, request: type[Request]) -> None:
+    """In the order of their declaration, on which an unfinished file's checksum depends."""
+    about = "One row in place of FILE, or a value for the rows that have none."
+    group = command.add_argument_group("fields", about)
+    for name, field in declared(request).items():
+        usual = "" if field.default in (None, NODEFAULT) else f" Default: {field.default}."
+        how: dict[str, Any] = {"help": field.about + usual}
+        if field.kind is INTEGER:
+            how |= {"type": int if field.types[0].ge is None else _count, "metavar": "N"}
+        elif field.kind is TEXTS:
+            how |= {"nargs": "+", "action": "extend", "metavar": "TEXT"}
+        elif name == "stop":
+            how = {"action": "append", "metavar": "TEXT", "help": f"{field.about} May be repeated."}
+        else:
+            how["type"] = float if field.kind is NUMBER else str
+            how["choices"] = getattr(field.types[0], "values", None)
+        if field.flag:
+            group.add_argument(f"--{name.replace('_', '-')}", **how)
 
 
 def _add_row_options(command: argparse.ArgumentParser) -> None:
-    command.set_defaults(module="rows")
+    command.set_defaults(module="rows.run")
     command.add_argument("file", nargs="?", metavar="FILE", help="default, or -: standard input")
     where = command.add_mutually_exclusive_group(required=True)
     where.add_argument("--model", help=f"{_MODEL_HELP}; needs no server")

@@ -14,23 +14,13 @@ from logitree.core.errors import (
     UnauthorizedError,
     UnavailableError,
 )
-from logitree.core.results import (
-    ApiChoice,
-    Candidate,
-    Choice,
-    Choices,
-    Generation,
-    GenerationStats,
-    Perplexities,
-    Perplexity,
-    Score,
-    Scores,
-    Stats,
-    Token,
-    Verification,
-)
+from logitree.core.generation import Generation, GenerationStats, Token
+from logitree.core.results import Candidate, Stats, Verification
+from logitree.core.routes.choose import Choice, Choices
+from logitree.core.routes.perplexity import Perplexities, Perplexity
+from logitree.core.routes.score import Score, Scores
 from logitree.detokenization import AsyncDetokenizer, Detokenizer
-from logitree.integrations.logit_bias.chooser import ApiChooser, AsyncApiChooser
+from logitree.integrations.logit_bias.chooser import ApiChoice, ApiChooser, AsyncApiChooser
 from logitree.lazy.handles import Handle
 from logitree.lazy.prompts import Composite, Joined, Span
 

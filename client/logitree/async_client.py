@@ -1,40 +1,32 @@
 """The client."""
 
 import asyncio
-from collections.abc import (
-    AsyncGenerator,
-    Awaitable,
-    Callable,
-    Iterable,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from copy import deepcopy
 from functools import partial
+from itertools import chain
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Literal, Self, TypedDict, Unpack, cast
+from typing import Any, Self, Unpack, cast
 from weakref import WeakSet
 
-from logitree.core import answers as scoring
-from logitree.core import generation
-from logitree.core.calls.call import column
+from logitree.core import answers, generation
+from logitree.core.call import column
 from logitree.core.errors import InvalidRequestError
-from logitree.core.fields import Fields
-from logitree.core.generation import Sampling
+from logitree.core.fields import TEXTS, declared
+from logitree.core.generation import Generation, GenerationOptions, GenerationRequest
 from logitree.core.host import Host
-from logitree.core.requests import Parser, parse_choice, parse_either, parse_perplexity
-from logitree.core.results import (
-    Choice,
-    Choices,
-    Generation,
+from logitree.core.requests import Request
+from logitree.core.results import Stats
+from logitree.core.routes.choose import Choice, ChoiceOptions, ChoiceRequest, Choices
+from logitree.core.routes.perplexity import (
     Perplexities,
     Perplexity,
-    Score,
-    Scores,
-    Stats,
+    PerplexityOptions,
+    PerplexityRequest,
 )
+from logitree.core.routes.score import Score, ScoreOptions, Scores, parse_either
 from logitree.detokenization import AsyncDetokenizer
 from logitree.lazy.handles import Handle, Start, T, finish
 from logitree.lazy.prompts import Draft, Prompt
@@ -45,31 +37,6 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 _TEXTS_PER_CALL = 128  # A row of logits for each must fit in one tensor.
 _HANDLES_AT_ONCE = 128  # Enough to fill the passes, and within what a server lets one caller open.
-
-
-class _Encoding(TypedDict, total=False):
-    cache: bool
-    cache_salt: str
-    boundary: Literal["joint", "separate"]
-    add_bos: bool
-    verify: bool
-    chat_template_kwargs: Mapping[str, Any]
-
-
-class Options(_Encoding, total=False):
-    temperature: float
-    top_k: int
-
-
-class ChoiceOptions(_Encoding, total=False):
-    method: Literal["sum", "per_token", "per_char", "pmi", "greedy"]
-
-
-class Windows(TypedDict, total=False):
-    window: int
-    stride: int
-    cache: bool
-    cache_salt: str
 
 
 class AsyncClient:
@@ -107,7 +74,7 @@ class AsyncClient:
         self,
         prompt: Prompt | Sequence[int],
         continuation: str | Sequence[int],
-        **options: Unpack[Options],
+        **options: Unpack[ScoreOptions],
     ) -> Score:
         """Score one continuation after one prompt, both as text or both as ids."""
         of_ids = not isinstance(continuation, str)
@@ -118,12 +85,13 @@ class AsyncClient:
         else:
             fields = await _finished(Draft.of(cast(Prompt, prompt)))
             request = {**fields, "continuation": continuation, **options}
-        _refuse_unknown(request, parse_either)
+        if unknown := {"key", *parse_either(request).extra} & request.keys():
+            raise _not_options(unknown)
         return (await self.score_batch([request])).results[0]
 
     async def score_batch(self, requests: Iterable[Mapping[str, Any]]) -> Scores:
         """Score any number of requests, each as /score or /score/text takes it."""
-        return await scoring.score(self._host.infer, _listed(requests), parse_either)
+        return await answers.answer(self._host.infer, _listed(requests), parse_either, Scores)
 
     async def choose(
         self, prompt: Prompt, choices: Sequence[str], **options: Unpack[ChoiceOptions]
@@ -133,20 +101,22 @@ class AsyncClient:
 
     async def choose_batch(self, requests: Iterable[Mapping[str, Any]]) -> Choices:
         """Choose for any number of requests, each as /choose takes it."""
-        return await scoring.choose(self._host.infer, _listed(requests), parse_choice)
+        parse = ChoiceRequest.parse
+        return await answers.answer(self._host.infer, _listed(requests), parse, Choices)
 
-    async def perplexity(self, text: str, **options: Unpack[Windows]) -> Perplexity:
+    async def perplexity(self, text: str, **options: Unpack[PerplexityOptions]) -> Perplexity:
         """Score a text of any length, in rolling windows."""
-        _check_options(options, Windows)
+        _check_options(options, PerplexityRequest)
         return (await self.perplexity_batch([{"text": text, **options}])).results[0]
 
     async def perplexity_batch(self, requests: Iterable[Mapping[str, Any]]) -> Perplexities:
         """The same for any number of requests, each as /perplexity takes it."""
-        return await scoring.perplexity(self._host.infer, _listed(requests), parse_perplexity)
+        parse = PerplexityRequest.parse
+        return await answers.answer(self._host.infer, _listed(requests), parse, Perplexities)
 
     async def complete(self, texts: Sequence[str]) -> list[str]:
         """Each text with one more token. Unlike the other calls, this cuts a long text."""
-        encoded, completions = Fields({"texts": texts}).texts("texts"), []
+        encoded, completions = [text.encode() for text in TEXTS.read("texts", texts)], []
         for start in range(0, len(encoded), _TEXTS_PER_CALL):
             inputs = {"texts": column(encoded[start : start + _TEXTS_PER_CALL], object)}
             try:
@@ -158,24 +128,26 @@ class AsyncClient:
             completions += [text.decode() for text in outputs["completions"].flat]
         return completions
 
-    async def generate(self, prompt: Prompt, **options: Unpack[Sampling]) -> Generation:
+    async def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
         """Continue the prompt."""
-        _check_options(options, Sampling)
+        _check_options(options, GenerationRequest)
         return await self._generate(Draft.of(prompt), options)
 
     async def generate_stream(
-        self, prompt: Prompt, **options: Unpack[Sampling]
+        self, prompt: Prompt, **options: Unpack[GenerationOptions]
     ) -> AsyncGenerator[Generation, None]:
         """As `generate`, a token at a time. Leaving early ends the server's work."""
-        _check_options(options, Sampling)
-        inputs = generation.inputs(await _finished(Draft.of(prompt)), options, stream=True)
-        async with aclosing(self._host.stream("generate", inputs)) as responses:
-            async for outputs in responses:
-                yield generation.result(outputs)
+        _check_options(options, GenerationRequest)
+        request = GenerationRequest.parse({**await _finished(Draft.of(prompt)), **options})
+        async with aclosing(generation.pieces(self._host, request)) as pieces:
+            async for piece in pieces:
+                yield piece
 
-    def lazy_generate(self, prompt: Prompt, **options: Unpack[Sampling]) -> Handle[Generation]:
+    def lazy_generate(
+        self, prompt: Prompt, **options: Unpack[GenerationOptions]
+    ) -> Handle[Generation]:
         """As `generate`, but nothing runs until the value is needed."""
-        _check_options(options, Sampling)
+        _check_options(options, GenerationRequest)
         draft = Draft.of(prompt)
         return self._handle(draft, partial(self._generate, draft, deepcopy(options)))
 
@@ -183,7 +155,7 @@ class AsyncClient:
         self, prompt: Prompt, choices: Sequence[str], **options: Unpack[ChoiceOptions]
     ) -> Handle[Choice]:
         """As `choose`, but nothing runs until the value is needed."""
-        _check_options(options, ChoiceOptions)
+        _check_options(options, ChoiceRequest)
         draft = Draft.of(prompt)
         return self._handle(draft, partial(self._choose, draft, *deepcopy((choices, options))))
 
@@ -221,13 +193,13 @@ class AsyncClient:
         await self.close()
 
     async def _choose(self, draft: Draft, choices: Sequence[str], options: ChoiceOptions) -> Choice:
-        _check_options(options, ChoiceOptions)
+        _check_options(options, ChoiceRequest)
         request = {**await _finished(draft), "choices": choices, **options}
         return (await self.choose_batch([request])).results[0]
 
-    async def _generate(self, draft: Draft, options: Sampling) -> Generation:
-        inputs = generation.inputs(await _finished(draft), options, stream=False)
-        return await generation.whole(self._host, inputs)
+    async def _generate(self, draft: Draft, options: GenerationOptions) -> Generation:
+        request = GenerationRequest.parse({**await _finished(draft), **options})
+        return await generation.whole(self._host, request)
 
     def _handle(self, draft: Draft, work: Callable[[], Awaitable[T]]) -> Handle[T]:
         async def in_turn() -> T:
@@ -248,14 +220,14 @@ def holds_ids(prompt: object) -> bool:
     return bool(listed) or (hasattr(prompt, "dtype") and not isinstance(prompt, str))
 
 
-def _check_options(options: Mapping[str, Any], known: type) -> None:
-    if unknown := options.keys() - known.__annotations__:
-        raise TypeError(f"not an option here: {', '.join(sorted(unknown))}")
+def _check_options(options: Mapping[str, Any], kind: type[Request]) -> None:
+    known = declared(kind).keys() - {"key", *chain(*kind.required())}
+    if unknown := options.keys() - known:
+        raise _not_options(unknown)
 
 
-def _refuse_unknown(request: Mapping[str, Any], parse: Parser) -> None:
-    if unknown := {"key", *parse(request).extra} & request.keys():
-        raise TypeError(f"not an option here: {', '.join(sorted(unknown))}")
+def _not_options(names: Iterable[str]) -> TypeError:
+    return TypeError(f"not an option here: {', '.join(sorted(names))}")
 
 
 def _listed(requests: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:

@@ -1,34 +1,20 @@
 """The client for blocking callers."""
 
-from collections.abc import (
-    Generator,
-    Iterable,
-    Mapping,
-    Sequence,
-)
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack
 
-from logitree.async_client import (
-    DEFAULT_URL,
-    AsyncClient,
-    ChoiceOptions,
-    Options,
-    Windows,
-    holds_ids,
-)
+from logitree.async_client import DEFAULT_URL, AsyncClient, holds_ids
 from logitree.blocking import LoopThread
-from logitree.core.generation import Sampling
-from logitree.core.results import (
-    Choice,
-    Choices,
-    Generation,
+from logitree.core.generation import Generation, GenerationOptions
+from logitree.core.results import Stats
+from logitree.core.routes.choose import Choice, ChoiceOptions, Choices
+from logitree.core.routes.perplexity import (
     Perplexities,
     Perplexity,
-    Score,
-    Scores,
-    Stats,
+    PerplexityOptions,
 )
+from logitree.core.routes.score import Score, ScoreOptions, Scores
 from logitree.detokenization import Detokenizer
 from logitree.lazy.handles import Handle, results
 from logitree.lazy.prompts import Draft, Prompt
@@ -57,7 +43,7 @@ class Client:
         self,
         prompt: Prompt | Sequence[int],
         continuation: str | Sequence[int],
-        **options: Unpack[Options],
+        **options: Unpack[ScoreOptions],
     ) -> Score:
         """Score one continuation after one prompt, both as text or both as ids."""
         return self._loop.wait(
@@ -78,7 +64,7 @@ class Client:
         """Choose for any number of requests, each as /choose takes it."""
         return self._loop.wait(self._client.choose_batch(requests))
 
-    def perplexity(self, text: str, **options: Unpack[Windows]) -> Perplexity:
+    def perplexity(self, text: str, **options: Unpack[PerplexityOptions]) -> Perplexity:
         """Score a text of any length, in rolling windows."""
         return self._loop.wait(self._client.perplexity(text, **options))
 
@@ -90,17 +76,19 @@ class Client:
         """Each text with one more token. Unlike the other calls, this cuts a long text."""
         return self._loop.wait(self._client.complete(texts))
 
-    def generate(self, prompt: Prompt, **options: Unpack[Sampling]) -> Generation:
+    def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
         """Continue the prompt."""
         return self._loop.wait(self._client.generate(_here(prompt), **options))
 
     def generate_stream(
-        self, prompt: Prompt, **options: Unpack[Sampling]
+        self, prompt: Prompt, **options: Unpack[GenerationOptions]
     ) -> Generator[Generation, None, None]:
         """As `generate`, a token at a time. Leaving early ends the server's work."""
         return self._loop.iterate(self._client.generate_stream(_here(prompt), **options))
 
-    def lazy_generate(self, prompt: Prompt, **options: Unpack[Sampling]) -> Handle[Generation]:
+    def lazy_generate(
+        self, prompt: Prompt, **options: Unpack[GenerationOptions]
+    ) -> Handle[Generation]:
         """As `generate`, but nothing runs until the value is needed."""
         return self._client.lazy_generate(prompt, **options)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from logitree.blocking import LoopThread
-from logitree.core.fields import Fields
+from logitree.core.fields import IDS
 from logitree.core.host import Host, Tensors
 
 
@@ -16,8 +16,8 @@ class AsyncDetokenizer:
     def __init__(self, host: Host, prompt_ids: Sequence[int], skip_special_tokens: bool) -> None:
         self._host, self._id = host, secrets.randbelow(1 << 62) + 1
         self._opening: Tensors = {"skip_special_tokens": np.array([[skip_special_tokens]], bool)}
-        if len(prompt := Fields({"prompt_ids": prompt_ids}).ids("prompt_ids")):
-            self._opening["prompt_ids"] = prompt[None]
+        if prompt := IDS.read("prompt_ids", prompt_ids):
+            self._opening["prompt_ids"] = np.array([prompt], np.int64)
 
     async def push(self, ids: Sequence[int]) -> str:
         """The text that these ids make certain."""
@@ -28,7 +28,7 @@ class AsyncDetokenizer:
         return await self._send([], end=True)
 
     async def _send(self, ids: Sequence[int], *, end: bool) -> str:
-        inputs = {"ids": Fields({"ids": ids}).ids("ids")[None], **self._opening}
+        inputs = {"ids": np.array([IDS.read("ids", ids)], np.int64), **self._opening}
         outputs = await self._host.infer(
             "detokenize_stream",
             inputs,

@@ -1,77 +1,15 @@
-"""The OpenAPI description of the JSON routes. Replies are described by the types that make them."""
+"""The OpenAPI description of the JSON routes, from the types that read and make their bodies."""
 
 from importlib.metadata import version
-from typing import Annotated, Any, Generic, Literal, TypeVar, get_origin
+from typing import Any, Generic, TypeVar, get_origin
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from logitree import Choices, Perplexities, Scores
+from logitree.core.routes import ROUTES
 from logitree_server.openai import messages
 
 T = TypeVar("T")
-
-_Id = Annotated[int, Meta(ge=0)]
-_Ids = Annotated[list[_Id], Meta(min_length=1)]
-_Text = Annotated[str, Meta(min_length=1)]
-_Size = Annotated[int, Meta(ge=1)]
-
-
-class Part(Struct, forbid_unknown_fields=True):
-    """Has either text or ids."""
-
-    text: str | None = None
-    ids: list[_Id] | None = None
-    isolated: bool | None = None
-    type: Literal["text"] = "text"
-
-
-class Message(Struct):
-    role: str
-    content: str | list[str | Part] | None = None
-
-
-class _Request(Struct, kw_only=True):
-    key: Any = None
-    cache: bool | None = True
-    cache_salt: str | None = ""
-
-
-class _Prompted(_Request, kw_only=True):
-    prompt: str | list[str | Part] | None = None
-    messages: list[Message] | None = None
-    chat_template_kwargs: Annotated[Any, Meta(description="Ignored without messages")] = None
-    boundary: Literal["joint", "separate"] | None = "joint"
-    add_bos: bool | None = None
-    verify: Annotated[Any, Meta(description="Ignored unless it is true or false")] = False
-
-
-class IdsRequest(_Request, kw_only=True):
-    prompt_ids: _Ids
-    continuation_ids: _Ids
-    temperature: Annotated[float, Meta(gt=0)] | None = 1
-    top_k: Annotated[int, Meta(ge=0, le=1024)] | None = 0
-
-
-class TextRequest(_Prompted, kw_only=True):
-    """Has either prompt or messages."""
-
-    continuation: _Text
-    temperature: Annotated[float, Meta(gt=0)] | None = 1
-    top_k: Annotated[int, Meta(ge=0, le=1024)] | None = 0
-
-
-class ChoiceRequest(_Prompted, kw_only=True):
-    """Has either prompt or messages."""
-
-    choices: Annotated[list[_Text], Meta(min_length=1)]
-    method: Literal["sum", "per_token", "per_char", "pmi", "greedy"] | None = "sum"
-
-
-class PerplexityRequest(_Request, kw_only=True):
-    text: str
-    window: _Size | None = None
-    stride: _Size | None = None
 
 
 class Body(Struct, Generic[T]):
@@ -83,11 +21,9 @@ class Error(Struct):
 
 
 _PROMPT = {"prompt": "The capital of France is"}
-_ROUTES: dict[str, tuple[str, Any, Any, Any]] = {  # A summary, the body, an example and the reply.
-    "/score": ("Score ids", Body[IdsRequest], {"prompt_ids": [1], "continuation_ids": [2]}, Scores),
-    "/score/text": ("Score texts", Body[TextRequest], _PROMPT | {"continuation": " Paris"}, Scores),
-    "/choose": ("Pick a choice", Body[ChoiceRequest], _PROMPT | {"choices": [" Paris"]}, Choices),
-    "/perplexity": ("Score whole texts", Body[PerplexityRequest], {"text": "Hi"}, Perplexities),
+_BODY: Any = Body
+_ROUTES: dict[str, tuple[Any, Any, Any, Any]] = {  # A summary, the body, an example and the reply.
+    **{x.path: (x.__doc__, _BODY[x.request], msgspec.Raw(x.example), x.reply) for x in ROUTES},
     "/v1/completions": ("Complete", messages.CompletionRequest, _PROMPT, messages.Completion),
     "/v1/models": ("Name the model", None, None, messages.ModelList),
     "/tokenize": ("Encode a text", messages.TokenizeRequest, _PROMPT, messages.Tokenized),
@@ -122,8 +58,8 @@ def description() -> dict[str, Any]:
         )
         references |= dict(zip(kinds, own, strict=True))
         schemas |= _with_null_numbers(parts) if kinds is replies else parts
-    for kind in TextRequest, ChoiceRequest:
-        schemas[kind.__name__] |= _WITH_MESSAGES
+    for route in ROUTES:
+        _loosen(schemas[route.request.__name__])
     return {
         "openapi": "3.1.0",
         "info": {"title": "logitree", "version": version("logitree")},
@@ -153,6 +89,17 @@ def _operation(path: str, references: dict[Any, Any]) -> dict[str, Any]:
     return {
         "post": operation | {"requestBody": {"required": True, **content(body, example=example)}}
     }
+
+
+def _loosen(request: dict[str, Any]) -> None:
+    """Any option may be null, and a `verify` of another type is a data set's own column."""
+    for name, schema in request["properties"].items():
+        said = {key: schema.pop(key) for key in ("description", "default") if key in schema}
+        if schema and name not in request["required"] and "anyOf" not in schema:
+            schema = {"anyOf": [schema, {"type": "null"}]}
+        request["properties"][name] = said if name == "verify" else schema | said
+    if "messages" in request["properties"]:
+        request |= _WITH_MESSAGES
 
 
 def _with_null_numbers(schema: Any) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from logitree import AsyncClient, Client, InvalidRequestError, UnavailableError
-from logitree.core import calls
+from logitree.core import routes
 from tests.support import oracle, servers, tokenizers
 from tests.support.checkpoints import CONTEXT
 from tests.support.engine import random_pairs
@@ -43,7 +43,7 @@ def test_text_and_ids_score_alike(client, llama):
 
 
 def test_a_batch_keeps_its_order_across_calls(client, llama, monkeypatch):
-    monkeypatch.setattr(calls, "_MAX_CELLS", 300)
+    monkeypatch.setattr(routes, "_MAX_CELLS", 300)
     pairs = random_pairs(np.random.default_rng(0), 20, longest=60)
     requests = [
         {"prompt_ids": p, "continuation_ids": c, "key": (at,)} for at, (p, c) in enumerate(pairs)
@@ -64,7 +64,7 @@ def test_a_batch_keeps_its_order_across_calls(client, llama, monkeypatch):
 
 
 def test_a_refusal_in_a_later_call_comes_before_anything_runs(client, monkeypatch):
-    monkeypatch.setattr(calls, "_MAX_ROWS", 2)
+    monkeypatch.setattr(routes, "_MAX_ROWS", 2)
     fresh = GOOD | {"cache_salt": repr(client)}
     with pytest.raises(InvalidRequestError, match=r"^request 5: continuation_ids") as refusal:
         client.score_batch([fresh] * 5 + [GOOD | {"continuation_ids": [400]}])

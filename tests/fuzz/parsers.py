@@ -16,8 +16,9 @@ from tritonclient.grpc import service_pb2
 
 with atheris.instrument_imports(include=["logitree", "logitree_nodes", "logitree_server"]):
     from logitree import InvalidRequestError, TooLargeError
-    from logitree.core import requests
-    from logitree.core.calls import cut
+    from logitree.core.fields import declared
+    from logitree.core.routes import ROUTES, cut
+    from logitree.core.routes.choose import ChoiceRequest
     from logitree.files import read_rows
     from logitree.files.rows import Reading
     from logitree_nodes import InputError, Request
@@ -32,7 +33,7 @@ from tests.support.checkpoints import TEMPLATE
 
 LIMITS = Limits()
 PROMPTS = PromptReader(Card(vocabulary=400, context=320, chat_template=TEMPLATE))
-KNOWN = requests.CHOICE_FIELDS | requests.TEXT_FIELDS
+KNOWN = frozenset(name for route in ROUTES for name in declared(route.request))
 READING = Reading(required=[["prompt"]], known=KNOWN, text_field="prompt")
 INPUTS = {"text_input": "BYTES", "messages": "BYTES", "logit_bias": "BYTES", "max_tokens": "INT64"}
 MODEL = SimpleNamespace(
@@ -63,9 +64,9 @@ def json_request(data):
     with suppress(TooLargeError):
         Limits(max_requests=2).check_list(data)
     raw = bodies.decode_json(data, msgspec.json.Decoder(msgspec.Raw), LIMITS)
-    for parse in requests.parse_either, requests.parse_choice, requests.parse_perplexity:
+    for route in ROUTES:
         with suppress(InvalidRequestError):
-            for call in cut([parse(raw)]):
+            for call in cut([route.request.parse(raw)]):
                 if (inputs := call.inputs()).keys() & {"parts", "messages"}:
                     PROMPTS.row(inputs, 0)
 
@@ -74,7 +75,7 @@ def file(suffix):
     def read(data):
         for _, fields in read_rows(io.BufferedReader(io.BytesIO(data)), suffix, READING):
             with suppress(InvalidRequestError):
-                requests.parse_choice(fields)
+                ChoiceRequest.parse(fields)
                 msgspec.json.encode(fields)
 
     return read

@@ -1,61 +1,49 @@
 """All that the four commands do differently, apart from their summaries."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import msgspec
-import numpy as np
+from msgspec.structs import replace
 
 from logitree import InvalidRequestError, Stats
-from logitree.core import answers as scoring
-from logitree.core import generation, requests
-from logitree.core.host import Host, Tensors
+from logitree.core import answers, generation
+from logitree.core.fields import declared
+from logitree.core.generation import SamplingRequest
+from logitree.core.host import Host
+from logitree.core.requests import Request
+from logitree.core.routes.choose import ChoiceRequest
+from logitree.core.routes.perplexity import PerplexityRequest
+from logitree.core.routes.score import IdsRequest, TextRequest, parse_either
 
-if TYPE_CHECKING:
-    from logitree_cli.rows.source import Item
 
-_PROMPT = "prompt", "messages"
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Command:
-    required: Sequence[Sequence[str]]
-    known: frozenset[str]
+    about: str
+    kinds: Sequence[type[Request]]  # That a row may be. The flags are those of the first.
+    parse: Callable[[object], Any]
     text_field: str
-    parse: Callable[[Mapping[str, Any]], Any]
+    takes_gold: bool = False
     # Rows in one batch are sorted to share prefixes, and the cache shares them between batches.
     batch_rows: int = 256
     batch_bytes: int = 1 << 20
 
-    def batches(self, items: Iterable["Item"]) -> Iterator[list["Item"]]:
-        batch, size = [], 0
-        for item in items:
-            batch.append(item)
-            if (size := size + len(item.json)) > self.batch_bytes or len(batch) == self.batch_rows:
-                yield batch
-                batch, size = [], 0
-        if batch:
-            yield batch
+    @cached_property
+    def known(self) -> frozenset[str]:
+        return frozenset(["gold"] * self.takes_gold).union(*map(declared, self.kinds))
+
+    @cached_property
+    def required(self) -> list[tuple[str, ...]]:
+        return [sum(x, ()) for x in zip(*(kind.required() for kind in self.kinds), strict=True)]
 
     async def check(self, host: Host, batch: Sequence[Any]) -> None:
-        await scoring.check(host.infer, batch, _parsed)
+        await answers.check(host.infer, batch)
 
     async def answer(self, host: Host, batch: Sequence[Any]) -> tuple[list[Any], Stats]:
-        results, stats, _ = await scoring.run(host.infer, batch, _parsed)
-        return results, stats
-
-
-def _parsed(request: Any) -> Any:
-    return request
-
-
-@dataclass(frozen=True)
-class _Prompt:
-    key: Any
-    inputs: Tensors
-    extra: dict[str, Any]
+        return await answers.run(host.infer, batch)
 
 
 class Generated(msgspec.Struct, kw_only=True):
@@ -68,28 +56,12 @@ class Generated(msgspec.Struct, kw_only=True):
     isolated: bool
 
 
-_GENERATION_FIELDS = frozenset({"key", *_PROMPT, *generation.Sampling.__annotations__}) - {
-    "top_logprobs"
-}
-
-
-def _parse_prompt(fields: Mapping[str, Any]) -> _Prompt:
-    own: Any = {name: value for name, value in fields.items() if name in _GENERATION_FIELDS}
-    if not own.keys() & _PROMPT:
-        raise InvalidRequestError(f"prompt is missing: the fields are {str(list(fields))[:200]}")
-    extra = {name: value for name, value in fields.items() if name not in own}
-    return _Prompt(
-        fields.get("key", msgspec.UNSET), generation.inputs(own, own, stream=False), extra
-    )
-
-
 class _Generate(Command):
-    async def check(self, host: Host, batch: Sequence[_Prompt]) -> None:
-        none = {"max_tokens": np.zeros(1, np.int64)}
-        await self.answer(host, [replace(prompt, inputs=prompt.inputs | none) for prompt in batch])
+    async def check(self, host: Host, batch: Sequence[SamplingRequest]) -> None:
+        await self.answer(host, [replace(request, max_tokens=0) for request in batch])
 
-    async def answer(self, host: Host, batch: Sequence[_Prompt]) -> tuple[list[Any], Stats]:
-        calls = (generation.whole(host, prompt.inputs) for prompt in batch)
+    async def answer(self, host: Host, batch: Sequence[SamplingRequest]) -> tuple[list[Any], Stats]:
+        calls = (generation.whole(host, request) for request in batch)
         results, stats = [], Stats()
         for at, made in enumerate(await asyncio.gather(*calls, return_exceptions=True)):
             if isinstance(made, InvalidRequestError):
@@ -105,30 +77,32 @@ class _Generate(Command):
 
 COMMANDS = {
     "score": Command(
-        required=[(*_PROMPT, "prompt_ids"), ("continuation", "continuation_ids")],
-        known=requests.ID_FIELDS | requests.TEXT_FIELDS,
+        "score each row's continuation after its prompt",
+        [TextRequest, IdsRequest],
+        parse_either,
         text_field="continuation",
-        parse=requests.parse_either,
     ),
     "choose": Command(
-        required=[_PROMPT, ("choices",)],
-        known=requests.CHOICE_FIELDS | {"gold"},
+        "pick the likeliest of each row's choices",
+        [ChoiceRequest],
+        ChoiceRequest.parse,
         text_field="prompt",
-        parse=requests.parse_choice,
+        takes_gold=True,
         batch_rows=64,
     ),
     "perplexity": Command(
-        required=[("text",)],
-        known=requests.PERPLEXITY_FIELDS,
+        "score each row's text, in rolling windows",
+        [PerplexityRequest],
+        PerplexityRequest.parse,
         text_field="text",
-        parse=requests.parse_perplexity,
         batch_bytes=1 << 16,
     ),
     "generate": _Generate(
-        required=[_PROMPT],
-        known=_GENERATION_FIELDS | {"gold"},
+        "continue each row's prompt, or one given in place of FILE",
+        [SamplingRequest],
+        SamplingRequest.parse,
         text_field="prompt",
-        parse=_parse_prompt,
+        takes_gold=True,
         batch_rows=64,
     ),
 }

@@ -5,18 +5,18 @@ from string import ascii_uppercase
 from typing import Any
 
 from logitree import InvalidRequestError
-from logitree.core.fields import Fields
-from logitree.core.requests import ChoiceRequest
+from logitree.core.fields import INTEGER, plain
+from logitree.core.routes.choose import ChoiceRequest
 
 
 def read_gold(row: Mapping[str, Any], request: object) -> int | str | None:
-    if (gold := Fields(row).value("gold")) is None:
+    if (gold := plain("gold", row.get("gold"))) is None:
         return None
     if not isinstance(request, ChoiceRequest):
         return str(gold).strip()
-    choices = [choice.decode().strip() for choice in request.choices]
+    choices = [choice.strip() for choice in request.choices]
     if not isinstance(gold, str):
-        meanings = {Fields(row).integer("gold", 0)} & {*range(len(choices))}
+        meanings: set[int] = {INTEGER.read("gold", gold)} & {*range(len(choices))}
     else:
         word = gold.strip()
         meanings = {choices.index(word)} if word in choices else set()

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 import msgspec
 
 from logitree import InvalidRequestError
-from logitree.core.fields import Fields
+from logitree.core.fields import plain
 from logitree.files import choices, read_rows
 from logitree.files.rows import Reading, Row
 from logitree_cli.rows.commands import Command
@@ -82,17 +82,28 @@ class Source:
 
     def items(self) -> Iterator[Item]:
         for place, own in self._rows():
-            fields, read = dict(own), Fields(own)
+            fields = dict(own)
             try:
                 for name, value in self._given.items():
-                    lacks = read.value(name) is None or own[name] == ""  # As an empty cell.
+                    lacks = plain(name, own.get(name)) is None or own[name] == ""  # An empty cell.
                     if lacks and not (name == "prompt" and "messages" in own):
                         fields[name] = value
                 request = self._command.parse(fields)
-                gold = read_gold(fields, request) if "gold" in self._command.known else None
+                gold = read_gold(fields, request) if self._command.takes_gold else None
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"{place}: {error}") from None
             yield Item(place, fields, msgspec.json.encode(fields), request, gold)
+
+    def batches(self, items: Iterator[Item]) -> Iterator[list[Item]]:
+        batch, size = [], 0
+        for item in items:
+            batch.append(item)
+            size += len(item.json)
+            if size > self._command.batch_bytes or len(batch) == self._command.batch_rows:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
 
     def _rows(self) -> Iterator[Row]:
         if self._flags_alone:

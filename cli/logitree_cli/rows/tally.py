@@ -30,7 +30,7 @@ class Tally(msgspec.Struct):
             self.tokens += len(result.continuation_ids)
         elif not isinstance(result, Choice):
             self.tokens += result.token_count
-            self.text_bytes += len(request.text) if isinstance(result, Perplexity) else 0
+            self.text_bytes += len(request.text.encode()) if isinstance(result, Perplexity) else 0
         if self.total is not None:
             total = self.total + getattr(result, "sum", 0.0)
             self.total = total if math.isfinite(total) else None

@@ -1,109 +1,101 @@
-"""Answers a list of requests on any host. The client and the JSON routes are both this."""
+"""Answers a list of requests on any host. The client, the routes and the command are all this."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 
-from logitree.core import verification
-from logitree.core.calls import cut
-from logitree.core.calls.call import Call, read_stats
+from logitree.core.call import Call, read_stats
 from logitree.core.errors import InvalidRequestError, TooLargeError
 from logitree.core.host import Infer, Tensors
 from logitree.core.offload import offload
-from logitree.core.requests import Parser, Request
-from logitree.core.results import Choices, Perplexities, Scores, Stats
+from logitree.core.requests import Continued, Request
+from logitree.core.results import Reply, Stats, Verification
+from logitree.core.routes import cut
+
+T = TypeVar("T", bound=Reply[Any])
 
 
-async def score(infer: Infer, items: Sequence[object], parse: Parser) -> Scores:
-    return Scores(*await run(infer, items, parse))
-
-
-async def choose(infer: Infer, items: Sequence[object], parse: Parser) -> Choices:
-    return Choices(*await run(infer, items, parse))
-
-
-async def perplexity(infer: Infer, items: Sequence[object], parse: Parser) -> Perplexities:
-    return Perplexities(*await run(infer, items, parse))
-
-
-async def check(infer: Infer, items: Sequence[object], parse: Parser) -> None:
-    """Raise what `score` would for a bad request, without running the model."""
-    await _prepare(infer, items, parse, always_check=True)
-
-
-async def run(
-    infer: Infer, items: Sequence[object], parse: Parser
-) -> tuple[list[Any], Stats, tuple[str, ...]]:
+async def answer(
+    infer: Infer, items: Sequence[object], parse: Callable[[object], Request], reply: type[T]
+) -> T:
     """Rule 7: if any request is bad, nothing runs, and the error names the first one."""
-    requests, calls = await _prepare(infer, items, parse, always_check=False)
-    results, stats = await _answer(infer, calls)
-    if again := verification.requests(requests, results):
-        ordinary, more = await _answer(infer, list(cut(list(again.values()))))
-        stats += more
-        for at, result in zip(again, ordinary, strict=True):
-            results[at] = verification.compared(results[at], result)
+    requests: list[Request] = []
+    size = sum(len(item) if isinstance(item, msgspec.Raw) else 512 for item in items)
+    try:
+        await offload(size, lambda: requests.extend(map(parse, items)))
+    except InvalidRequestError as error:
+        await check(infer, requests)  # The nodes may refuse an earlier one.
+        raise InvalidRequestError.about(len(requests), str(error)) from None
     ignored = {str(name) for request in requests for name in request.extra}
-    return results, stats, tuple(sorted(ignored))
+    return reply(*await run(infer, requests), tuple(sorted(ignored)))
 
 
-async def _answer(infer: Infer, calls: list[Call[Any, Any]]) -> tuple[list[Any], Stats]:
+async def check(infer: Infer, requests: Sequence[Request]) -> None:
+    """Raise what `run` would for a bad request, without running the model."""
+    for call in await _calls(requests):
+        await _send(infer, call, dry_run=True)
+
+
+async def run(infer: Infer, requests: Sequence[Request]) -> tuple[list[Any], Stats]:
+    calls = await _calls(requests)
+    for call in calls if len(calls) > 1 else ():  # A single call is checked as it starts anyway.
+        await _send(infer, call, dry_run=True)
+    results, stats = await _results(infer, calls)
+    asked = (at for at, x in enumerate(requests) if isinstance(x, Continued) and x.verify)
+    if again := [at for at in asked if not results[at].over_ctx]:
+        calls = await _calls([requests[at] for at in again])
+        ordinary, more = await _results(infer, calls, isolate=False)
+        for at, result in zip(again, ordinary, strict=True):
+            results[at] = _verified(results[at], result)
+        stats += more
+    return results, stats
+
+
+async def _calls(requests: Sequence[Request]) -> list[Call[Any]]:
+    return await offload(512 * len(requests), lambda: list(cut(requests)))
+
+
+async def _results(infer: Infer, calls: list[Call[Any]], **flags: bool) -> tuple[list[Any], Stats]:
     results, stats = [], Stats()
     for call in calls:
-        for part, outputs in await _send(infer, call, dry_run=False):
+        for part, outputs in await _send(infer, call, **flags):
             results += await offload(part.size, partial(part.results, outputs))
             stats += read_stats(outputs)
     return results, stats
 
 
-async def _prepare(
-    infer: Infer, items: Sequence[object], parse: Parser, *, always_check: bool
-) -> tuple[list[Request], list[Call[Any, Any]]]:
-    size = sum(len(item) if isinstance(item, msgspec.Raw) else 512 for item in items)
-    requests, refusal = await offload(size, lambda: _parse_until_bad(items, parse))
-    calls = await offload(size, lambda: list(cut(requests)))
-    if always_check or refusal or len(calls) > 1:  # A single call is checked as it starts anyway.
-        for call in calls:
-            await _send(infer, call, dry_run=True)
-    if refusal:
-        raise refusal
-    return requests, calls
-
-
-def _parse_until_bad(
-    items: Sequence[object], parse: Parser
-) -> tuple[list[Request], InvalidRequestError | None]:
-    requests: list[Request] = []
-    try:
-        for item in items:
-            requests.append(parse(item))
-    except InvalidRequestError as error:
-        return requests, InvalidRequestError.about(len(requests), str(error))
-    return requests, None
-
-
-async def _send(
-    infer: Infer, call: Call[Any, Any], *, dry_run: bool
-) -> list[tuple[Call[Any, Any], Tensors]]:
-    """A call that is too large for this server is sent in halves."""
+async def _send(infer: Infer, call: Call[Any], **flags: bool) -> list[tuple[Call[Any], Tensors]]:
+    """`flags` are inputs for every row. A call that is too large for the server goes in halves."""
     inputs = await offload(call.size, call.inputs)
-    if dry_run:
-        inputs["dry_run"] = np.ones((len(call.requests), 1), bool)
-    wanted = call.output_names()[: 1 if dry_run else None]
+    inputs |= {name: np.full((len(call.requests), 1), flag) for name, flag in flags.items()}
+    wanted = call.output_names()[: 1 if "dry_run" in flags else None]
     try:
         return [(call, await infer(call.model, inputs, wanted))]
     except TooLargeError as error:
         if not (half := len(call.requests) // 2):
-            raise TooLargeError(f"request {call.start}: {error}") from None
-        first = await _send(infer, replace(call, requests=call.requests[:half]), dry_run=dry_run)
+            raise TooLargeError.about(call.start, str(error)) from None
+        first = await _send(infer, replace(call, requests=call.requests[:half]), **flags)
         rest = replace(call, start=call.start + half, requests=call.requests[half:])
-        return first + await _send(infer, rest, dry_run=dry_run)
+        return first + await _send(infer, rest, **flags)
     except InvalidRequestError as error:
         if error.index is None and len(call.requests) > 1:
             raise
         if error.index:  # Each node names its own first bad row. A later node may know an earlier.
             await _send(infer, replace(call, requests=call.requests[: error.index]), dry_run=True)
         raise InvalidRequestError.about(call.start + (error.index or 0), error.cause) from None
+
+
+def _verified(result: Any, ordinary: Any) -> Any:
+    """With the result of the same ids under ordinary attention, and how far the two differ."""
+    values, total = ("logprobs", "sum") if hasattr(result, "logprobs") else ("scores", "index")
+    theirs = {name: getattr(ordinary, name) for name in (values, total)}
+    with np.errstate(invalid="ignore"):
+        differences = np.subtract(getattr(result, values), theirs[values])
+    found = Verification(
+        **theirs, differences=differences.tolist(), largest_difference=float(abs(differences).max())
+    )
+    return msgspec.structs.replace(result, verification=found)

@@ -1,7 +1,7 @@
 """Every way in which a call fails, and the status that stands for each on the wire."""
 
 import re
-from typing import ClassVar
+from typing import ClassVar, Self
 
 # Triton puts the ensemble's name first.
 _ENSEMBLES = re.compile(r"(?:in ensemble '[^']*', )*")
@@ -12,22 +12,23 @@ _BUSY = "the server is busy: "  # gRPC has one status for this and for a message
 class LogitreeError(Exception):
     http_status: ClassVar[int] = 500
     grpc_status: ClassVar[str] = "INTERNAL"
+    index: int | None = None  # Of the request that it is about, if any.
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        self.cause = str(self).removeprefix(_BUSY)
+
+    @classmethod
+    def about(cls, index: int, cause: str) -> Self:
+        error = cls(f"request {index}: {cause}")
+        error.index, error.cause = index, cause
+        return error
 
 
 class InvalidRequestError(LogitreeError):
     """The input is wrong, and nothing ran. `index` is the first bad request, if it is about one."""
 
     http_status, grpc_status = 400, "INVALID_ARGUMENT"
-
-    def __init__(self, message: str) -> None:
-        super().__init__(message)
-        named = _NAMES_REQUEST.fullmatch(message)
-        self.index: int | None = int(named[1]) if named else None
-        self.cause: str = named[2] if named else message
-
-    @classmethod
-    def about(cls, index: int, cause: str) -> "InvalidRequestError":
-        return cls(f"request {index}: {cause}")
 
 
 class UnauthorizedError(LogitreeError):
@@ -57,10 +58,6 @@ class OverloadedError(LogitreeError):
     def because(cls, cause: str) -> "OverloadedError":
         return cls(_BUSY + cause)
 
-    @property
-    def cause(self) -> str:
-        return str(self).removeprefix(_BUSY)
-
 
 class UnavailableError(LogitreeError):
     """The server cannot be reached, or did not answer in time."""
@@ -81,11 +78,15 @@ class DependencyError(LogitreeError):
 
 
 def from_status(status: str, message: str) -> LogitreeError:
-    """The error for an HTTP status code or the name of a gRPC one."""
+    """The error for an HTTP status code or the name of a gRPC one.
+
+    KServe's errors carry nothing but text, so here alone a request's index is read back from it.
+    """
     if (own := _ENSEMBLES.sub("", message, count=1)).startswith(_BUSY):
         return OverloadedError(own)
     status = "503" if status in ("502", "504") else status  # From a proxy.
     for kind in LogitreeError.__subclasses__():
         if status in (str(kind.http_status), kind.grpc_status):
-            return kind(message)
+            named = _NAMES_REQUEST.fullmatch(message)
+            return kind.about(int(named[1]), named[2]) if named else kind(message)
     return ServerError(message)

@@ -1,115 +1,127 @@
-"""Reads the fields of one request, which may be Python values or JSON that is still raw."""
+"""A message's declared fields: how a value is read for each, and which tensor type carries it.
 
+Only a value's type is checked here. The bounds that a field declares are the nodes' to enforce,
+since they must do so for KServe's callers anyway, and in the order of rule 7.
+"""
+
+import re
 import reprlib
-from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from functools import cache
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
+from msgspec import Meta, inspect
 
 from logitree.core.errors import InvalidRequestError
 
-_INT64 = range(-(1 << 63), 1 << 63)
-
-_object_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 
 
-class Fields:
-    """For an option, null is the same as leaving it out."""
+def about(description: str, *, flag: bool = False) -> Meta:
+    """What OpenAPI, the docs and `--help` say of a field. With `flag`, the command takes it."""
+    return Meta(description=description, extra={"flag": flag})
 
-    def __init__(self, request: object) -> None:
-        self.raw = _mapping(request)
 
-    def value(self, name: str, default: Any = None) -> Any:
-        value: Any = self.raw.get(name)
-        if isinstance(value, msgspec.Raw):
-            try:
-                value = msgspec.json.decode(value)
-            except msgspec.DecodeError as error:
-                raise InvalidRequestError(f"{name} cannot be read: {error}") from None
-        elif hasattr(value, "tolist"):  # numpy's and torch's arrays and scalars.
-            value = value.tolist()
-        return default if value is None else value
+class Kind(NamedTuple):
+    type: Any
+    words: str
+    dtype: Any = object
 
-    def ids(self, name: str) -> NDArray[np.int64]:
-        ids = self.value(name)
-        if not isinstance(ids, list | tuple):
-            raise InvalidRequestError(f"{name} must be a list of integers, not {_show(ids)}")
-        if set(map(type, ids)) != {int} or min(ids) not in _INT64 or max(ids) not in _INT64:
-            for at, token in enumerate(ids):
-                if not _is_integer(token):
-                    raise InvalidRequestError(
-                        f"{name} must be a list of integers of at most 64 bits, "
-                        f"but {name}[{at}] is {_show(token)}"
-                    )
-            ids = [int(token) for token in ids]
-        return np.array(ids, np.int64)
-
-    def integer(self, name: str, default: int) -> int:
-        if not _is_integer(value := self.value(name, default)):
-            raise InvalidRequestError(f"{name} must be an integer of 64 bits, not {_show(value)}")
-        return int(value)
-
-    def number(self, name: str, default: float) -> float:
-        if type(value := self.value(name, default)) is not float and not _is_integer(value):
-            raise InvalidRequestError(f"{name} must be a number, not {_show(value)}")
-        return float(value)
-
-    def text(self, name: str, default: str | None = None) -> bytes:
-        return _encoded(name, self.value(name, default))
-
-    def texts(self, name: str) -> list[bytes]:
-        if not isinstance(texts := self.value(name), list | tuple):
-            raise InvalidRequestError(f"{name} must be a list of strings, not {_show(texts)}")
-        return [_encoded(f"{name}[{at}]", text) for at, text in enumerate(texts)]
-
-    def json(self, name: str) -> bytes:
-        """A value that the nodes will judge."""
-        if isinstance(value := self.raw.get(name), msgspec.Raw):
-            return bytes(value)
+    def read(self, name: str, value: object) -> Any:
+        """From a Python value, or from JSON that is still raw."""
+        value = plain(name, value)
         try:
-            return msgspec.json.encode(value, enc_hook=lambda array: array.tolist())
-        except (AttributeError, TypeError, ValueError, OverflowError, RecursionError) as error:
-            raise InvalidRequestError(f"{name} cannot be written as JSON: {error}") from None
+            found = self._converted(value)
+        except msgspec.ValidationError as error:
+            shown = f"not {_show(value)}"
+            if item := re.search(r"\$\[(\d+)\]`$", str(error)):
+                shown = f"but {name}[{item[1]}] is {_show(value[int(item[1])])}"
+            raise InvalidRequestError(f"{name} must be {self.words}, {shown}") from None
+        if self is TEXT:
+            _check_text(name, found)
+        for at, text in enumerate(found if self is TEXTS else ()):
+            _check_text(f"{name}[{at}]", text)
+        return found
 
-    def flag(self, name: str) -> bool | None:
-        flag = self.value(name)
-        if flag is None or isinstance(flag, bool):
-            return flag
-        raise InvalidRequestError(f"{name} must be true or false, not {_show(flag)}")
+    def _converted(self, value: Any) -> Any:
+        if isinstance(value, set | frozenset):
+            raise msgspec.ValidationError("a set has no order")
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(value, self.type)
+        whole = list(map(_whole, value)) if isinstance(value, list | tuple) else _whole(value)
+        return msgspec.convert(whole, self.type)
 
 
-def _mapping(request: object) -> Mapping[str, Any]:
-    if isinstance(request, Mapping):
-        return request
+FLAG = Kind(bool, "true or false", bool)
+INTEGER = Kind(_Int64, "an integer of 64 bits", np.int64)
+NUMBER = Kind(float, "a number", np.float64)
+TEXT = Kind(str, "a string")
+IDS = Kind(list[_Int64], "a list of integers of at most 64 bits", np.int64)
+TEXTS = Kind(list[str], "a list of strings")
+ANY = Kind(Any, "JSON")
+
+_SCALARS: dict[Any, Kind] = {
+    inspect.BoolType: FLAG,
+    inspect.IntType: INTEGER,
+    inspect.FloatType: NUMBER,
+    inspect.StrType: TEXT,
+    inspect.LiteralType: TEXT,
+}
+
+
+class Field(NamedTuple):
+    name: str
+    about: str
+    flag: bool
+    default: Any
+    types: list[Any]  # As `msgspec.inspect` describes each that it may have, but None.
+    kind: Kind
+
+    @property
+    def takes_text(self) -> bool:
+        return _SCALARS.get(type(self.types[0])) is TEXT
+
+
+@cache
+def declared(message: type[msgspec.Struct]) -> dict[str, Field]:
+    fields, info = {}, inspect.type_info(message)
+    for field in getattr(info, "fields", ()):
+        own, description = field.type.type, field.type.extra_json_schema["description"]
+        types = [x for x in getattr(own, "types", [own]) if not isinstance(x, inspect.NoneType)]
+        kind = _SCALARS.get(type(types[0]), ANY)
+        if isinstance(types[0], inspect.CollectionType):
+            item = _SCALARS.get(type(types[0].item_type))
+            kind = IDS if item is INTEGER else TEXTS if item is TEXT else ANY
+        flag, kind = field.type.extra["flag"], kind if len(types) == 1 else ANY
+        fields[field.name] = Field(field.name, description, flag, field.default, types, kind)
+    return fields
+
+
+def plain(name: str, value: Any) -> Any:
+    """In place of raw JSON, or of one of numpy's or torch's arrays and scalars."""
+    if not isinstance(value, msgspec.Raw):
+        return value.tolist() if hasattr(value, "tolist") else value
     try:
-        if isinstance(request, msgspec.Raw):
-            return _object_decoder.decode(request)  # Values stay raw, so `key` is echoed exactly.
-    except msgspec.ValidationError:
-        pass
-    raise InvalidRequestError("not an object")
+        return msgspec.json.decode(value)
+    except msgspec.DecodeError as error:
+        raise InvalidRequestError(f"{name} cannot be read: {error}") from None
 
 
-def _encoded(name: str, text: object) -> bytes:
-    if not isinstance(text, str):
-        raise InvalidRequestError(f"{name} must be a string, not {_show(text)}")
+def _whole(value: object) -> object:
+    """Rule 8: 5.0 is an integer, and 5.5 and true are not."""
+    is_whole = isinstance(value, np.integer) or (isinstance(value, float) and value.is_integer())
+    return int(value) if is_whole else value  # type: ignore[call-overload]
+
+
+def _check_text(name: str, text: str) -> None:
     try:
-        return text.encode()
+        text.encode()
     except UnicodeEncodeError as error:
         raise InvalidRequestError(f"{name} has a lone surrogate at {error.start}") from None
 
 
-def _is_integer(value: object) -> bool:
-    """Rule 8: 5.0 is, and 5.5, true and 1e30 are not."""
-    if isinstance(value, float):
-        return value.is_integer() and int(value) in _INT64
-    return isinstance(value, int | np.integer) and type(value) is not bool and int(value) in _INT64
-
-
 def _show(value: object) -> str:
-    return (
-        msgspec.json.encode(value).decode()
-        if isinstance(value, bool | None)
-        else reprlib.repr(value)
-    )
+    is_word = isinstance(value, bool | None)
+    return msgspec.json.encode(value).decode() if is_word else reprlib.repr(value)

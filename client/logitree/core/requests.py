@@ -1,186 +1,157 @@
-"""Parses a request, once, into a typed value. What depends on the model is left to the nodes."""
+"""What all requests have, and how one is parsed. Each route declares its own from these."""
 
 import reprlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+from typing import Annotated, Any, Literal, Self, TypedDict
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
+from msgspec import UNSET, Meta, Struct
 
 from logitree.core.errors import InvalidRequestError
-from logitree.core.fields import Fields
+from logitree.core.fields import TEXT, about, declared, plain
 
-_COMMON = frozenset({"key", "cache", "cache_salt"})
-ID_FIELDS = _COMMON | {"prompt_ids", "continuation_ids", "temperature", "top_k"}
-_PROMPT_FIELDS = _COMMON | {
-    "prompt",
-    "messages",
-    "chat_template_kwargs",
-    "boundary",
-    "add_bos",
-    "verify",
-}
-TEXT_FIELDS = _PROMPT_FIELDS | {"continuation", "temperature", "top_k"}
-CHOICE_FIELDS = _PROMPT_FIELDS | {"choices", "method"}
-PERPLEXITY_FIELDS = _COMMON | {"text", "window", "stride"}
+Count = Annotated[int, Meta(ge=0)]
+Text = Annotated[str, Meta(min_length=1)]
+
+_object_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Request:
-    key: Any
+class Request(Struct, kw_only=True, dict=True):
+    """For an option, null is the same as leaving it out."""
+
+    key: Annotated[Any, about("Any JSON value, to be echoed.")] = UNSET
+    cache: Annotated[bool, about("If false, the cache is neither read nor written.")] = True
+    cache_salt: Annotated[str, about("Only requests with the same salt share the cache.")] = ""
+
+    @cached_property
+    def extra(self) -> dict[str, Any]:
+        """Fields that mean nothing to us, such as a data set's labels."""
+        return {}
+
+    @classmethod
+    @lru_cache
+    def required(cls) -> list[tuple[str, ...]]:
+        """One field of each of these."""
+        own = [(x.name,) for x in msgspec.structs.fields(cls) if x.required]
+        return [("prompt", "messages"), *own] if issubclass(cls, Prompted) else [*own]
+
+    @classmethod
+    def parse(cls, request: object) -> Self:
+        """From a mapping, or a JSON object that is still `msgspec.Raw`."""
+        given, known, values = fields_of(request), declared(cls), {}
+        for either in cls.required():
+            if given.keys().isdisjoint(either):
+                raise InvalidRequestError(f"{either[0]} is missing: {_hint(either[0], given)}")
+        extra = {name: x for name, x in given.items() if name not in known or _is_data(name, given)}
+        for name, field in known.items():
+            if name in given and name not in extra and name != "key":
+                value = plain(name, given[name])
+                if value is not None or (name,) in cls.required():
+                    values[name] = field.kind.read(name, value)
+        parsed = cls(key=given.get("key", UNSET), **values)
+        parsed.extra = extra
+        return parsed
+
+
+class Part(Struct, forbid_unknown_fields=True):
+    """Has either text or ids."""
+
+    text: Annotated[str | None, about("A text, which is encoded alone.")] = None
+    ids: Annotated[list[Count] | None, about("Token ids, in place of a text.")] = None
+    isolated: Annotated[bool | None, about("If true, its tokens attend to it alone.")] = None
+    type: Annotated[Literal["text"], about("As OpenAI's parts have it.")] = "text"
+
+
+class Message(Struct):
+    role: Annotated[str, about("Such as `user`. Other fields go to the template too.")]
+    content: Annotated[str | list[str | Part] | None, about("A text, or parts.")] = None
+
+
+class Prompted(Request, kw_only=True):
+    prompt: Annotated[
+        str | list[str | Part] | None, about("A text, which may be empty, or parts.", flag=True)
+    ] = None
+    messages: Annotated[list[Message] | None, about("A chat, in place of `prompt`.")] = None
+    chat_template_kwargs: Annotated[
+        Any, about("An object of variables for the chat template. Ignored without `messages`.")
+    ] = None
+    add_bos: Annotated[
+        bool | None, about("Whether to add the start token. By default, as the tokenizer does.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        self.form  # noqa: B018  So that a bad prompt is refused now.
+
+    @cached_property
+    def form(self) -> tuple[str, bytes]:
+        """The tensor that takes the prompt, and its bytes. The nodes judge parts and messages."""
+        if self.messages is None:
+            if isinstance(self.prompt, list | tuple):
+                return "parts", _json("prompt", self.prompt)
+            return "prompt", TEXT.read("prompt", self.prompt).encode()
+        if self.prompt is not None:
+            raise InvalidRequestError("send either prompt or messages, not both")
+        if not isinstance(variables := self.chat_template_kwargs, Mapping | None):
+            raise InvalidRequestError("chat_template_kwargs must be an object")
+        return "messages", _json("messages", {**(variables or {}), "messages": self.messages})
+
+
+class Continued(Prompted, kw_only=True):
+    """A prompt, and text that is scored after it."""
+
+    boundary: Annotated[
+        Literal["joint", "separate"], about("Whether a token may cross the end of the prompt.")
+    ] = "joint"
+    verify: Annotated[
+        bool, about("Also score with no part isolated. Ignored unless it is true or false.")
+    ] = False
+
+
+class CacheOptions(TypedDict, total=False):
+    """For a caller's type checker, which cannot read keywords off a request's fields."""
+
     cache: bool
-    cache_salt: bytes
-    extra: dict[str, Any]  # Fields that mean nothing to us, such as a data set's labels.
+    cache_salt: str
 
 
-@dataclass(frozen=True, kw_only=True)
-class IdsRequest(_Request):
-    prompt: NDArray[np.int64]
-    continuation: NDArray[np.int64]
-    temperature: float
-    top_k: int
+class PromptOptions(CacheOptions, total=False):
+    chat_template_kwargs: Mapping[str, Any]
+    add_bos: bool
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Prompted(_Request):
-    form: str  # The tensor that takes the prompt: prompt, or, as JSON, parts or messages.
-    prompt: bytes
+class ContinuedOptions(PromptOptions, total=False):
+    boundary: Literal["joint", "separate"]
     verify: bool
-    isolate: bool = True
-    boundary: bytes
-    add_bos: bool | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class TextRequest(_Prompted):
-    continuation: bytes
-    temperature: float
-    top_k: int
+def fields_of(request: object) -> Mapping[str, Any]:
+    if isinstance(request, Mapping):
+        return request
+    if isinstance(request, msgspec.Raw) and bytes(memoryview(request)[:1]) == b"{":
+        return _object_decoder.decode(request)  # Values stay raw, so `key` is echoed exactly.
+    raise InvalidRequestError("not an object")
 
 
-@dataclass(frozen=True, kw_only=True)
-class ChoiceRequest(_Prompted):
-    choices: list[bytes]
-    method: bytes
+def _is_data(name: str, given: Mapping[str, Any]) -> bool:
+    """A data set's own column, which happens to have an option's name."""
+    if name == "verify":
+        return not isinstance(plain(name, given[name]), bool | None)
+    return name == "chat_template_kwargs" and plain("messages", given.get("messages")) is None
 
 
-@dataclass(frozen=True, kw_only=True)
-class PerplexityRequest(_Request):
-    text: bytes
-    window: int  # 0 for the default, as is `stride`.
-    stride: int
+def _hint(missing: str, given: Mapping[str, Any]) -> str:
+    if missing.endswith("_ids"):
+        return "to score text, use /score/text"
+    if f"{missing}_ids" in given:
+        return "to score ids, use /score"
+    if "requests" in given:
+        return 'this should be one request, without {"requests": [...]} around it'
+    return f"the fields are {reprlib.repr(list(given))}"
 
 
-Request = IdsRequest | TextRequest | ChoiceRequest | PerplexityRequest
-Parser = Callable[[object], Request]
-"""Takes a mapping, or a JSON value that is still `msgspec.Raw`."""
-
-
-def parse_ids(request: object) -> IdsRequest:
-    """Checks in the order of rule 7."""
-    fields, names = Fields(request), ("prompt_ids", "continuation_ids")
-    for name in names:
-        if name not in fields.raw:
-            raise InvalidRequestError(f"{name} is missing: to score text, use /score/text")
-    prompt, continuation = lists = [fields.ids(name) for name in names]
-    for name, ids in zip(names, lists, strict=True):
-        if not len(ids):
-            raise InvalidRequestError(f"{name} is empty")
-    return IdsRequest(
-        prompt=prompt, continuation=continuation, **_reading(fields), **_common(fields, ID_FIELDS)
-    )
-
-
-def parse_text(request: object) -> TextRequest:
-    fields = Fields(request)
-    return TextRequest(
-        **_prompted(fields, "continuation"),
-        continuation=fields.text("continuation"),
-        **_reading(fields),
-        **_common(fields, TEXT_FIELDS),
-    )
-
-
-def parse_either(request: object) -> IdsRequest | TextRequest:
-    fields = Fields(request).raw
-    return parse_ids(fields) if "prompt_ids" in fields else parse_text(fields)
-
-
-def parse_choice(request: object) -> ChoiceRequest:
-    fields = Fields(request)
-    prompted, choices = _prompted(fields, "choices"), fields.texts("choices")
-    if not choices:
-        raise InvalidRequestError("choices is empty")
-    if b"" in choices:
-        raise InvalidRequestError(f"choices[{choices.index(b'')}] is empty")
-    method = fields.text("method", "sum")
-    return ChoiceRequest(
-        **prompted, choices=choices, method=method, **_common(fields, CHOICE_FIELDS)
-    )
-
-
-def parse_perplexity(request: object) -> PerplexityRequest:
-    fields = Fields(request)
-    if "text" not in fields.raw:
-        raise InvalidRequestError(
-            f"text is missing: the fields are {reprlib.repr(list(fields.raw))}"
-        )
-    sizes: dict[str, Any] = {name: fields.integer(name, 0) for name in ("window", "stride")}
-    for name, size in sizes.items():
-        if size < 1 and fields.value(name) is not None:
-            raise InvalidRequestError(f"{name} must be 1 or more, not {size}")
-    return PerplexityRequest(
-        text=fields.text("text"), **sizes, **_common(fields, PERPLEXITY_FIELDS)
-    )
-
-
-def read_prompt(fields: Fields) -> tuple[str, bytes]:
-    prompt, variables = fields.value("prompt"), fields.value("chat_template_kwargs")
-    if (messages := fields.value("messages")) is None:
-        if isinstance(prompt, list | tuple):
-            return "parts", fields.json("prompt")
-        return "prompt", fields.text("prompt")
-    if prompt is not None:
-        raise InvalidRequestError("send either prompt or messages, not both")
-    if not isinstance(variables, Mapping | None):
-        raise InvalidRequestError("chat_template_kwargs must be an object")
-    chat = {**(variables or {}), "messages": messages}
-    return "messages", Fields({"messages": chat}).json("messages")
-
-
-def _prompted(fields: Fields, partner: str) -> dict[str, Any]:
-    for name in (partner,) if "messages" in fields.raw else ("prompt", partner):
-        if name not in fields.raw:
-            hint = f"the fields are {reprlib.repr(list(fields.raw))}"
-            if f"{name}_ids" in fields.raw:
-                hint = "to score ids, use /score"
-            elif "requests" in fields.raw:
-                hint = 'this should be one request, without {"requests": [...]} around it'
-            raise InvalidRequestError(f"{name} is missing: {hint}")
-    form, prompt = read_prompt(fields)
-    return {
-        "form": form,
-        "prompt": prompt,
-        "verify": fields.value("verify") is True,
-        "boundary": fields.text("boundary", "joint"),
-        "add_bos": fields.flag("add_bos"),
-    }
-
-
-def _reading(fields: Fields) -> dict[str, Any]:
-    return {"temperature": fields.number("temperature", 1.0), "top_k": fields.integer("top_k", 0)}
-
-
-def _common(fields: Fields, known: frozenset[str]) -> dict[str, Any]:
-    if "verify" in fields.raw and not isinstance(fields.value("verify"), bool | None):
-        known -= {"verify"}  # A data set's own column.
-    if "chat_template_kwargs" in fields.raw and fields.value("messages") is None:
-        known -= {"chat_template_kwargs"}
-    return {
-        "key": fields.raw.get("key", msgspec.UNSET),
-        "cache": fields.flag("cache") is not False,
-        "cache_salt": fields.text("cache_salt", ""),
-        "extra": {name: value for name, value in fields.raw.items() if name not in known},
-    }
+def _json(name: str, value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value, enc_hook=lambda array: array.tolist())
+    except (AttributeError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise InvalidRequestError(f"{name} cannot be written as JSON: {error}") from None

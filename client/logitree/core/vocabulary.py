@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from logitree.core.calls.call import column
+from logitree.core.call import column
 from logitree.core.host import Infer
 
 

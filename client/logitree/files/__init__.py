@@ -9,7 +9,7 @@ from itertools import chain, islice
 from typing import BinaryIO
 
 from logitree.core.errors import InvalidRequestError
-from logitree.core.fields import Fields
+from logitree.core.fields import plain
 from logitree.files import choices, text
 from logitree.files.delimited import header_delimiter, read_delimited
 from logitree.files.json_rows import read_json
@@ -93,7 +93,7 @@ def _named(rows: Iterator[Row], reading: Reading) -> Iterator[Row]:
         if len(named) < len(fields):
             raise InvalidRequestError(f"{place}: --column gives it two fields of one name")
         if "choices" in reading.known and "choices" not in named:
-            ones = {name: Fields(named).value(name) for name in named if choices.place_of(name)}
+            ones = {name: plain(name, x) for name, x in named.items() if choices.place_of(name)}
             named = choices.gathered(named | ones)
         yield Row(place, named)
     if place:

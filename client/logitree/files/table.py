@@ -10,14 +10,20 @@ from typing import Any
 import msgspec
 
 from logitree.core.errors import InvalidRequestError
+from logitree.core.fields import declared
+from logitree.core.generation import GenerationRequest
+from logitree.core.requests import Request
+from logitree.core.routes import ROUTES
 from logitree.files import choices
 from logitree.files.rows import Reading, Row
 
 HEADER_WITHIN = 100
 """Rows from the top."""
 
-_TEXTS = {"prompt", "continuation", "text", "key"}
-_WORDS = {"boundary", "method", "cache_salt", "stop", "gold"}  # As text, but absent where empty.
+_KINDS: list[type[Request]] = [GenerationRequest, *(route.request for route in ROUTES)]
+_STRINGS = {name for kind in _KINDS for name, x in declared(kind).items() if x.takes_text}
+_TEXTS = {"key"} | _STRINGS & {name for kind in _KINDS for name, *_ in kind.required()}
+_WORDS = {"gold"} | _STRINGS - _TEXTS  # As text, but absent where empty.
 _NO_COMMA = re.compile(r"""['"]\s+['"]""")  # As numpy prints a list. Python would join the two.
 
 

@@ -1,7 +1,7 @@
 """From bytes to text, a piece at a time. Every line ending becomes a newline."""
 
-import codecs
 import io
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -10,18 +10,12 @@ from logitree.core.errors import InvalidRequestError
 from logitree.files.rows import Reading
 
 _PIECE = 1 << 16
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16's, which it starts with.
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-]
 
 
 def pieces(file: io.BufferedReader, reading: Reading) -> Iterator[str]:
     """Lines, or parts of a long one. With no mark, the first line that is not ASCII decides."""
-    encoding = reading.encoding or _marked(file.peek(4))
+    found = json.detect_encoding(file.peek(4))
+    encoding = reading.encoding or (None if found == "utf-8" else found.removesuffix("-sig"))
     decided, number, at_start = encoding, 1, True
     # Escaping lets a bad byte through to its own line, where it can be named.
     text = io.TextIOWrapper(file, encoding or "utf-8", errors="surrogateescape")
@@ -58,12 +52,6 @@ def lines(pieces: Iterable[str]) -> Iterator[str]:
             held = []
     if held:
         yield "".join(held)
-
-
-def _marked(start: bytes) -> str | None:
-    unmarked = {(False, True): "utf-16-le", (True, False): "utf-16-be"}
-    zeros = start[0:4:2] == b"\0\0", start[1:4:2] == b"\0\0"
-    return next((name for mark, name in _MARKS if start.startswith(mark)), unmarked.get(zeros))
 
 
 def _is_valid(piece: str) -> bool:

@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 
 from logitree.blocking import check_may_block
 from logitree.core.errors import DependencyError, HandleCancelledError, InvalidRequestError
-from logitree.core.results import Choice, Generation
+from logitree.core.generation import Generation
+from logitree.core.routes.choose import Choice
 
 T = TypeVar("T", Generation, Choice)
 

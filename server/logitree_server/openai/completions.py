@@ -5,13 +5,13 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from itertools import accumulate
 from random import Random
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from logitree import AsyncClient, InvalidRequestError, Span, Token
-from logitree.core import vocabulary
-from logitree.core.generation import Sampling
+from logitree.core import generation, vocabulary
+from logitree.core.errors import InvalidRequestError
+from logitree.core.generation import GenerationRequest, Token
 from logitree.core.host import Host
 from logitree.core.vocabulary import Encoded, ModelInfo
 from logitree_server.openai.echo import Echo, echoes
@@ -115,9 +115,9 @@ class Completer:
             self._count(completion_tokens=1)
             yield _Piece(token.text, [token], "length")
             return
-        client, ids = AsyncClient.over(self._host), Span(ids=prompt.encoded.ids)
-        async with aclosing(client.generate_stream(ids, **self._sampling(number))) as generation:
-            async for piece in generation:
+        sampling = self._sampling(prompt.encoded.ids, number)
+        async with aclosing(generation.pieces(self._host, sampling)) as pieces:
+            async for piece in pieces:
                 self._count(completion_tokens=len(piece.tokens))
                 reason: Reason = "length" if piece.finish_reason == "length" else "stop"
                 yield _Piece(piece.text, piece.tokens, piece.finish_reason and reason)
@@ -129,13 +129,13 @@ class Completer:
         ends = best and best.id in (self._info.eos_id, *self._info.end_ids)
         return best if self._most == 1 and greedy and not ends else None
 
-    def _sampling(self, number: int) -> Sampling:
+    def _sampling(self, ids: list[int], number: int) -> GenerationRequest:
         request, names = self._request, ("temperature", "top_p", "top_k", "stop", "logit_bias")
         options = {name: getattr(request, name) for name in (*names, "cache_salt")}
         if (seed := request.seed) is not None:  # Each choice has its own, unlike any other seed's.
             options["seed"] = Random(f"{seed} {number}").getrandbits(63) if number else seed
         options |= {"max_tokens": self._most, "add_bos": False, "top_logprobs": request.logprobs}
-        return cast(Sampling, options)
+        return GenerationRequest.parse(options | {"prompt": [{"ids": ids}]})
 
     def _count(self, prompt_tokens: int = 0, completion_tokens: int = 0) -> None:
         self.usage.prompt_tokens += prompt_tokens

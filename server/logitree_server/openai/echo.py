@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitree import Candidate, Token
-from logitree.core.calls import cut
-from logitree.core.calls.call import column
+from logitree.core.call import column
+from logitree.core.generation import Token
 from logitree.core.host import Infer, Tensors
 from logitree.core.offload import offload
-from logitree.core.requests import parse_ids
+from logitree.core.results import Candidate
+from logitree.core.routes import cut
+from logitree.core.routes.score import IdsRequest
 
 _SCORES = "logprobs", "argmax", "top_ids", "top_logprobs"
 
@@ -33,7 +34,7 @@ async def echoes(infer: Infer, prompts: Sequence[list[int]], top: int, salt: str
         {"prompt_ids": ids[: start or 1], "continuation_ids": [*ids[start or 1 :], 0], **options}
         for ids, start in zip(prompts, starts, strict=True)
     ]
-    for call in cut([parse_ids(request) for request in requests]):
+    for call in cut([IdsRequest.parse(request) for request in requests]):
         scores = await infer(call.model, call.inputs(), _SCORES)
         for row in range(len(call.requests)):
             ids, start = prompts[call.start + row], starts[call.start + row]

@@ -12,8 +12,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from logitree import LogitreeError
 from logitree.core import vocabulary
+from logitree.core.errors import LogitreeError
 from logitree.core.host import Host
 from logitree.core.offload import offload
 from logitree.core.vocabulary import ModelInfo

@@ -8,11 +8,19 @@ import msgspec
 
 from logitree.blocking import LoopThread
 from logitree.core.errors import ServerError, UnavailableError, from_status
-from logitree.core.results import ApiChoice
 from logitree.integrations.logit_bias.narrowing import Narrowing
 from logitree.integrations.logit_bias.options import Options, plain
 
 _FORCING_BIAS = 100  # The most that OpenAI takes.
+
+
+class ApiChoice(msgspec.Struct, frozen=True, kw_only=True):
+    index: int
+    choice: str
+    calls: int
+    prompt_tokens: int | None  # Over all the calls, or None if the API does not report it.
+    completion_tokens: int | None
+    guessed: bool  # The model wrote no valid character at some point, so the first option stood in.
 
 
 class _Message(msgspec.Struct):

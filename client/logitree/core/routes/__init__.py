@@ -1,32 +1,23 @@
-"""Requests as the tensors of calls to the ensembles, and their outputs as results."""
+"""The routes that take a list of requests. One file has each one's request, result and call."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from logitree.core.calls.call import Call, Extent
-from logitree.core.calls.choices import ChoiceCall
-from logitree.core.calls.perplexities import PerplexityCall
-from logitree.core.calls.scores import IdsCall, TextCall
-from logitree.core.requests import (
-    ChoiceRequest,
-    IdsRequest,
-    PerplexityRequest,
-    Request,
-    TextRequest,
-)
+from logitree.core.call import Call, Extent
+from logitree.core.requests import Request
+from logitree.core.routes.choose import ChoiceCall
+from logitree.core.routes.perplexity import PerplexityCall
+from logitree.core.routes.score import IdsCall, TextCall
+
+ROUTES: list[type[Call[Any]]] = [IdsCall, TextCall, ChoiceCall, PerplexityCall]
 
 _MAX_ROWS = 16384
 _MAX_CELLS = 1 << 22  # Keeps every padded tensor of a call far below the server's limits.
 
-_CALLS: dict[type, type[Call[Any, Any]]] = {
-    IdsRequest: IdsCall,
-    TextRequest: TextCall,
-    ChoiceRequest: ChoiceCall,
-    PerplexityRequest: PerplexityCall,
-}
+_CALLS = {route.request: route for route in ROUTES}
 
 
-def cut(requests: Sequence[Request]) -> Iterator[Call[Any, Any]]:
+def cut(requests: Sequence[Request]) -> Iterator[Call[Any]]:
     """As few calls as padding allows."""
     start, so_far = 0, Extent(0, 0, 0, 0)
     for at, request in enumerate(requests):

@@ -1,0 +1,127 @@
+"""Requests as the tensors of one call to a model, and its outputs as results.
+
+A request's field travels in the input of its name, and a result's in the output of its name.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from msgspec.inspect import CollectionType
+from numpy.typing import DTypeLike, NDArray
+
+from logitree.core.fields import ANY, FLAG, IDS, TEXT, TEXTS, Field, declared
+from logitree.core.host import Tensors
+from logitree.core.requests import Prompted, Request
+from logitree.core.results import Reply, Result, Stats
+
+R = TypeVar("R", bound=Request)
+
+
+class Extent(NamedTuple):
+    """The padded tensors that requests need. A text's bytes stand in for its tokens."""
+
+    rows: int
+    prompt: int
+    continuation: int
+    top: int
+
+    @property
+    def cells(self) -> int:
+        return self.rows * (self.prompt + self.continuation * self.top)
+
+
+@dataclass(frozen=True)
+class Call(ABC, Generic[R]):
+    """Consecutive requests of one kind. Each subclass is a route."""
+
+    path: ClassVar[str]
+    example: ClassVar[str]  # Of a request, as JSON.
+    model: ClassVar[str]
+    request: ClassVar[type[Request]]
+    result: ClassVar[type[Result]]
+    reply: ClassVar[type[Reply[Any]]]
+    outputs: ClassVar[tuple[str, ...]]  # The first is all that a dry run asks for.
+
+    start: int
+    requests: Sequence[R]
+
+    @staticmethod
+    @abstractmethod
+    def extent(request: R) -> Extent: ...
+
+    @cached_property
+    def size(self) -> int:
+        """About how many values it takes to pack and unpack."""
+        return sum(self.extent(request).cells for request in self.requests)
+
+    def inputs(self) -> Tensors:
+        """An option is sent only if it is used, so a repository that lacks it serves the rest."""
+        tensors: Tensors = {}
+        for name, field in declared(self.request).items():
+            values = [getattr(request, name) for request in self.requests]
+            is_sent = field.kind is not ANY and name != "verify"
+            if is_sent and any(value != field.default for value in values):
+                tensors |= _tensors(field, values)
+        forms = self._forms()
+        for name in {name for name, _ in forms}:
+            tensors[name] = column([raw if own == name else b"" for own, raw in forms], object)
+        return tensors
+
+    def output_names(self) -> list[str]:
+        """`isolated` only where it can be true, since a repository of format 1 lacks it."""
+        has_parts = any(name != "prompt" for name, _ in self._forms())
+        return [*self.outputs, *Stats.__struct_fields__, *["isolated"] * has_parts]
+
+    def results(self, outputs: Tensors) -> list[Any]:
+        return [
+            self.result(i=self.start + row, key=request.key, **self._fields(outputs, row))
+            for row, request in enumerate(self.requests)
+        ]
+
+    def _fields(self, outputs: Tensors, row: int, length: int = 0) -> dict[str, Any]:
+        """Those of a result that outputs hold as they are. A list has `length` items."""
+        fields = {}
+        for name, field in declared(self.result).items():
+            if name in outputs and outputs[name].ndim == 2:
+                is_list = isinstance(field.types[0], CollectionType)
+                values = outputs[name][row, : length if is_list else 1].tolist()
+                values = [x.decode() for x in values] if field.kind in (TEXT, TEXTS) else values
+                fields[name] = values if is_list else values[0]
+        return fields
+
+    def _forms(self) -> list[tuple[str, bytes]]:
+        return [request.form for request in self.requests if isinstance(request, Prompted)]
+
+
+def read_stats(outputs: Tensors) -> Stats:
+    """Token counts come per row. Passes and time are the whole call's, repeated in each row."""
+    return Stats(
+        int(outputs["tokens_requested"].sum()),
+        int(outputs["tokens_computed"].sum()),
+        int(outputs["forward_passes"][0, 0]),
+        float(outputs["seconds"][0, 0]),
+    )
+
+
+def column(values: Sequence[object], dtype: DTypeLike) -> NDArray[Any]:
+    return np.array(values, dtype).reshape(-1, 1)
+
+
+def _tensors(field: Field, values: list[Any]) -> Tensors:
+    name, kind = field.name, field.kind
+    if kind is FLAG and field.default is None:
+        return {name: column([-1 if value is None else value for value in values], np.int8)}
+    if kind is TEXT:
+        return {name: column([(value or "").encode() for value in values], object)}
+    if kind not in (IDS, TEXTS):
+        return {name: column([0 if value is None else value for value in values], kind.dtype)}
+    lengths = list(map(len, values))
+    padded = np.full((len(values), max(lengths)), 0 if kind is IDS else b"", kind.dtype)
+    for target, row in zip(padded, values, strict=True):
+        target[: len(row)] = row if kind is IDS else [text.encode() for text in row]
+    beside = {name.replace("_ids", "_lengths"): column(lengths, np.int64)} if kind is IDS else {}
+    return {name: padded} | beside

@@ -1,0 +1,144 @@
+"""/score and /score/text"""
+
+from array import array
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from msgspec import Meta
+
+from logitree.core.call import Call, Extent
+from logitree.core.errors import InvalidRequestError
+from logitree.core.fields import about
+from logitree.core.host import Tensors
+from logitree.core.requests import Continued, ContinuedOptions, Count, Request, Text, fields_of
+from logitree.core.results import Candidate, Floats, Reply, Result, Verification
+
+_Ids = Annotated[Sequence[Count], Meta(min_length=1)]
+_Temperature = Annotated[float, Meta(gt=0), about("Divides the logits.", flag=True)]
+_TopK = Annotated[
+    int, Meta(ge=0, le=1024), about("How many alternatives to list at each position.", flag=True)
+]
+
+
+class IdsRequest(Request, kw_only=True):
+    prompt_ids: Annotated[_Ids, about("What the model reads first.")]
+    continuation_ids: Annotated[_Ids, about("What is scored.")]
+    temperature: _Temperature = 1.0
+    top_k: _TopK = 0
+
+    def __post_init__(self) -> None:
+        for name in "prompt_ids", "continuation_ids":
+            if not (ids := getattr(self, name)):
+                raise InvalidRequestError(f"{name} is empty")
+            setattr(self, name, array("q", ids))  # A list takes five times the room.
+
+
+class TextRequest(Continued, kw_only=True):
+    """Has either prompt or messages."""
+
+    continuation: Annotated[Text, about("What is scored. Mind its leading space.", flag=True)]
+    temperature: _Temperature = 1.0
+    top_k: _TopK = 0
+
+
+class ScoreOptions(ContinuedOptions, total=False):
+    temperature: float
+    top_k: int
+
+
+class Score(Result, frozen=True, kw_only=True):
+    prompt_tokens: Annotated[int, about("How many tokens were read before the scored ones.")]
+    continuation_ids: Annotated[list[int], about("The tokens that were scored.")]
+    over_ctx: Annotated[bool, about("If true, it does not fit, and has no scores or predictions.")]
+    logprobs: Annotated[Floats, about("Each token's natural log-probability.")] = None
+    argmax: Annotated[list[int] | None, about("The best id at each position.")] = None
+    sum: Annotated[float | None, about("The total of `logprobs`.")] = None
+    tokens: Annotated[list[str] | None, about("For text: each scored token's text.")] = None
+    argmax_text: Annotated[str | None, about("For text: what `argmax` spells.")] = None
+    prompt_overlap: Annotated[
+        str | None, about("For text: the end of the prompt that the scored tokens cover.")
+    ] = None
+    top_logprobs: Annotated[
+        list[list[Candidate]] | None, about("With `top_k`: each position's alternatives.")
+    ] = None
+    isolated: Annotated[bool, about("True if some part attended to itself alone.")] = False
+    verification: Annotated[Verification | None, about("With `verify`.")] = None
+
+
+class Scores(Reply[Score], frozen=True):
+    pass
+
+
+def parse_either(request: object) -> IdsRequest | TextRequest:
+    fields = fields_of(request)
+    return IdsRequest.parse(fields) if "prompt_ids" in fields else TextRequest.parse(fields)
+
+
+R = TypeVar("R", bound=IdsRequest | TextRequest)
+
+
+class _ScoreCall(Call[R]):
+    result, reply = Score, Scores
+    outputs: ClassVar[tuple[str, ...]] = "over_ctx", "logprobs", "argmax", "sum"
+    top_outputs: tuple[str, ...] = "top_ids", "top_logprobs"
+
+    def output_names(self) -> list[str]:
+        wants_top = any(request.top_k for request in self.requests)
+        return [*super().output_names(), *self.top_outputs * wants_top]
+
+    def _fields(self, outputs: Tensors, row: int, length: int = 0) -> dict[str, Any]:
+        fields = super()._fields(outputs, row, length)
+        if fields["over_ctx"]:
+            return fields | dict.fromkeys(["logprobs", "argmax", "sum", "argmax_text"])
+        if self.requests[row].top_k:
+            fields["top_logprobs"] = [_candidates(outputs, row, at) for at in range(length)]
+        return fields
+
+
+class IdsCall(_ScoreCall[IdsRequest]):
+    """Score ids"""
+
+    path, model, request = "/score", "score_ids", IdsRequest
+    example = '{"prompt_ids": [1], "continuation_ids": [2]}'
+
+    @staticmethod
+    def extent(request: IdsRequest) -> Extent:
+        sizes = len(request.prompt_ids), len(request.continuation_ids)
+        return Extent(1, *sizes, max(request.top_k, 1))
+
+    def _fields(self, outputs: Tensors, row: int, length: int = 0) -> dict[str, Any]:
+        prompt, ids = self.requests[row].prompt_ids, list(self.requests[row].continuation_ids)
+        own = {"prompt_tokens": len(prompt), "continuation_ids": ids}
+        return super()._fields(outputs, row, len(ids)) | own
+
+
+class TextCall(_ScoreCall[TextRequest]):
+    """Score texts"""
+
+    path, model, request = "/score/text", "score_text", TextRequest
+    example = '{"prompt": "The capital of France is", "continuation": " Paris"}'
+    outputs = (
+        *_ScoreCall.outputs,
+        *("prompt_lengths", "continuation_ids", "continuation_lengths"),
+        *("tokens", "argmax_text", "prompt_overlap"),
+    )
+    top_outputs = *_ScoreCall.top_outputs, "top_tokens"
+
+    @staticmethod
+    def extent(request: TextRequest) -> Extent:
+        sizes = len(request.form[1]), len(request.continuation.encode())
+        return Extent(1, *sizes, max(request.top_k, 1))
+
+    def _fields(self, outputs: Tensors, row: int, length: int = 0) -> dict[str, Any]:
+        fields = super()._fields(outputs, row, outputs["continuation_lengths"][row, 0])
+        return fields | {"prompt_tokens": int(outputs["prompt_lengths"][row, 0])}
+
+
+def _candidates(outputs: Tensors, row: int, at: int) -> list[Candidate]:
+    ids, logprobs = outputs["top_ids"][row, at].tolist(), outputs["top_logprobs"][row, at].tolist()
+    texts = outputs["top_tokens"][row, at] if "top_tokens" in outputs else None
+    return [
+        Candidate(id=token, token=None if texts is None else texts[rank].decode(), logprob=logprob)
+        for rank, (token, logprob) in enumerate(zip(ids, logprobs, strict=True))
+        if token >= 0
+    ]
