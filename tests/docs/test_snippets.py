@@ -24,7 +24,7 @@ from benchmarks import arguments as benchmark
 from logitree_cli import hosting
 from logitree_cli.arguments import DEFAULT_MODEL, parse
 from logitree_cli.main import main
-from tests.support import pages, servers
+from tests.support import checkpoints, pages, servers
 from tests.support.servers import ROOT
 
 MODELS = re.compile(f"{DEFAULT_MODEL}|openai-community/gpt2|meta-llama/Llama-3.1-8B")
@@ -109,6 +109,7 @@ class Reader:
 
     def logitree(self, words):
         arguments = parse(words)
+        assert getattr(arguments, "model", None) in (None, str(self.model), *self.exported)
         if arguments.module == "eval":
             check_lm_eval(arguments.rest)
         elif arguments.module == "serve":
@@ -187,6 +188,14 @@ def check_lm_eval(words):
 CHECKS = {"make": check_make, "docker": check_docker, "pip": check_pip, "lm_eval": check_lm_eval}
 
 
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """The pages send ids of the default model, so this one's vocabulary is as wide."""
+    model = checkpoints.write_llama(tmp_path_factory.mktemp("wide"), vocab_size=49152)
+    with servers.embedded(model, "--cache-mb=8", "--threads=1") as running:
+        yield running
+
+
 @pytest.fixture
 def reader(server, llama, tmp_path, monkeypatch, caplog):
     """In a folder that looks like a checkout."""
@@ -238,6 +247,7 @@ def test_the_links_resolve(page):
         ("", "make test", AssertionError),
         ("sh", "wget http://127.0.0.1:8000", AssertionError),
         ("sh", "make tests", AssertionError),
+        ("sh", "logitree build org/name --out built", AssertionError),
         ("sh", "logitree serve --port 1", SystemExit),
         ("sh", "curl http://127.0.0.1:8000/score -d '{}'", AssertionError),
         ("python", "from logitree import Client; Client()", AssertionError),
