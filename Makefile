@@ -22,7 +22,7 @@ PROJECT := pyproject.toml constraints.txt nodes/logitree_nodes/kernels/compiler.
 test test-triton test-native: export OPENBLAS_NUM_THREADS = 1
 
 .PHONY: serve test lint test-reference test-triton test-install test-browser test-deploy test-gpu
-.PHONY: test-native bench soak fuzz clean
+.PHONY: test-native generated bench soak fuzz clean
 
 serve: $(VENV)/ready
 	@$(VENV)/bin/logitree serve $(if $(MODEL),"$$MODEL") $(DEVICE_FLAG) $(ARGS)
@@ -36,6 +36,10 @@ lint: .venv/ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-cache --no-logo
 	.venv/bin/clang-format --dry-run --Werror $(KERNELS)
+
+generated: .venv/ready
+	.venv/bin/python -m tools.write_options
+	.venv/bin/python -m tools.write_tables
 
 test-reference: .venv-reference/ready
 	.venv-reference/bin/pytest -m reference tests/reference $(ARGS)

@@ -70,7 +70,8 @@ class Message(Struct):
 
 class Prompted(Request, kw_only=True):
     prompt: Annotated[
-        str | list[str | Part] | None, about("A text, which may be empty, or parts.", flag=True)
+        str | list[str | Part] | None,
+        about("What the model reads first. It may be empty.", flag=True),
     ] = None
     messages: Annotated[list[Message] | None, about("A chat, in place of `prompt`.")] = None
     chat_template_kwargs: Annotated[
