@@ -1,5 +1,9 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer
@@ -32,3 +36,12 @@ def test_a_repository_of_each_format_still_serves(tmp_path, version, kind):
             bos = json.loads((checkpoint / "config.json").read_text())["bos_token_id"]
             whole = oracle.score_pair(checkpoint, [bos], [x for x in ids if x != bos])["sum"]
             assert c.perplexity("The capital is Paris").sum == pytest.approx(whole, abs=1e-4)
+
+
+def test_a_program_written_against_the_first_release(server, llama, tmp_path):
+    command = [sys.executable, HERE / "released_program.py", server.url(), server.url("grpc")]
+    path = {"PATH": str(Path(servers.LOGITREE).parent)}
+    printed = subprocess.check_output([*command, tmp_path], env=os.environ | path)
+    ids = Tokenizer.from_file(str(llama / "tokenizer.json")).encode("The capital is Paris").ids
+    expected = oracle.score_pair(llama, ids[:-1], ids[-1:])["sum"]
+    assert float(printed) == pytest.approx(expected, abs=1e-4)
