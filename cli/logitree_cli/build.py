@@ -9,26 +9,14 @@ from pathlib import Path
 from logitree_cli.hosting import WIRING, built
 from logitree_nodes import ModelError
 from logitree_nodes.builder.store import all_or_nothing, room_in
-from logitree_nodes.runtime.card import (
-    CARD_FILE,
-    EXPORT_FILE,
-    HEAD_FILE,
-    TOKENIZER_FILE,
-    TRUNK_FILE,
-)
+from logitree_nodes.runtime import card
 
+_CARD, _TOKENIZER = card.CARD_FILE, card.TOKENIZER_FILE
+_GRAPHS = f"{card.TRUNK_FILE}*", f"{card.HEAD_FILE}*", f"{Path(card.EXPORT_FILE).parent}/**/*"
+_READ_TEXT = "tokenizer", "detokenizer", "choice_tokenizer", "perplexity", "vocabulary", "generate"
 # Each node gets its own copy of what it reads, so that its folder can be moved alone.
-_FILES = {
-    "tokenizer": [CARD_FILE, TOKENIZER_FILE],
-    "logits": [CARD_FILE, f"{TRUNK_FILE}*", f"{HEAD_FILE}*", f"{Path(EXPORT_FILE).parent}/**/*"],
-    "scorer": [CARD_FILE],
-    "detokenizer": [CARD_FILE, TOKENIZER_FILE],
-    "choice_tokenizer": [CARD_FILE, TOKENIZER_FILE],
-    "detokenize_stream": [TOKENIZER_FILE],
-    "perplexity": [CARD_FILE, TOKENIZER_FILE],
-    "vocabulary": [CARD_FILE, TOKENIZER_FILE],
-    "generate": [CARD_FILE, TOKENIZER_FILE],
-}
+_FILES = {"logits": [_CARD, *_GRAPHS], "scorer": [_CARD], "detokenize_stream": [_TOKENIZER]}
+_FILES |= {node: [_CARD, _TOKENIZER] for node in _READ_TEXT}
 
 
 def run(arguments: Namespace) -> None:

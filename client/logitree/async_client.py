@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, Self, Unpack, cast
 from weakref import WeakSet
 
-from logitree.core import answers, generation
-from logitree.core.call import column
+from logitree.core import generation
+from logitree.core.answers import answer
+from logitree.core.call import to_column
 from logitree.core.errors import InvalidRequestError
 from logitree.core.fields import TEXTS, declared
 from logitree.core.generation import Generation, GenerationOptions, GenerationRequest
@@ -91,7 +92,7 @@ class AsyncClient:
 
     async def score_batch(self, requests: Iterable[Mapping[str, Any]]) -> Scores:
         """Score any number of requests, each as /score or /score/text takes it."""
-        return await answers.answer(self._host.infer, _listed(requests), parse_either, Scores)
+        return await answer(self._host.infer, _listed(requests), parse_either, Scores)
 
     async def choose(
         self, prompt: Prompt, choices: Sequence[str], **options: Unpack[ChoiceOptions]
@@ -101,8 +102,7 @@ class AsyncClient:
 
     async def choose_batch(self, requests: Iterable[Mapping[str, Any]]) -> Choices:
         """Choose for any number of requests, each as /choose takes it."""
-        parse = ChoiceRequest.parse
-        return await answers.answer(self._host.infer, _listed(requests), parse, Choices)
+        return await answer(self._host.infer, _listed(requests), ChoiceRequest.parse, Choices)
 
     async def perplexity(self, text: str, **options: Unpack[PerplexityOptions]) -> Perplexity:
         """Score a text of any length, in rolling windows."""
@@ -112,13 +112,13 @@ class AsyncClient:
     async def perplexity_batch(self, requests: Iterable[Mapping[str, Any]]) -> Perplexities:
         """The same for any number of requests, each as /perplexity takes it."""
         parse = PerplexityRequest.parse
-        return await answers.answer(self._host.infer, _listed(requests), parse, Perplexities)
+        return await answer(self._host.infer, _listed(requests), parse, Perplexities)
 
     async def complete(self, texts: Sequence[str]) -> list[str]:
         """Each text with one more token. Unlike the other calls, this cuts a long text."""
         encoded, completions = [text.encode() for text in TEXTS.read("texts", texts)], []
         for start in range(0, len(encoded), _TEXTS_PER_CALL):
-            inputs = {"texts": column(encoded[start : start + _TEXTS_PER_CALL], object)}
+            inputs = {"texts": to_column(encoded[start : start + _TEXTS_PER_CALL], object)}
             try:
                 outputs = await self._host.infer("complete", inputs, ["completions"])
             except InvalidRequestError as error:

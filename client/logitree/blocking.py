@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -50,6 +50,19 @@ class LoopThread:
         """Once this is closed or dropped, the loop closes `items`, as it does any that it ran."""
         while (item := self.wait(_next(items))) is not None:
             yield item
+
+
+class Blocking:
+    _loop: LoopThread
+
+    def close(self) -> None:
+        self._loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 async def _next(items: AsyncGenerator[T, None]) -> T | None:

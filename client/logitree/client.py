@@ -2,18 +2,14 @@
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Unpack
 
 from logitree.async_client import DEFAULT_URL, AsyncClient, holds_ids
-from logitree.blocking import LoopThread
+from logitree.blocking import Blocking, LoopThread
 from logitree.core.generation import Generation, GenerationOptions
 from logitree.core.results import Stats
 from logitree.core.routes.choose import Choice, ChoiceOptions, Choices
-from logitree.core.routes.perplexity import (
-    Perplexities,
-    Perplexity,
-    PerplexityOptions,
-)
+from logitree.core.routes.perplexity import Perplexities, Perplexity, PerplexityOptions
 from logitree.core.routes.score import Score, ScoreOptions, Scores
 from logitree.detokenization import Detokenizer
 from logitree.lazy.handles import Handle, results
@@ -21,7 +17,7 @@ from logitree.lazy.prompts import Draft, Prompt
 from logitree.transport.retries import RETRIES
 
 
-class Client:
+class Client(Blocking):
     """As AsyncClient, but blocking. Threads may share one, and it works inside a notebook."""
 
     def __init__(
@@ -113,15 +109,6 @@ class Client:
         """Turns ids into text on the server, as they come."""
         inner = self._client.detokenizer(prompt_ids, skip_special_tokens=skip_special_tokens)
         return Detokenizer(inner, self._loop)
-
-    def close(self) -> None:
-        self._loop.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _here(prompt: Any, continuation: object = "") -> Any:

@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from logitree.core.errors import TooLargeError
-
-Array = NDArray[Any]
+from logitree_nodes.runtime.arrays import Array
 
 _PIECE = 1 << 20
 

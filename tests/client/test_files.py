@@ -134,12 +134,15 @@ def test_plain_text():
         ('[{"a": 1}, 5]', "item 2: not an object"),
         ('{"requests": [], "model": 1}', "'model' beside"),
         (b"\x1f\x8b", "compressed"),
+        ("一二 x".encode("utf-16-le"), "zero bytes"),
+        ("Ā b".encode("utf-16-le"), "zero bytes"),
+        (b"a\0b c", "zero bytes"),
         (workbook(CELLS, CELLS), "pick one with --sheet"),
         (workbook([CELLS[0], ["=1+1", "b"]]), "row 2: the formula in A2 has no value"),
         (workbook(CELLS)[:900], "cannot read the file as an .xlsx"),
         (parquet(ROWS)[:-9], "cannot read the file as Parquet"),
     ],
-    ids=range(17),
+    ids=range(20),
 )
 def test_what_is_broken_is_named(data, cause):
     with pytest.raises(InvalidRequestError, match=cause):

@@ -90,6 +90,17 @@ def test_values_as_python_programs_have_them():
         ChoiceRequest.parse(choice | {"choices": {"a", "b"}})
 
 
+def test_a_result_holds_none_of_the_callers_objects(server):
+    with Client(server.url()) as client:
+        assert type(client.choose("a", list(np.array([" a", " b"]))).choice) is str
+
+
+@pytest.mark.parametrize("name", ["text", "cache", "window", "cache_salt"])
+def test_half_a_character_is_refused_in_any_field(name):
+    with pytest.raises(InvalidRequestError, match=name):
+        PerplexityRequest.parse({"text": "a", name: "\ud800"})
+
+
 def test_an_index_is_never_read_from_the_users_text():
     assert InvalidRequestError("request 3: from a prompt").index is None
     copy = pickle.loads(pickle.dumps(InvalidRequestError.about(3, "request 4: no")))

@@ -123,6 +123,8 @@ def test_fields_that_were_not_used_are_reported(front):
         (GOOD | {"top_k": 1.5}, "top_k must be an integer"),
         (GOOD | {"top_k": 10**9}, "top_k must be from 0 to 1024"),
         (GOOD | {"cache": 0}, "cache must be true or false"),
+        (GOOD | {"prompt_ids": [], "top_k": "x"}, "prompt_ids is empty"),
+        (GOOD | {"prompt_ids": [1.5], "cache": 1}, "prompt_ids[0] is 1.5"),
     ],
 )
 def test_the_first_bad_request_refuses_the_body(front, request_, cause):
@@ -137,6 +139,7 @@ def test_the_first_bad_request_refuses_the_body(front, request_, cause):
     [
         (GOOD, "prompt is missing: to score ids, use /score"),
         (TEXT | {"prompt": 7}, "prompt must be a string"),
+        (TEXT | {"prompt": None, "top_k": "x"}, "prompt must be a string"),
         (TEXT | {"continuation": ""}, "continuation is empty"),
         (TEXT | {"boundary": "Joint"}, "boundary must be"),
         (TEXT | {"messages": []}, "send either prompt or messages"),

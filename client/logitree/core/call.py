@@ -68,7 +68,7 @@ class Call(ABC, Generic[R]):
                 tensors |= _tensors(field, values)
         forms = self._forms()
         for name in {name for name, _ in forms}:
-            tensors[name] = column([raw if own == name else b"" for own, raw in forms], object)
+            tensors[name] = to_column([raw if own == name else b"" for own, raw in forms], object)
         return tensors
 
     def output_names(self) -> list[str]:
@@ -107,21 +107,21 @@ def read_stats(outputs: Tensors) -> Stats:
     )
 
 
-def column(values: Sequence[object], dtype: DTypeLike) -> NDArray[Any]:
+def to_column(values: Sequence[object], dtype: DTypeLike) -> NDArray[Any]:
     return np.array(values, dtype).reshape(-1, 1)
 
 
 def _tensors(field: Field, values: list[Any]) -> Tensors:
     name, kind = field.name, field.kind
     if kind is FLAG and field.default is None:
-        return {name: column([-1 if value is None else value for value in values], np.int8)}
+        return {name: to_column([-1 if value is None else value for value in values], np.int8)}
     if kind is TEXT:
-        return {name: column([(value or "").encode() for value in values], object)}
+        return {name: to_column([(value or "").encode() for value in values], object)}
     if kind not in (IDS, TEXTS):
-        return {name: column([0 if value is None else value for value in values], kind.dtype)}
+        return {name: to_column([0 if value is None else value for value in values], kind.dtype)}
     lengths = list(map(len, values))
     padded = np.full((len(values), max(lengths)), 0 if kind is IDS else b"", kind.dtype)
     for target, row in zip(padded, values, strict=True):
         target[: len(row)] = row if kind is IDS else [text.encode() for text in row]
-    beside = {name.replace("_ids", "_lengths"): column(lengths, np.int64)} if kind is IDS else {}
+    beside = {name.replace("_ids", "_lengths"): to_column(lengths, np.int64)} if kind is IDS else {}
     return {name: padded} | beside

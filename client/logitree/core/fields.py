@@ -34,19 +34,21 @@ class Kind(NamedTuple):
         value = plain(name, value)
         try:
             found = self._converted(value)
+            if self is TEXT:
+                found.encode()
         except msgspec.ValidationError as error:
             shown = f"not {_show(value)}"
             if item := re.search(r"\$\[(\d+)\]`$", str(error)):
                 shown = f"but {name}[{item[1]}] is {_show(value[int(item[1])])}"
             raise InvalidRequestError(f"{name} must be {self.words}, {shown}") from None
-        if self is TEXT:
-            _check_text(name, found)
-        for at, text in enumerate(found if self is TEXTS else ()):
-            _check_text(f"{name}[{at}]", text)
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(f"{name} has a lone surrogate at {error.start}") from None
+        if self is TEXTS:
+            return [TEXT.read(f"{name}[{at}]", text) for at, text in enumerate(found)]
         return found
 
     def _converted(self, value: Any) -> Any:
-        if isinstance(value, set | frozenset):
+        if isinstance(value, set | frozenset) and self is not ANY:
             raise msgspec.ValidationError("a set has no order")
         with suppress(msgspec.ValidationError):
             return msgspec.convert(value, self.type)
@@ -59,7 +61,7 @@ INTEGER = Kind(_Int64, "an integer of 64 bits", np.int64)
 NUMBER = Kind(float, "a number", np.float64)
 TEXT = Kind(str, "a string")
 IDS = Kind(list[_Int64], "a list of integers of at most 64 bits", np.int64)
-TEXTS = Kind(list[str], "a list of strings")
+TEXTS = Kind(list[Any], "a list of strings")
 ANY = Kind(Any, "JSON")
 
 _SCALARS: dict[Any, Kind] = {
@@ -113,13 +115,6 @@ def _whole(value: object) -> object:
     """Rule 8: 5.0 is an integer, and 5.5 and true are not."""
     is_whole = isinstance(value, np.integer) or (isinstance(value, float) and value.is_integer())
     return int(value) if is_whole else value  # type: ignore[call-overload]
-
-
-def _check_text(name: str, text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidRequestError(f"{name} has a lone surrogate at {error.start}") from None
 
 
 def _show(value: object) -> str:

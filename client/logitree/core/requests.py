@@ -1,8 +1,9 @@
 """What all requests have, and how one is parsed. Each route declares its own from these."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Annotated, Any, Literal, Self, TypedDict
 
 import msgspec
@@ -39,17 +40,25 @@ class Request(Struct, kw_only=True, dict=True):
     @classmethod
     def parse(cls, request: object) -> Self:
         """From a mapping, or a JSON object that is still `msgspec.Raw`."""
-        given, known, values = fields_of(request), declared(cls), {}
-        for either in cls.required():
+        given, known, required = fields_of(request), declared(cls), cls.required()
+        for either in required:
             if given.keys().isdisjoint(either):
-                raise InvalidRequestError(f"{either[0]} is missing: {_hint(either[0], given)}")
+                raise InvalidRequestError(f"{either[0]} is missing: {_hint(cls, either[0], given)}")
         extra = {name: x for name, x in given.items() if name not in known or _is_data(name, given)}
-        for name, field in known.items():
-            if name in given and name not in extra and name != "key":
-                value = plain(name, given[name])
-                if value is not None or (name,) in cls.required():
-                    values[name] = field.kind.read(name, value)
-        parsed = cls(key=given.get("key", UNSET), **values)
+
+        def read(names: Iterable[str]) -> Iterator[tuple[str, Any]]:
+            for name in names:
+                if (value := plain(name, given.get(name))) is not None or (name,) in required:
+                    yield name, known[name].kind.read(name, value)
+
+        subject = dict(read(chain(*required)))
+        try:
+            others = given.keys() - extra - subject.keys() - {"key"}
+            options = dict(read(filter(others.__contains__, known)))
+        except InvalidRequestError:
+            cls(**subject)  # Rule 7: a fault of the prompt or of the ids comes before an option's.
+            raise
+        parsed = cls(key=given.get("key", UNSET), **subject, **options)
         parsed.extra = extra
         return parsed
 
@@ -141,10 +150,10 @@ def _is_data(name: str, given: Mapping[str, Any]) -> bool:
     return name == "chat_template_kwargs" and plain("messages", given.get("messages")) is None
 
 
-def _hint(missing: str, given: Mapping[str, Any]) -> str:
+def _hint(kind: type[Request], missing: str, given: Mapping[str, Any]) -> str:
     if missing.endswith("_ids"):
         return "to score text, use /score/text"
-    if f"{missing}_ids" in given:
+    if f"{missing}_ids" in given and issubclass(kind, Continued):
         return "to score ids, use /score"
     if "requests" in given:
         return 'this should be one request, without {"requests": [...]} around it'

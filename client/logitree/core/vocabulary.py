@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from logitree.core.call import column
+from logitree.core.call import to_column
 from logitree.core.host import Infer
 
 
@@ -31,12 +31,12 @@ class Encoded(NamedTuple):
 
 
 async def model_info(infer: Infer) -> ModelInfo:
-    outputs = await infer("vocabulary", {"text": column([b""], object)}, ["card"])
+    outputs = await infer("vocabulary", {"text": to_column([b""], object)}, ["card"])
     return msgspec.json.decode(outputs["card"][0, 0], type=ModelInfo)
 
 
 async def tokenize(infer: Infer, text: bytes, *, add_start: bool) -> Encoded:
-    inputs = {"text": column([text], object), "add_start": column([add_start], bool)}
+    inputs = {"text": to_column([text], object), "add_start": to_column([add_start], bool)}
     outputs = await infer("vocabulary", inputs, ["text_ids", "text_lengths", "start_added"])
     ids = outputs["text_ids"][0, : outputs["text_lengths"][0, 0]]
     return Encoded(ids.tolist(), bool(outputs["start_added"][0, 0]))

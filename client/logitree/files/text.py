@@ -14,8 +14,7 @@ _PIECE = 1 << 16
 
 def pieces(file: io.BufferedReader, reading: Reading) -> Iterator[str]:
     """Lines, or parts of a long one. With no mark, the first line that is not ASCII decides."""
-    found = json.detect_encoding(file.peek(4))
-    encoding = reading.encoding or (None if found == "utf-8" else found.removesuffix("-sig"))
+    encoding = reading.encoding or _marked(file.peek(4)[:4])
     decided, number, at_start = encoding, 1, True
     # Escaping lets a bad byte through to its own line, where it can be named.
     text = io.TextIOWrapper(file, encoding or "utf-8", errors="surrogateescape")
@@ -52,6 +51,13 @@ def lines(pieces: Iterable[str]) -> Iterator[str]:
             held = []
     if held:
         yield "".join(held)
+
+
+def _marked(start: bytes) -> str | None:
+    """With no mark the library expects ASCII first, so one zero byte alone proves nothing."""
+    found = json.detect_encoding(start)
+    is_sure = found in ("utf-8-sig", "utf-16", "utf-32") or b"\0\0" in (start[::2], start[1::2])
+    return found.removesuffix("-sig") if is_sure else None
 
 
 def _is_valid(piece: str) -> bool:

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from tokenizers import Tokenizer
 
-from logitree_nodes.generation.options import GenerationOptions
+from logitree_nodes.generation.options import SamplingOptions
 from logitree_nodes.generation.sampler import Sampler
 from logitree_nodes.runtime.arrays import Floats
 from logitree_nodes.runtime.card import Card
@@ -34,7 +34,7 @@ class Lexicon:
 
 class Generation:
     def __init__(
-        self, split: Split, options: GenerationOptions, card: Card, lexicon: Lexicon, reply: Reply
+        self, split: Split, options: SamplingOptions, card: Card, lexicon: Lexicon, reply: Reply
     ) -> None:
         self.options, self.reply, self.lease = options, reply, secrets.token_bytes(16)
         self._card, self._lexicon = card, lexicon

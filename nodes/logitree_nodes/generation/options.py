@@ -21,7 +21,7 @@ _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 _Bias = dict[int, Annotated[float, Meta(ge=-1e30, le=1e30)]]
 
 
-class GenerationOptions(msgspec.Struct, frozen=True):
+class SamplingOptions(msgspec.Struct, frozen=True):
     text_input: bytes | None = None
     parts: bytes | None = None
     messages: bytes | None = None
@@ -45,14 +45,14 @@ class GenerationOptions(msgspec.Struct, frozen=True):
         return {name: raw for name, raw in forms.items() if raw is not None}
 
 
-def read_options(request: Request, vocabulary: int) -> GenerationOptions:
+def read_options(request: Request, vocabulary: int) -> SamplingOptions:
     fields: dict[str, Any] = {
         name: value.encode() if isinstance(value, str) else value
         for name, value in request.parameters.items()
         if not _HOST_PARAMETERS.fullmatch(name)
     }
-    if unknown := fields.keys() - GenerationOptions.__struct_fields__:
-        known = ", ".join(GenerationOptions.__struct_fields__)
+    if unknown := fields.keys() - SamplingOptions.__struct_fields__:
+        known = ", ".join(SamplingOptions.__struct_fields__)
         raise InputError(f"there is no parameter {min(unknown)[:100]!r}, only {known}")
     if twice := fields.keys() & request.inputs.keys():
         raise InputError(f"{min(twice)} is sent both as an input and as a parameter")
@@ -60,7 +60,7 @@ def read_options(request: Request, vocabulary: int) -> GenerationOptions:
         fields[name] = array.tolist() if name == "stop" else array.item()
     try:
         options = msgspec.convert(
-            _decoded(fields), GenerationOptions, builtin_types=[bytes], str_keys=True
+            _decoded(fields), SamplingOptions, builtin_types=[bytes], str_keys=True
         )
     except msgspec.ValidationError as error:
         cause, _, name = str(error).rpartition(" - at ")

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from logitree_nodes.generation.options import GenerationOptions
+from logitree_nodes.generation.options import SamplingOptions
 from logitree_nodes.runtime.arrays import Doubles, Floats, Ints
 from logitree_nodes.scoring.summary import best_ids
 
@@ -12,7 +12,7 @@ from logitree_nodes.scoring.summary import best_ids
 class Sampler:
     """Bias, then bans, temperature, top-k and top-p. Each token takes one draw of its own."""
 
-    def __init__(self, options: GenerationOptions, banned_ids: Collection[int]) -> None:
+    def __init__(self, options: SamplingOptions, banned_ids: Collection[int]) -> None:
         self._options = options
         self._random = np.random.default_rng(options.seed and options.seed % (1 << 64))
         self._biased = np.array(list(options.logit_bias), np.int64)

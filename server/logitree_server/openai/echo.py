@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitree.core.call import column
+from logitree.core.call import to_column
 from logitree.core.generation import Token
 from logitree.core.host import Infer, Tensors
 from logitree.core.offload import offload
@@ -57,8 +57,8 @@ def _to_spell(ids: list[int], scores: Tensors) -> Tensors:
     unscored = len(ids) + 1 - len(scores["top_ids"])
     predicted = np.pad(scores["top_ids"], ((unscored, 0), (1, 0)), constant_values=-1)
     return {
-        "prompt_ids": column([0], np.int64),
-        "prompt_lengths": column([0], np.int64),
+        "prompt_ids": to_column([0], np.int64),
+        "prompt_lengths": to_column([0], np.int64),
         "continuation_ids": np.array([[*ids, -1]], np.int64),
         "predicted_ids": predicted[None],
     }

@@ -61,19 +61,15 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
         reply = await offload(size, lambda: rest_messages.encode(model, message, outputs))
         return await respond(request, *reply)
 
-    async def generate_whole(request: Request) -> Response:
+    async def generation(request: Request) -> Response:
         model, body = find(request), await read_body(request)
+        stream = request.scope["path"].endswith("_stream")
         call, head = await offload(
-            len(body), lambda: generate.decode(model, body, limits_of(request), stream=False)
+            len(body), lambda: generate.decode(model, body, limits_of(request), stream=stream)
         )
-        outputs = await unless_abandoned(request, model.infer(call))
-        return await respond(request, generate.encode(head, outputs))
-
-    async def generate_stream(request: Request) -> Response:
-        model, body = find(request), await read_body(request)
-        call, head = await offload(
-            len(body), lambda: generate.decode(model, body, limits_of(request), stream=True)
-        )
+        if not stream:
+            outputs = await unless_abandoned(request, model.infer(call))
+            return await respond(request, generate.encode(head, outputs))
         responses = model.stream(call)
         first, _ = await unless_abandoned(request, anext(responses))  # A refusal gets its status.
         return event_stream(generate.events(head, first, responses))
@@ -90,8 +86,8 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
             Route(f"{path}/ready", model_ready),
             Route(f"{path}/config", model_config),
             Route(f"{path}/infer", infer, methods=["POST"]),
-            Route(f"{path}/generate", generate_whole, methods=["POST"]),
-            Route(f"{path}/generate_stream", generate_stream, methods=["POST"]),
+            Route(f"{path}/generate", generation, methods=["POST"]),
+            Route(f"{path}/generate_stream", generation, methods=["POST"]),
         ]
     return routes
 

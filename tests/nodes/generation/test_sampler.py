@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from logitree_nodes.generation.options import GenerationOptions
+from logitree_nodes.generation.options import SamplingOptions
 from logitree_nodes.generation.sampler import Sampler
 
 ODDS = [0.1, 0.4, 0.05, 0.25, 0.2]
@@ -11,7 +11,7 @@ DRAWS = 4000
 
 
 def shares(logits, banned=(), **options):
-    sample = Sampler(GenerationOptions("", seed=1, **options), banned)
+    sample = Sampler(SamplingOptions("", seed=1, **options), banned)
     counts = Counter(sample(np.array(logits, np.float32)) for _ in range(DRAWS))
     return {token: count / DRAWS for token, count in counts.items()}
 

@@ -68,4 +68,6 @@ class ChoiceCall(Call[ChoiceRequest]):
         fields = super()._fields(outputs, row, len(choices := self.requests[row].choices))
         if fields["over_ctx"]:
             fields |= {"scores": None, "probabilities": None}
-        return fields | ({"choice": choices[n]} if (n := fields["index"]) >= 0 else {"index": None})
+        if (index := fields["index"]) < 0:
+            return fields | {"index": None}
+        return fields | {"choice": choices[index].encode().decode()}  # Not the caller's subclass.

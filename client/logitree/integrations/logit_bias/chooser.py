@@ -1,12 +1,12 @@
 """The choosers, which speak the API and count what it costs."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
 
-from logitree.blocking import LoopThread
+from logitree.blocking import Blocking, LoopThread
 from logitree.core.errors import ServerError, UnavailableError, from_status
 from logitree.integrations.logit_bias.narrowing import Narrowing
 from logitree.integrations.logit_bias.options import Options, plain
@@ -116,7 +116,7 @@ class AsyncApiChooser:
         return body | {"messages": messages if so_far else messages[:1]}
 
 
-class ApiChooser:
+class ApiChooser(Blocking):
     """As AsyncApiChooser, with the same arguments, but blocking."""
 
     def __init__(self, url: str, model: str, tokenizer: Any, **options: Any) -> None:
@@ -125,15 +125,6 @@ class ApiChooser:
 
     def choose(self, prompt: str, choices: Sequence[str]) -> ApiChoice:
         return self._loop.wait(self._chooser.choose(prompt, choices))
-
-    def close(self) -> None:
-        self._loop.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _proxy(url: str) -> str | None:
