@@ -85,13 +85,23 @@ class Call(ABC, Generic[R]):
     def _fields(self, outputs: Tensors, row: int, length: int = 0) -> dict[str, Any]:
         """Those of a result that outputs hold as they are. A list has `length` items."""
         fields = {}
-        for name, field in declared(self.result).items():
-            if name in outputs and outputs[name].ndim == 2:
-                is_list = isinstance(field.types[0], CollectionType)
-                values = outputs[name][row, : length if is_list else 1].tolist()
-                values = [x.decode() for x in values] if field.kind in (TEXT, TEXTS) else values
-                fields[name] = values if is_list else values[0]
+        for name, is_list, is_text in self._layout:
+            array = outputs[name]
+            if is_list:
+                values = array[row, :length].tolist()
+                fields[name] = [x.decode() for x in values] if is_text else values
+            else:
+                fields[name] = array.item(row, 0).decode() if is_text else array.item(row, 0)
         return fields
+
+    @cached_property
+    def _layout(self) -> list[tuple[str, bool, bool]]:
+        names = set(self.output_names()) - {"top_logprobs"}  # Which has a dimension more.
+        return [
+            (name, isinstance(x.types[0], CollectionType), x.kind in (TEXT, TEXTS))
+            for name, x in declared(self.result).items()
+            if name in names
+        ]
 
     def _forms(self) -> list[tuple[str, bytes]]:
         return [request.form for request in self.requests if isinstance(request, Prompted)]

@@ -6,7 +6,6 @@ since they must do so for KServe's callers anyway, and in the order of rule 7.
 
 import re
 import reprlib
-from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any, NamedTuple
 
@@ -50,10 +49,11 @@ class Kind(NamedTuple):
     def _converted(self, value: Any) -> Any:
         if isinstance(value, set | frozenset) and self is not ANY:
             raise msgspec.ValidationError("a set has no order")
-        with suppress(msgspec.ValidationError):
+        try:
             return msgspec.convert(value, self.type)
-        whole = list(map(_whole, value)) if isinstance(value, list | tuple) else _whole(value)
-        return msgspec.convert(whole, self.type)
+        except msgspec.ValidationError:
+            whole = list(map(_whole, value)) if isinstance(value, list | tuple) else _whole(value)
+            return msgspec.convert(whole, self.type)
 
 
 FLAG = Kind(bool, "true or false", bool)
