@@ -29,12 +29,12 @@ SCORE = """
 import pickle, sys
 from pathlib import Path
 from logitree_nodes import Request, Setup
-from logitree_nodes.kernels import loader as library
+from logitree_nodes.kernels import loader
 from logitree_nodes.logits import Logits
 from logitree_nodes.runtime.node import Reply, offer
 from logitree_nodes.scorer import Scorer
 
-library._path = lambda: Path(sys.argv[1])
+loader._path = lambda: Path(sys.argv[1])
 folders, inputs = pickle.load(sys.stdin.buffer)
 results = []
 for folder in folders:
@@ -44,7 +44,7 @@ for folder in folders:
         pass
     scores = Scorer(setup).infer(Request(inputs | reply.result()))
     results.append([scores[name].tobytes() for name in ("logprobs", "top_ids", "top_logprobs")])
-pickle.dump((library.choose_isa(), results), sys.stdout.buffer)
+pickle.dump((loader.choose_isa(), results), sys.stdout.buffer)
 """
 
 

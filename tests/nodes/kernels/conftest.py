@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from logitree_nodes.backends import session
-from logitree_nodes.kernels import loader as library
+from logitree_nodes.kernels import loader
 
 
 @pytest.fixture(autouse=True)
@@ -18,6 +18,6 @@ def sanitised(monkeypatch):
             options.enable_cpu_mem_arena = False
             return options
 
-        monkeypatch.setattr(library, "_path", lambda: Path(path))
+        monkeypatch.setattr(loader, "_path", lambda: Path(path))
         monkeypatch.setattr(session, "_options", without_arena)
-        assert library.library().path == Path(path)
+        assert loader.library().path == Path(path)
