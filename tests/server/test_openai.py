@@ -76,6 +76,13 @@ def test_no_two_seeds_share_a_choice(complete):
     assert len({choice.text for reply in replies for choice in reply.choices}) == 16
 
 
+def test_a_seed_of_minus_one_is_random(complete, front):
+    replies = [complete("Hi", n=2, seed=-1, logit_bias=NO_END) for _ in range(2)]
+    assert len({choice.text for reply in replies for choice in reply.choices}) == 4
+    with Client(front.url()) as client:
+        assert len({client.generate("Hi", seed=-1, logit_bias={2: -100}).text for _ in "ab"}) == 2
+
+
 def test_echoed_tokens_join_to_the_text(complete):
     text = "I like 🦊 basketball"
     for prompt, choice in zip(

@@ -14,7 +14,8 @@ class Sampler:
 
     def __init__(self, options: SamplingOptions, banned_ids: Collection[int]) -> None:
         self._options = options
-        self._random = np.random.default_rng(options.seed and options.seed % (1 << 64))
+        seed = None if options.seed == -1 else options.seed  # As llama.cpp and vLLM mean it.
+        self._random = np.random.default_rng(seed and seed % (1 << 64))
         self._biased = np.array(list(options.logit_bias), np.int64)
         self._bias = np.array(list(options.logit_bias.values()), np.float64)
         self._banned = np.array(list(banned_ids), np.int64)

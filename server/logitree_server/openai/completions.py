@@ -132,7 +132,7 @@ class Completer:
     def _sampling(self, ids: list[int], number: int) -> GenerationRequest:
         request, names = self._request, ("temperature", "top_p", "top_k", "stop", "logit_bias")
         options = {name: getattr(request, name) for name in (*names, "cache_salt")}
-        if (seed := request.seed) is not None:  # Each choice has its own, unlike any other seed's.
+        if (seed := request.seed) not in (None, -1):  # Each choice has one that no other seed has.
             options["seed"] = Random(f"{seed} {number}").getrandbits(63) if number else seed
         options |= {"max_tokens": self._most, "add_bos": False, "top_logprobs": request.logprobs}
         return GenerationRequest.parse(options | {"prompt": [{"ids": ids}]})
