@@ -42,7 +42,8 @@ class Generation:
         self._ids, self._prompt_length, self._fed, self._sent = prompt, len(prompt), 0, 0
         self._last_length = min(len(prompt) + options.max_tokens, card.context + 1)  # Rule 5.
         self._end_ids = {card.eos_id, *card.end_ids}
-        self._sample = Sampler(options, set(card.banned_ids) - self._end_ids)
+        banned = {token for token in card.banned_ids if token < card.vocabulary}
+        self._sample = Sampler(options, banned - self._end_ids)
         # After a lone start token the text starts here, so a dummy space is not part of it.
         context = [] if prompt == [card.start_id] else prompt
         self._detokenizer = IncrementalDetokenizer(lexicon.tokenizer, context)

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 from logitree_nodes import Request, Setup
 from logitree_nodes.engine import leases
@@ -107,3 +108,14 @@ def test_every_end_token_of_the_generation_config_ends_the_text(tmp_path):
     pair = Pair(tmp_path)
     [result] = pair.finish(pair.start("Hi", logit_bias='{"300": 100}'))
     assert (ids(result), result["finish_reason"]) == ([300], "eos_token")
+
+
+def test_a_banned_id_past_the_logits_is_no_bar(tmp_path):
+    checkpoints.write_llama(tmp_path, vocab_size=TOKENIZER.get_vocab_size())
+    tokenizer = Tokenizer.from_file(path := str(tmp_path / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<pad>"])
+    tokenizer.save(path)
+    assert tokenizer.token_to_id("<pad>") == TOKENIZER.get_vocab_size()
+    pair = Pair(tmp_path)
+    [result] = pair.finish(pair.start("Hi", max_tokens=3))
+    assert ids(result) == expected(tmp_path, "Hi", 3)
