@@ -90,6 +90,12 @@ def test_only_health_and_the_page_are_open(guarded, web, authority):
     ):
         assert web.get(path).status_code == 401
         assert web.get(path, headers={"authorization": f"bearer {KEY}"}).status_code == 200
+    for path in "/v2/models/nope/ready", "/v2/models/logits/versions/7/ready":
+        reply = web.get(path)
+        assert (reply.status_code, reply.json()["error"]) == (
+            404,
+            "unknown model, or unknown version",
+        )
     assert web.post("/v1/completions").json()["error"]["type"] == "authentication_error"
     assert is_ready(web.base_url.port) and not is_ready(*servers.free_ports(1))
 

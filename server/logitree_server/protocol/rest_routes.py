@@ -7,6 +7,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 import logitree_nodes
+from logitree.core.errors import NotFoundError
 from logitree.core.offload import offload
 from logitree_server.host.catalog import Catalog
 from logitree_server.host.model import Model
@@ -42,7 +43,10 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
         return json_response(metadata.model_metadata(find(request)))
 
     async def model_ready(request: Request) -> Response:
-        name, is_ready = find(request).name, await catalog.ready()
+        try:
+            name, is_ready = find(request).name, await catalog.ready()
+        except NotFoundError:  # This route needs no key, so it must not say which there are.
+            raise NotFoundError("unknown model, or unknown version") from None
         return json_response({"name": name, "ready": is_ready}, 200 if is_ready else 503)
 
     async def model_config(request: Request) -> Response:
