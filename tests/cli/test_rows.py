@@ -90,6 +90,18 @@ def test_text_never_becomes_a_formula(run, tmp_path):
     assert (stored["=name"][0], columns["=name"][0].value) == (2**60, str(2**60))
 
 
+def test_a_signed_text_that_a_sheet_would_change_stays_text(run, tmp_path):
+    changed, kept = (
+        ["+44123", "-007", "-1.50", "-1e5", "-.5", "-0", "-" + "1" * 16],
+        ["-5", "-0.25"],
+    )
+    rows = [{"prompt": "Hi", "continuation": " yes", "label": x} for x in [*changed, *kept, -1e-7]]
+    (file := tmp_path / "rows.json").write_text(json.dumps(rows))
+    run("score", file, "-o", out := tmp_path / "out.csv")
+    labels = [row["label"] for row in csv.DictReader(out.open(encoding="utf-8-sig", newline=""))]
+    assert labels == [f"'{text}" for text in changed] + kept + ["-1e-7"]
+
+
 def test_flags_fill_empty_cells_and_lines(run, client, tmp_path):
     (file := tmp_path / "rows.csv").write_text("prompt,continuation\n, yes\n")
     (lines := tmp_path / "lines.txt").write_text("Hi\n")

@@ -16,7 +16,8 @@ import msgspec
 from logitree import InvalidRequestError, TooLargeError
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?\d*\.?\d+([eE][+-]?\d+)?")
+# A text that a sheet reads as a number, and shows again as it was. Not +44 or -007.
+_SAFE_NUMBER = re.compile(r"(?=.{2,12}$)-(?!0$|0\.0000)(0|[1-9][0-9]*)(\.[0-9]*[1-9])?")
 _XLSX_ROWS, _XLSX_CHARACTERS = 1 << 20, 32767
 
 
@@ -89,7 +90,8 @@ def _text(value: Any) -> str:
 def _delimited(delimiter: str, rows: _Rows, path: Path) -> None:
     def cell(value: Any) -> str:
         text = "" if value is None else _text(value)
-        return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+        changes = _FORMULA.match(text) and not _SAFE_NUMBER.fullmatch(text)
+        return f"'{text}" if changes and isinstance(value, str) else text
 
     with path.open("w", encoding="utf-8-sig", newline="") as file:  # Excel needs the mark.
         # With every cell quoted, a reader that expects another delimiter cannot split one.
