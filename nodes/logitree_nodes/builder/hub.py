@@ -29,6 +29,10 @@ _SETTINGS = [
     "tokenizer.json",
     "tokenizer_config.json",
 ]
+_BY_STATUS = {
+    403: "accept its terms on huggingface.co, and set HF_TOKEN to a token that may read it",
+    429: "it has had too many requests, so wait a few minutes, or set HF_TOKEN for a higher limit",
+}
 
 
 def download(model: str, recipe: Recipe) -> tuple[Path, Recipe]:
@@ -68,13 +72,17 @@ def _explained(model: str) -> Iterator[None]:
         ) from None
     except RevisionNotFoundError:
         raise ModelError(f"{model} names a revision that Hugging Face does not have") from None
-    except LocalEntryNotFoundError:
-        advice = "HF_HUB_OFFLINE is set" if is_offline_mode() else "check the name and the network"
-        raise ModelError(
-            f"{model} is not a folder, is not built yet, and cannot be fetched from Hugging Face: "
-            f"{advice}"
-        ) from None
     except (OSError, RuntimeError) as error:  # The Xet downloader raises the second.
+        # With nothing cached, the library reports a refusal as the cause of a missing entry.
+        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        if advice := _BY_STATUS.get(getattr(response, "status_code", 0)):
+            raise ModelError(f"Hugging Face refused {model}: {advice}") from None
+        if isinstance(error, LocalEntryNotFoundError):
+            why = "HF_HUB_OFFLINE is set" if is_offline_mode() else "check the name and the network"
+            raise ModelError(
+                f"{model} is not a folder, is not built yet, and cannot be fetched from Hugging "
+                f"Face: {why}"
+            ) from None
         if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error):
             raise ModelError(
                 f"the disk of {constants.HF_HUB_CACHE} filled up while fetching {model}: free "

@@ -113,10 +113,20 @@ def refusal(kind, status):
     return kind("refused", response=response)
 
 
+def not_cached(cause):
+    (error := errors.LocalEntryNotFoundError("no snapshot")).__cause__ = cause
+    return error
+
+
 @pytest.mark.parametrize(
     ("error", "advice"),
     [
         (refusal(errors.GatedRepoError, 403), "accept its terms"),
+        (refusal(errors.HfHubHTTPError, 403), "accept its terms"),
+        (not_cached(refusal(errors.HfHubHTTPError, 403)), "accept its terms"),
+        (refusal(errors.HfHubHTTPError, 429), "wait a few minutes"),
+        (not_cached(refusal(errors.HfHubHTTPError, 429)), "wait a few minutes"),
+        (not_cached(refusal(errors.HfHubHTTPError, 500)), "cannot be fetched"),
         (refusal(errors.RepositoryNotFoundError, 404), "check the name"),
         (refusal(errors.RevisionNotFoundError, 404), "names a revision"),
         (OSError(errno.ENOSPC, "No space left on device"), "set HF_HUB_CACHE"),
