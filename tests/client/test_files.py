@@ -209,3 +209,11 @@ def test_parquet_with_times_from_pandas():
     table = pyarrow.table({"text": ["Hi"], "at": pyarrow.array([1], pyarrow.timestamp("ns"))})
     pyarrow.parquet.write_table(table, out := io.BytesIO())
     assert read(out.getvalue(), "", TEXTS)[0]["at"] == "1970-01-01 00:00:00.000000001"
+
+
+@pytest.mark.parametrize("delimiter", ",;|")
+def test_a_stray_quote_that_joins_rows_gets_a_notice_and_a_text_of_lines_none(delimiter):
+    for rows, count in ('1,"He said\n2,fine\n3,a nail 5"', 1), ('1,"Well, yes\nand no"', 0):
+        data, notices = f"prompt,continuation\n{rows}\n".replace(",", delimiter), []
+        assert len(read(data, notice=notices.append)) == 1
+        assert ["row 2" in x and "--no-quoting" in x for x in notices] == [True] * count

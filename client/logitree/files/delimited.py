@@ -59,8 +59,11 @@ def _noting_doubts(records: _Records, delimiter: str, reading: Reading) -> _Reco
     width, noted = sum(bool(name.strip()) for name in header[1]), set[str]()
     for place, cells in records:
         doubt = None
-        if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-            doubt = "a quoted cell has tabs and line breaks. If those are rows, pass --no-quoting"
+        # Texts often have both commas and line breaks, so each line must also look like a row.
+        counts = {line.count(delimiter) + 1 for line in delimiter.join(cells).split("\n")}
+        is_odd = delimiter == "\t" or counts == {len(header[1])}
+        if is_odd and any(delimiter in cell and "\n" in cell for cell in cells):
+            doubt = "a quoted cell seems to hold several rows. If it does, pass --no-quoting"
         elif len(cells) < width and "".join(cells).strip():
             doubt = "it has fewer cells than the header, so its last columns are read as empty"
         if doubt and doubt not in noted:
