@@ -24,6 +24,7 @@ _COUNTS = "tokens_requested", "tokens_computed"
 
 @dataclass
 class _Text:
+    row: int
     windows: Iterator[Window]
     size: int  # In bytes.
     cache: bool
@@ -77,7 +78,7 @@ class Perplexity(Node):
         for row, (size, stride, dry_run, *caching) in enumerate(options):
             with naming_request(row):
                 cut = self._windows(raw := inputs["text"][row, 0], size, stride)
-            texts.append(_Text(iter(()) if dry_run else cut, len(raw), *caching))
+            texts.append(_Text(row, iter(()) if dry_run else cut, len(raw), *caching))
         self._calls.append(_Caller(texts, reply))
 
     def step(self) -> bool:
@@ -110,6 +111,10 @@ class Perplexity(Node):
 
     def _score(self, taken: list[_Caller]) -> None:
         rows = [row for call in taken for row in call.turn]
+        for text, window in rows:  # Here, since score_ids would name the window's row.
+            with naming_request(text.row):
+                prompt, ids = map(np.array, window)
+                rules.check(prompt, ids, self._card.vocabulary, self._card.state_tokens)
         inputs = PaddedPairs.write(window for _, window in rows) | {
             "cache": to_column([text.cache for text, _ in rows], bool),
             "cache_salt": to_column([text.cache_salt for text, _ in rows], object),

@@ -1,0 +1,26 @@
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+from logitree_nodes import InputError, Request, Setup
+from logitree_nodes.builder.store import built_model
+from logitree_nodes.perplexity import Perplexity
+from logitree_nodes.runtime.node import Reply, offer
+from logitree_nodes.scorer import Scorer
+from tests.support import checkpoints, tokenizers
+
+
+def test_a_text_that_the_model_cannot_read_is_named_after_one_of_several_windows(tmp_path):
+    size = tokenizers.sentencepiece().get_vocab_size()
+    checkpoints.write_llama(tmp_path, vocab_size=size)
+    tokenizer = Tokenizer.from_file(path := str(tmp_path / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<new>"])
+    tokenizer.save(path)
+    scorer = Scorer(Setup(folder := built_model(str(tmp_path))))
+    node = Perplexity(Setup(folder, {}, lambda _, inputs, __: scorer.infer(Request(inputs))))
+    texts = np.array([[b"The capital is Paris yes yes"], [b"Hi<new>"]], object)
+    offer(node, Request({"text": texts, "window": np.full((2, 1), 2)}), reply := Reply())
+    while node.step():
+        pass
+    with pytest.raises(InputError, match=f"^request 1: .* is {size}, outside"):
+        reply.result(timeout=0)
