@@ -1,4 +1,4 @@
-"""The page in a real Chromium, on a phone's screen."""
+"""The page in a real Chromium, on a phone's screen and on a wide one."""
 
 import json
 import math
@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from logitree import Client
+from tests.support import servers, tokenizers
 
 pytestmark = pytest.mark.browser
 
@@ -24,18 +25,21 @@ def browser():
         yield playwright.chromium.launch(executable_path=program)
 
 
-@pytest.fixture
-def page(browser, server):
-    phone = {"viewport": {"width": 360, "height": 700}, "has_touch": True}
-    with browser.new_context(**phone, permissions=["clipboard-read", "clipboard-write"]) as context:
+@pytest.fixture(params=[360, 1280], ids=["phone", "desktop"])
+def page(request, browser, server):
+    screen = {"viewport": {"width": request.param, "height": 700}, "has_touch": True}
+    with browser.new_context(
+        **screen, permissions=["clipboard-read", "clipboard-write"]
+    ) as context:
         page, faults, urls = context.new_page(), [], []
         page.on("pageerror", lambda error: faults.append(error))
         page.on("request", lambda request: urls.append(request.url))
         page.goto(server.url())
         yield page
-        assert not faults and all(url.startswith(server.url()) for url in urls)
+        origins = {url.split("/")[2] for url in urls}
+        assert not faults and origins <= {server.http, page.url.split("/")[2]}
         assert page.title() == "logitree" and not page.locator("img").count()
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        assert page.evaluate("document.documentElement.scrollWidth") <= request.param
 
 
 @pytest.fixture(scope="module")
@@ -53,9 +57,7 @@ def test_tokens_by_keyboard_alone(page, client):
     for key in "Tab", "Tab", "ArrowRight":
         page.keyboard.press(key)
     best = score.top_logprobs[1][0]
-    expect(page.locator("#alternatives span").first).to_have_text(
-        json.dumps(best.token, ensure_ascii=False)
-    )
+    expect(page.locator("#alternatives span").first).to_have_text(f'"{best.token}"')
     expect(page.locator("#alternatives output").first).to_have_text(
         f"{math.exp(best.logprob) * 100:.1f}%"
     )
@@ -94,3 +96,119 @@ def test_a_generation_and_an_error(page, client):
     form.get_by_label("Start").fill("a" * 999)
     page.keyboard.press("Control+Enter")
     expect(page.locator(".failed")).to_contain_text("the model takes 320")
+
+
+def submit(page, name, text):
+    """Fills a panel's first field, and returns its section."""
+    page.locator(f"#{name} textarea").first.fill(text)
+    page.keyboard.press("Control+Enter")
+    section = page.locator(f"section:has(#{name})")
+    expect(section.locator(".status")).not_to_have_text("Working…")
+    return section
+
+
+def copied(section):
+    section.get_by_role("button", name="Copy as curl").click()
+    expect(section.get_by_text("Copied.")).to_be_visible()
+    return section.page.evaluate("navigator.clipboard.readText()")
+
+
+@pytest.mark.parametrize("name", ["score", "choose", "generate"])
+def test_a_result_is_marked_when_its_input_changes_and_cleared_when_a_request_fails(page, name):
+    section = submit(page, name, "Hi")
+    result, stale = section.locator(".result").first, section.get_by_text("input has changed")
+    expect(result).not_to_be_empty()
+    expect(stale).to_be_hidden()
+    section.locator("textarea").first.fill("Hi!")
+    expect(stale).to_be_visible()
+    expect(result).to_have_css("opacity", "0.4")
+
+    submit(page, name, text := "yes" + " yes" * 399)
+    ends = [" positive", " negative", " neutral"] if name == "choose" else [""]
+    count = max(len(tokenizers.sentencepiece().encode(text + end)) for end in ends)
+    expect(section.locator(".failed")).to_contain_text(
+        f"has {count} tokens, and the model takes 320"
+    )
+    expect(result).to_be_empty()
+    expect(stale).to_be_hidden()
+
+
+@pytest.mark.parametrize("space", ["", " "])
+def test_a_character_of_several_tokens_is_one_span_with_their_sum(page, space):
+    def lighten(route):  # On random weights each token alone would have the full colour.
+        reply = route.fetch().json()
+        [result] = reply["results"]
+        result["logprobs"] = [-1.0] * len(result["tokens"])
+        result["top_logprobs"][1][0] = {"id": 243, "token": "\\xf0", "logprob": math.log(9e-4)}
+        result["top_logprobs"][1][1]["logprob"] = -30
+        result["tokens"][1] = space  # A byte-level token may hold it and the first bytes.
+        result["top_logprobs"][2][0]["token"] = "\\x9f"
+        route.fulfill(json=reply)
+
+    page.route("**/score/text", lighten)
+    tokens = submit(page, "score", "Hi🦊").locator("#tokens span")
+    expect(tokens).to_have_text(["Hi", f"{space}🦊"])
+    assert tokens.last.evaluate("x => +x.style.getPropertyValue('--surprise')") == 4 / 12
+    tokens.last.click()
+    expect(page.locator("#alternatives span").first).to_have_text('"\\xf0"')
+    expect(page.locator("#alternatives .picked span")).to_have_text(f'"{space}🦊"')
+    assert page.locator("#alternatives output").all_text_contents()[:2] == ["0.09%", "<0.001%"]
+
+
+def test_alternatives_stand_by_their_token_and_a_click_pins_them(page):
+    tokens = submit(page, "score", "Hi" + " yes" * 150).locator("#tokens span")
+    alternatives = page.locator("#alternatives")
+    tokens.first.hover()
+    own, box = tokens.first.bounding_box(), alternatives.bounding_box()
+    assert 0 <= box["y"] - own["y"] - own["height"] < 20 and abs(box["x"] - own["x"]) < 20
+    tokens.first.click()
+    tokens.last.hover()
+    expect(alternatives.locator(".picked span")).to_have_text('"Hi"')
+    page.keyboard.press("Escape")
+    expect(alternatives).to_be_hidden()
+
+
+def test_a_generation_streams_in_view_and_its_command_repeats_it(page):
+    section = submit(page, "generate", "Hi")
+    expect(page.locator("#generated")).to_be_in_viewport(ratio=1)
+    command = copied(section)
+    expect(section.locator(".status")).to_contain_text("Finished")
+    events = subprocess.check_output(command, shell=True).split(b"data: ")[1:]
+    text = "".join(json.loads(event)["text_output"] for event in events)
+    assert page.locator("#generated").text_content() == "Hi" + text
+
+    section.get_by_label("Start").fill("Another")
+    expect(section.locator(".command")).to_contain_text('"Another"')
+    expect(section.get_by_text("Copied.")).to_be_hidden()
+
+
+def test_trailing_spaces_and_methods_are_explained(page):
+    form = page.locator("#choose")
+    expect(page.locator("#spaces")).to_be_empty()
+    form.get_by_label("Prompt").fill("Sentiment: ")
+    form.get_by_label("Choices").fill(" good\n bad ")
+    expect(page.locator("#spaces")).to_contain_text("ends the prompt and the choice in line 2")
+    explained = set()
+    for method in form.locator("option").all_text_contents():
+        form.locator("select").select_option(method)
+        explained.add(page.locator("#method").text_content())
+    assert len(explained - {""}) == 5
+
+
+@pytest.fixture(scope="module")
+def guarded(repository):
+    with servers.embedded("--model-repository", repository, "--api-key", "right") as running:
+        yield running
+
+
+def test_a_wrong_key_and_a_right_one_are_told_apart(page, guarded):
+    page.goto(guarded.url())
+    section, status = submit(page, "score", "Hi"), page.locator("#key-status")
+    expect(section.locator(".failed")).to_contain_text("Enter the API key")
+    expect(status).to_be_empty()
+    for key, verdict in ("wrong", "wrong"), ("ключ", "wrong"), ("right", "right"):
+        page.get_by_label("API key").fill(key)
+        page.keyboard.press("Enter")
+        expect(status).to_have_text(f"That API key is {verdict}.")
+    expect(page.locator(".failed")).to_have_count(0)
+    expect(submit(page, "score", "Hi").locator("#tokens")).to_have_text("Hi")
