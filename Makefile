@@ -19,16 +19,19 @@ KERNELS := $(wildcard nodes/logitree_nodes/kernels/c/*.[ch])
 PROJECT := pyproject.toml constraints.txt nodes/logitree_nodes/kernels/compiler.py $(KERNELS)
 
 # Tests run one to a core, where numpy's spare threads would only spin.
-test test-triton test-native: export OPENBLAS_NUM_THREADS = 1
+test test-thorough test-triton test-native: export OPENBLAS_NUM_THREADS = 1
 
 .PHONY: serve test lint test-reference test-triton test-install test-browser test-deploy test-gpu
-.PHONY: test-native generated bench soak fuzz clean
+.PHONY: test-thorough test-native generated bench soak fuzz clean
 
 serve: $(VENV)/ready
 	@$(VENV)/bin/logitree serve $(if $(MODEL),"$$MODEL") $(DEVICE_FLAG) $(ARGS)
 
 test: .venv/ready
 	.venv/bin/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+test-thorough: .venv/ready
+	.venv/bin/pytest -n 2 --dist worksteal -m thorough tests/nodes $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check
@@ -46,7 +49,7 @@ test-reference: .venv-reference/ready
 
 # Triton's environment has numpy 1.26, so the nodes' own tests run there too.
 test-triton: .venv/ready .venv-triton/ready
-	.venv-triton/bin/pytest -n 2 --dist worksteal tests/nodes
+	.venv-triton/bin/pytest -n 2 --dist worksteal -m '' tests/nodes
 	.venv/bin/pytest -m triton $(ARGS)
 
 test-install: .venv/ready

@@ -47,7 +47,9 @@ def test_packed_scores_are_those_of_fresh_passes(request, lowering, family):
         assert ours["argmax"][row, : len(continuation)].tolist() == expected["argmax"]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (3, 4, 5))]
+)
 @pytest.mark.parametrize(
     ("family", "longest"), [("llama", 300), ("gpt2", 300), ("real_sized", 700), ("wide_heads", 150)]
 )
