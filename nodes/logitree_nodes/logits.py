@@ -69,6 +69,7 @@ class Logits(Monitored):
                 "tokens_computed": computed,
                 "forward_passes": to_column([passes] * rows, np.int64),
                 "seconds": to_column([time.perf_counter() - started] * rows, np.float64),
+                "model_fingerprint": to_column([self._card.fingerprint.encode()] * rows, object),
             }
 
         self._backlog.enter(jobs.values(), reply)

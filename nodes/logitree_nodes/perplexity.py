@@ -49,7 +49,7 @@ class _Caller:
             size += sum(map(len, item[1]))
         return size
 
-    def outputs(self) -> Tensors:
+    def outputs(self, fingerprint: str) -> Tensors:
         texts, rows = self.texts, len(self.texts)
         means = [-text.total / text.tokens if text.tokens else math.nan for text in texts]
         bits = [-t.total / math.log(2) / t.size if t.tokens else math.nan for t in texts]
@@ -61,6 +61,7 @@ class _Caller:
             **{name: to_column([t.counts[name] for t in texts], np.int64) for name in _COUNTS},
             "forward_passes": to_column([self.passes] * rows, np.int64),
             "seconds": to_column([time.perf_counter() - self._started] * rows, np.float64),
+            "model_fingerprint": to_column([fingerprint.encode()] * rows, object),
         }
 
 
@@ -91,7 +92,7 @@ class Perplexity(Node):
                 taken.append(call)
                 room -= size
             else:
-                call.reply.send(call.outputs())
+                call.reply.send(call.outputs(self._card.fingerprint))
         if taken:
             together(self._score, taken)
         self._calls += taken

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from logitree_nodes.runtime.card import Card
-from logitree_nodes.runtime.node import InputError, Setup, Tensors
-from logitree_nodes.runtime.row_by_row import RowByRow, Rows
+from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
+from logitree_nodes.runtime.turns import Steps, TakingTurns
 from logitree_nodes.tensors.pairs import PaddedPairs
 from logitree_nodes.tensors.rows import decode_text, naming_request, pad, require, to_column
 from logitree_nodes.text.boundary import PairEncoder, encoding_options
@@ -13,14 +13,15 @@ from logitree_nodes.text.prompts import PromptReader
 from logitree_nodes.text.whole_texts import TextsToIds, stands_alone
 
 
-class Tokenizer(RowByRow):
+class Tokenizer(TakingTurns):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._encode = None if stands_alone(setup) else _Pairs(setup.path("model_dir"))
         self._texts_to_ids = TextsToIds(setup)
         self._dry_runs = DryRuns()
 
-    def rows(self, inputs: Tensors) -> Rows:
+    def work(self, request: Request) -> Steps[Tensors]:
+        inputs = request.inputs
         if "texts" in inputs or "strings" in inputs:
             return self._texts_to_ids(inputs)
         if not self._encode:
@@ -32,7 +33,7 @@ class _Pairs:
     def __init__(self, folder: Path) -> None:
         self._encoder, self._prompts = PairEncoder.load(folder), PromptReader(Card.read(folder))
 
-    def __call__(self, inputs: Tensors) -> Rows:
+    def __call__(self, inputs: Tensors) -> Steps[Tensors]:
         require(inputs, "continuation")
         splits = []
         for row in range(len(inputs["continuation"])):
@@ -41,7 +42,7 @@ class _Pairs:
                 continuation = decode_text(inputs["continuation"][row, 0], "continuation")
                 prompt = self._prompts.row(inputs, row)
                 splits.append(self._encoder.encode(prompt, continuation, **options))
-            yield row
+            yield
         outputs = PaddedPairs.write((split.prompt, split.continuation) for split in splits) | {
             "prompt_spans": pad([split.spans for split in splits], 0),
             "prompt_overlap": to_column([split.overlap.encode() for split in splits], object),

@@ -6,8 +6,8 @@ import numpy as np
 
 from logitree_nodes.choice.ranking import METHODS
 from logitree_nodes.runtime.card import Card
-from logitree_nodes.runtime.node import InputError, Setup, Tensors
-from logitree_nodes.runtime.row_by_row import RowByRow, Rows
+from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
+from logitree_nodes.runtime.turns import Steps, TakingTurns
 from logitree_nodes.scoring import rules
 from logitree_nodes.tensors.pairs import PaddedPairs
 from logitree_nodes.tensors.rows import column, decode_text, naming_request, pad, to_column
@@ -28,35 +28,37 @@ class _Row:
     top_k: int = 0
 
 
-class ChoiceTokenizer(RowByRow):
+class ChoiceTokenizer(TakingTurns):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._card = Card.read(setup.path("model_dir"))
         self._encoder = PairEncoder.load(setup.path("model_dir"))
         self._prompts, self._dry_runs = PromptReader(self._card), DryRuns()
 
-    def rows(self, inputs: Tensors) -> Rows:
-        count = len(inputs["choices"])
+    def work(self, request: Request) -> Steps[Tensors]:
+        count = len((inputs := request.inputs)["choices"])
         if any(len(array) != count for array in inputs.values()):
             raise InputError("the inputs differ in batch size")
         outputs = yield from self._dry_runs.recall(inputs, self._encode(inputs))
         owners = outputs["places"][:, 0]
+        outputs["model_fingerprint"] = to_column([self._card.fingerprint.encode()] * count, object)
         return outputs | {
             f"row_{name}": to_column(column(inputs, name, default, count), dtype)[owners]
             for name, default, dtype in _PASSED_ON
         }
 
-    def _encode(self, inputs: Tensors) -> Rows:
+    def _encode(self, inputs: Tensors) -> Steps[Tensors]:
         rows, firsts = list[_Row](), []
         for at, method in enumerate(column(inputs, "method", b"sum", len(inputs["choices"]))):
             with naming_request(at):
                 own = self._choices(inputs, at, method, room=MAX_ROWS - len(rows))
             rows += own
             firsts.append(own[0].split)
-            yield at
+            yield
         return PaddedPairs.write((row.split.prompt, row.split.continuation) for row in rows) | {
             "prompt_spans": pad([row.split.spans for row in rows], 0),
             "top_k": to_column([row.top_k for row in rows], np.int64),
+            "choice_set": to_column([0] * len(rows), np.int64),
             "places": np.array([row.place for row in rows], np.int64),
             "prompt_overlap": to_column([split.overlap.encode() for split in firsts], object),
             "isolated": to_column([any(split.spans) for split in firsts], bool),

@@ -117,7 +117,10 @@ class Generation:
         details["prompt_tokens"] = self._prompt_length
         if self.spans:
             details["isolated"] = True
-        details["stats"] = self._stats | {"seconds": time.perf_counter() - self._started}
+        details["stats"] = self._stats | {
+            "seconds": time.perf_counter() - self._started,
+            "model_fingerprint": self._card.fingerprint,
+        }
         text = "".join(token["text"] for token in self._tokens)
         self.reply.send(self._response(text, reason, **details))
 

@@ -32,6 +32,7 @@ class StateTokens(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Card(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     name: str = ""  # The Hugging Face id, or the folder's name.
+    fingerprint: str = ""  # Of its source files and its precision.
     vocabulary: int  # The width of the logits, which may be more than the tokenizer has.
     context: int
     padded: bool = False  # It has a user's export, and no trunk or head.
@@ -46,6 +47,7 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     rotary: bool = False  # Its positions are not learned, so a block can move.
     chat_template: str | None = None
     special_tokens: dict[str, str] = {}  # By role, such as bos_token, for the template.
+    unapplied: tuple[str, ...] = ()  # Settings of generation_config.json that `generate` lacks.
 
     @property
     def start_id(self) -> int | None:

@@ -6,7 +6,7 @@ import time
 
 from logitree_nodes.runtime.node import Node, Reply, Request, offer
 
-_Item = tuple[Request, Reply] | None  # None stops the thread.
+_Item = tuple[Request | None, Reply] | None  # No request: it is submitted. None stops the thread.
 
 
 class Runner:
@@ -25,7 +25,7 @@ class Runner:
     def alive(self) -> bool:
         return self._thread.is_alive()
 
-    def put(self, request: Request, reply: Reply) -> None:
+    def put(self, request: Request | None, reply: Reply) -> None:
         self._unanswered.add(reply)
         reply.add_done_callback(self._unanswered.discard)
         self._queue.put((request, reply))
@@ -37,6 +37,8 @@ class Runner:
         if free := self._turn.acquire(blocking=False):
             offer(self._node, request, reply)
             self._turn.release()
+            if not reply.done():
+                self.put(None, reply)
         return free
 
     def close(self) -> None:
@@ -55,7 +57,8 @@ class Runner:
                     if not reply.done():
                         submitted.add(reply)
                         reply.add_done_callback(submitted.discard)
-                        offer(self._node, request, reply)
+                        if request:
+                            offer(self._node, request, reply)
                 busy = self._step(submitted)
 
     def _step(self, submitted: set[Reply]) -> bool:

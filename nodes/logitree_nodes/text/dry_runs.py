@@ -6,7 +6,7 @@ from hashlib import sha256
 import msgspec
 
 from logitree_nodes.runtime.node import Tensors
-from logitree_nodes.runtime.row_by_row import Rows
+from logitree_nodes.runtime.turns import Steps
 
 _SECONDS = 60.0
 _MOST_BYTES = 64 << 20
@@ -21,7 +21,7 @@ class DryRuns:
         self._kept: dict[bytes, tuple[Tensors, int, float]] = {}
         self._bytes = 0
 
-    def recall(self, inputs: Tensors, encode: Rows) -> Rows:
+    def recall(self, inputs: Tensors, encode: Steps[Tensors]) -> Steps[Tensors]:
         """The outputs of `encode`, which runs only if they were not kept."""
         self._trim()
         may_keep = "cache" not in inputs or inputs["cache"].all()

@@ -7,9 +7,9 @@ from dataclasses import replace
 from logitree.core.errors import InvalidRequestError, OverloadedError, ServerError, UnavailableError
 from logitree_nodes import InputError, Node, Request, Tensors
 from logitree_nodes.runtime.node import BusyError, Monitored, Reply
-from logitree_nodes.runtime.row_by_row import RowByRow
 from logitree_nodes.runtime.runner import Runner
 from logitree_nodes.runtime.sequences import Sequences
+from logitree_nodes.runtime.turns import TakingTurns
 from logitree_server.host.config import ModelConfig
 from logitree_server.host.model import Model, OnPart
 
@@ -25,7 +25,7 @@ class Worker(Model):
         self._sequences = _sequences(config)
         self._quick = node.quick and not self._sequences  # A sequence must keep its order.
         delay = config.dynamic_batching.max_queue_delay_microseconds / 1e6
-        takes_turns = self.decoupled or isinstance(node, RowByRow)
+        takes_turns = self.decoupled or isinstance(node, TakingTurns)
         batches = config.HasField("dynamic_batching") or takes_turns
         self._runner = Runner(node, self.name, delay if batches else None)
 
@@ -60,8 +60,10 @@ class Worker(Model):
         reply = Reply(on_part and (lambda part: loop.call_soon_threadsafe(on_part, part)))
         if self._quick and _is_small(request.inputs) and self._runner.run_here(request, reply):
             await asyncio.sleep(0)  # Or a caller with many small calls would hold the loop.
-            return reply.result(timeout=0)
-        self._runner.put(request, reply)
+            if reply.done():
+                return reply.result()
+        else:
+            self._runner.put(request, reply)
         return await asyncio.wrap_future(reply)  # Cancelling this cancels the reply.
 
     def _in_sequence(self, request: Request) -> Request:
