@@ -24,12 +24,32 @@ _Arguments = dict[str, Any]
 
 _log = logging.getLogger(__name__)
 
-_ROWS_PER_CALL, _GENERATIONS_AT_ONCE = 512, 64
+_TEXTS_PER_CALL, _ROWS_PER_CALL, _GENERATIONS_AT_ONCE = 128, 512, 64
+
+# Arguments of the harness's other models, with the values that ask for what we do anyway.
+_ANY_FLAG = True, False
+_USUAL_FOR_MODEL: dict[str, tuple[object, ...]] = {
+    "trust_remote_code": _ANY_FLAG,  # It only permits.
+    "use_fast_tokenizer": (True,),
+    "logits_cache": _ANY_FLAG,
+    "parallelize": (False,),
+    "truncation": (False,),
+    "backend": ("default", "causal"),
+    "dtype": ("auto",),
+    "revision": ("main",),
+}
+_USUAL_FOR_GENERATION: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(["num_beams", "num_return_sequences", "n", "best_of", "typical_p"], (1,)),
+    **dict.fromkeys(["repetition_penalty", "length_penalty"], (1,)),
+    **dict.fromkeys(["presence_penalty", "frequency_penalty", "min_p"], (0,)),
+    **dict.fromkeys(["no_repeat_ngram_size", "min_new_tokens", "min_length"], (0,)),
+    **dict.fromkeys(["use_cache", "early_stopping"], _ANY_FLAG),
+}
 
 
 @register_model("logitree")
 class LogitreeLM(TemplateLM):  # type: ignore[misc]
-    """Splits and cuts texts as the harness's `hf` does, so that the two give the same results."""
+    """Gives the results of the harness's `hf`, but scores a token that spans the join."""
 
     load: ClassVar[Callable[..., Host] | None] = None
     """Runs a model in this process. The client has no such code, so `logitree eval` lends it."""
@@ -40,11 +60,16 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         *,
         max_length: int | None = None,
         max_gen_toks: int = 256,
+        max_new_tokens: int | None = None,
+        add_bos_token: bool | None = None,
         batch_size: object = None,  # The server makes its own batches.
         max_batch_size: object = None,
         **model: Any,
     ) -> None:
         super().__init__()
+        if "pretrained" in model:
+            model = _in_our_names(model)
+        model = _less_the_usual(model, _USUAL_FOR_MODEL)
         if model and not (LogitreeLM.load and "pretrained" in model):
             raise ValueError(
                 f"{min(model)} needs `logitree eval` and pretrained=MODEL: or pass url"
@@ -53,7 +78,9 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         self._client, self._loop = AsyncClient.over(self._host), LoopThread(self._host.close)
         self._info = self._loop.wait(vocabulary.model_info(self._host.infer))
         self.max_length = min(max_length or self._info.context, self._info.context)
-        self.max_gen_toks = max_gen_toks
+        self.max_gen_toks, self._add_bos = max_new_tokens or max_gen_toks, add_bos_token
+        if add_bos_token and self._info.bos_id is None:
+            raise ValueError("add_bos_token is set, but this model has no BOS token")
 
     @classmethod
     def create_from_arg_obj(cls, arg_dict: _Arguments, additional_config: Any = None) -> Self:
@@ -75,14 +102,25 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         return self._info.eos_id if self._info.bos_id is None else self._info.bos_id
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
-        add_start = add_special_tokens is not False
-        call = vocabulary.tokenize(self._host.infer, string.encode(), add_start=add_start)
-        return self._loop.wait(call).ids
+        add_bos = False if add_special_tokens is False else self._add_bos
+        return self._loop.wait(self._ids(string, add_bos))
+
+    def loglikelihood(
+        self, requests: list[Any], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        pairs = [_moving_spaces(*request.args) for request in requests]
+        ids, infer = dict[tuple[str, str], tuple[list[int], list[int]]](), self._host.infer
+        distinct = [pair for pair in dict.fromkeys(pairs) if pair[1]]
+        for batch in _batches(distinct, _TEXTS_PER_CALL, "Tokenizing inputs", disable_tqdm):
+            found = self._loop.wait(vocabulary.split_pairs(infer, batch, add_bos=self._add_bos))
+            ids |= dict(zip(batch, found, strict=True))
+        rows = [(r.args, *ids.get(pair, ([], []))) for r, pair in zip(requests, pairs, strict=True)]
+        return self._loglikelihood_tokens(rows, disable_tqdm)
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        answers = [(0.0, True)] * len(requests)  # Of a continuation that has no tokens of its own.
+        answers = [(0.0, True)] * len(requests)  # Of an empty continuation.
         # Sorted, so that requests with one prefix meet in one call.
         order = sorted(
             (at for at, r in enumerate(requests) if r[2]), key=lambda at: requests[at][1]
@@ -124,13 +162,16 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
 
     async def _generate(self, prompt: str, settings: dict[str, Any]) -> str:
         options = dict(normalize_gen_kwargs(settings, self.max_gen_toks))
+        options = _less_the_usual(options, _USUAL_FOR_GENERATION)
+        if options.get("top_k") == -1:  # vLLM's word for all.
+            del options["top_k"]
         most, stops = options.pop("max_gen_toks"), options.pop("until")
         temperature = options.pop("temperature", 1.0)
         if most >= self.max_length:
             raise ValueError(
                 f"max_gen_toks is {most}, and the model takes {self.max_length} in all"
             )
-        ids, _ = await vocabulary.tokenize(self._host.infer, prompt.encode(), add_start=True)
+        ids = await self._ids(prompt, self._add_bos if prompt else None)
         generation = await self._client.generate(
             Span(ids=ids[most - self.max_length :]),
             add_bos=False,
@@ -141,12 +182,38 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         )
         return generation.text
 
+    async def _ids(self, text: str, add_bos: bool | None) -> list[int]:
+        automatic = add_bos is None
+        found = await vocabulary.tokenize(self._host.infer, text.encode(), add_start=automatic)
+        start = [self._info.bos_id] if add_bos and self._info.bos_id is not None else []
+        return found.ids if found.ids[:1] == start else start + found.ids
+
     def _fitted(self, prompt: list[int], continuation: list[int]) -> dict[str, Any]:
         if (room := self.max_length + 1 - len(continuation)) < 1:
             raise ValueError(f"a continuation has {len(continuation)} tokens, which do not fit")
         if len(prompt) > room:
             _log.warning("Cutting a prompt of %d tokens to its last %d", len(prompt), room)
         return {"prompt_ids": prompt[-room:], "continuation_ids": continuation, "top_k": 1}
+
+
+def _in_our_names(model: _Arguments) -> _Arguments:
+    if (dtype := str(model.pop("dtype", "auto")).removeprefix("torch.")) != "auto":
+        model.setdefault("precision", "float32" if dtype == "float" else dtype)
+    if (revision := model.pop("revision", "main")) != "main":
+        model["pretrained"] = f"{model['pretrained']}@{revision}"
+    return model
+
+
+def _less_the_usual(given: _Arguments, usual: dict[str, tuple[object, ...]]) -> _Arguments:
+    for name in given.keys() & usual.keys():
+        if given[name] not in (*usual[name], None):
+            raise ValueError(f"logitree cannot honour {name}={given[name]}, only {usual[name][0]}")
+    return {name: value for name, value in given.items() if name not in usual}
+
+
+def _moving_spaces(context: str, continuation: str) -> tuple[str, str]:
+    """The harness scores the white space that ends a context."""
+    return context.rstrip(), context[len(context.rstrip()) :] + continuation
 
 
 def _batches(items: Sequence[T], size: int, name: str, quiet: bool) -> Iterator[Sequence[T]]:

@@ -16,7 +16,7 @@ from logitree_nodes.scoring.windows import Window, windows
 from logitree_nodes.tensors.pairs import PaddedPairs
 from logitree_nodes.tensors.rows import columns, decode_text, naming_request, to_column
 from logitree_nodes.text.boundary import PairEncoder
-from logitree_nodes.text.long_text import ids_in_pieces
+from logitree_nodes.text.encoding import ID, pieces
 
 _STEP_TOKENS = 4096
 _COUNTS = "tokens_requested", "tokens_computed"
@@ -106,8 +106,9 @@ class Perplexity(Node):
             raise InputError(f"stride must be from 1 to the window, {size}, not {stride}")
         if start_id is None:
             raise InputError("this model has no BOS or EOS for a text to start from")
-        pieces = ids_in_pieces(self._encoder.tokenizer, decode_text(raw, "text", limit=len(raw)))
-        ids, restart = chain.from_iterable(pieces), self._encoder.adds_bos
+        cut = pieces(self._encoder.tokenizer, decode_text(raw, "text", limit=len(raw)))
+        ids = chain.from_iterable(piece[:, ID].tolist() for piece in cut)
+        restart = self._encoder.adds_bos
         return windows(ids, size, stride, start_id=start_id, restart=restart)
 
     def _score(self, taken: list[_Caller]) -> None:

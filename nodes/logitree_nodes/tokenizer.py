@@ -23,7 +23,7 @@ class Tokenizer(TakingTurns):
     def work(self, request: Request) -> Steps[Tensors]:
         inputs = request.inputs
         if "texts" in inputs or "strings" in inputs:
-            return self._texts_to_ids(inputs)
+            return (yield from self._texts_to_ids(inputs))
         if not self._encode:
             raise InputError("this tokenizer has no built model, so it takes texts or strings only")
         return (yield from self._dry_runs.recall(inputs, self._encode(inputs)))
@@ -35,17 +35,18 @@ class _Pairs:
 
     def __call__(self, inputs: Tensors) -> Steps[Tensors]:
         require(inputs, "continuation")
-        splits = []
-        for row in range(len(inputs["continuation"])):
+        splits, texts = [], []
+        for row, [raw] in enumerate(inputs["continuation"]):
             with naming_request(row):
-                options = encoding_options(inputs, row)
-                continuation = decode_text(inputs["continuation"][row, 0], "continuation")
-                prompt = self._prompts.row(inputs, row)
-                splits.append(self._encoder.encode(prompt, continuation, **options))
-            yield
-        outputs = PaddedPairs.write((split.prompt, split.continuation) for split in splits) | {
+                options, text = encoding_options(inputs, row), decode_text(raw, "continuation")
+                parts = yield from self._prompts.row(inputs, row)
+                splits.append((yield from self._encoder.encode(parts, [text], **options)))
+            texts.append(splits[-1].overlap.encode() + raw)
+        outputs = PaddedPairs.write((split.prompt, split.continuations[0]) for split in splits) | {
             "prompt_spans": pad([split.spans for split in splits], 0),
             "prompt_overlap": to_column([split.overlap.encode() for split in splits], object),
+            "scored_text": to_column(texts, object),
+            "token_ends": pad([split.ends for split in splits]),
         }
         # Second names, for an ensemble that both uses these and returns them.
         copied = "prompt_lengths", "continuation_ids", "continuation_lengths"

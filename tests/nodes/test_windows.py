@@ -3,8 +3,6 @@ import random
 import pytest
 
 from logitree_nodes.scoring.windows import windows
-from logitree_nodes.text.long_text import ids_in_pieces
-from tests.support import tokenizers
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -19,15 +17,3 @@ def test_each_id_is_scored_once_after_all_that_fits(seed):
     for prompt, scored in cut:
         expected = list(range(scored[-1]))[-size:]
         assert prompt + scored[:-1] == ([0, *expected[1:]] if restart else expected)
-
-
-@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece", "wordpiece"])
-@pytest.mark.parametrize("seed", range(10))
-def test_a_text_in_pieces_has_the_ids_of_the_whole(kind, seed):
-    draw, tokenizer = random.Random(seed), getattr(tokenizers, kind)()
-    tokenizer.post_processor = None
-    words = [*tokenizers.WORDS, "\n\n", "🦊", " " * 90, "ball" * 40, "<s>", "é"]
-    text = "".join(draw.choices(words, k=draw.randint(0, 400)))
-    pieces = list(ids_in_pieces(tokenizer, text, size=50, margin=256))
-    assert [token for piece in pieces for token in piece] == tokenizer.encode(text).ids
-    assert len(pieces) > len(text) // 400

@@ -2,10 +2,12 @@
 
 import json
 import random
+import re
+from types import SimpleNamespace
 
 import pytest
 
-from tests.support import servers, tokenizers
+from tests.support import checkpoints, oracle, servers, tokenizers
 
 pytestmark = [pytest.mark.reference, pytest.mark.timeout(900)]
 
@@ -96,3 +98,61 @@ def test_three_back_ends_agree(transformers, gpt2, tasks):
     )
     ended = servers.logitree("eval", *flags)
     assert f"{accuracy:.4f}" in ended.stdout and "Traceback" not in ended.stderr, ended.stderr
+
+
+def _native(url, **arguments):
+    from logitree.lm_eval import LogitreeLM
+
+    return LogitreeLM(url, **arguments)
+
+
+def _requests(*arguments):
+    return [SimpleNamespace(args=own) for own in arguments]
+
+
+def test_a_token_that_spans_the_join_is_scored(transformers, tmp_path):
+    tokenizer, end = tokenizers.byte_level(), tokenizers.byte_level().token_to_id("<|endoftext|>")
+    ids, pair = tokenizer.encode("I like basketball").ids, ("I like basket", "ball")
+    gpt2 = checkpoints.write_gpt2(tmp_path, bos_token_id=end)
+    with servers.embedded(gpt2) as server:
+        for start, arguments in ([], {}), ([end], {"add_bos_token": True}):
+            [(total, _)] = _native(server.url(), **arguments).loglikelihood(_requests(pair))
+            expected = oracle.score_pair(gpt2, start + ids[:-1], ids[-1:])["sum"]
+            assert total == pytest.approx(expected, abs=1e-4)
+
+
+def test_only_an_argument_that_cannot_be_honoured_is_refused(transformers, server, llama):
+    model = _native(server.url(), max_new_tokens=3, trust_remote_code=False, add_bos_token=False)
+    tokenizer = tokenizers.sentencepiece()
+    ids = tokenizer.encode("I like", add_special_tokens=False).ids
+    after = oracle.greedy(llama, ids, 3, never=(0, 1))
+    usual = {"num_beams": 1, "repetition_penalty": 1.0, "do_sample": False}
+    [text] = model.generate_until(_requests(("I like", usual)))
+    assert f"I like{text}" == tokenizer.decode(ids + after)
+    with pytest.raises(ValueError, match="cannot honour num_beams=4"):
+        model.generate_until(_requests(("I like", {"num_beams": 4})))
+
+
+def test_the_documented_stock_client_sends_bos(transformers, tasks, tmp_path):
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
+    folder = checkpoints.write_llama(tmp_path / "llama")
+    named = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named))
+    manager = TaskManager(include_path=str(tasks), include_defaults=False)
+
+    def sums(model, arguments):
+        found = lm_eval.simple_evaluate(
+            model, arguments, ["pick"], task_manager=manager, device="cpu", bootstrap_iters=0
+        )
+        return [total for row in found["samples"]["pick"] for total, _ in row["filtered_resps"]]
+
+    page = (servers.ROOT / "docs/clients.md").read_text()
+    documented = re.search(r"--model_args (\S*base_url=\S+)", page)[1]
+    with servers.embedded(folder) as server:
+        documented = documented.replace("127.0.0.1:8000", server.http).replace(
+            "$MODEL", str(folder)
+        )
+        ours = sums("local-completions", documented)
+    assert ours == pytest.approx(sums("hf", f"pretrained={folder}"), abs=1e-3)

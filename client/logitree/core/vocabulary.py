@@ -1,4 +1,4 @@
-"""Calls to the vocabulary node."""
+"""Calls to the nodes that turn texts into ids and back."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from logitree.core.host import Infer
 class ModelInfo(msgspec.Struct, frozen=True):
     """Those fields of the model's card that callers have a use for."""
 
+    format_version: int
     name: str
     context: int
     vocabulary: int
@@ -28,6 +29,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
 class Encoded(NamedTuple):
     ids: list[int]
     start_added: bool  # The first id is not in the text.
+    ends: list[int] | None = None  # The character of the text at which each token ends.
 
 
 async def model_info(infer: Infer) -> ModelInfo:
@@ -35,11 +37,29 @@ async def model_info(infer: Infer) -> ModelInfo:
     return msgspec.json.decode(outputs["card"][0, 0], type=ModelInfo)
 
 
-async def tokenize(infer: Infer, text: bytes, *, add_start: bool) -> Encoded:
+async def tokenize(infer: Infer, text: bytes, *, add_start: bool, ends: bool = False) -> Encoded:
     inputs = {"text": to_column([text], object), "add_start": to_column([add_start], bool)}
-    outputs = await infer("vocabulary", inputs, ["text_ids", "text_lengths", "start_added"])
-    ids = outputs["text_ids"][0, : outputs["text_lengths"][0, 0]]
-    return Encoded(ids.tolist(), bool(outputs["start_added"][0, 0]))
+    names = ["text_ids", "text_lengths", "start_added", *["token_ends"] * ends]
+    outputs = await infer("vocabulary", inputs, names)
+    length, added = outputs["text_lengths"][0, 0], bool(outputs["start_added"][0, 0])
+    own_ends = outputs["token_ends"][0, :length].tolist() if ends else None
+    return Encoded(outputs["text_ids"][0, :length].tolist(), added, own_ends)
+
+
+async def split_pairs(
+    infer: Infer, pairs: Sequence[tuple[str, str]], *, add_bos: bool | None
+) -> list[tuple[list[int], list[int]]]:
+    """The ids of each prompt and its continuation, by the boundary rule."""
+    sides = "prompt", "continuation"
+    inputs = {x: to_column([p[at].encode() for p in pairs], object) for at, x in enumerate(sides)}
+    inputs["add_bos"] = to_column([-1 if add_bos is None else add_bos] * len(pairs), np.int8)
+    names = [f"{side}_{name}" for side in sides for name in ("ids", "lengths")]
+    outputs = await infer("tokenizer", inputs, names)
+
+    def ids(side: str, row: int) -> list[int]:
+        return list(outputs[f"{side}_ids"][row, : outputs[f"{side}_lengths"][row, 0]].tolist())
+
+    return [(ids("prompt", row), ids("continuation", row)) for row in range(len(pairs))]
 
 
 async def detokenize(infer: Infer, ids: Sequence[int] | NDArray[np.int64]) -> str:

@@ -1,16 +1,28 @@
 """A built model's tokenizer, and what its card says of tokens."""
 
-import shutil
+import json
 from pathlib import Path
 
 import msgspec
 from tokenizers import Tokenizer
 
+from logitree_nodes.builder.tokenizer_folder import SETTINGS_FILE, read_tokenizer
 from logitree_nodes.graphs.checkpoint import Checkpoint
 from logitree_nodes.runtime.card import TOKENIZER_FILE, Card, StateTokens
 from logitree_nodes.runtime.node import ModelError
 from logitree_nodes.scoring.rules import BANNED_NAMES
-from logitree_nodes.text.tokenizer_file import automatic_bos, load_tokenizer, lowest_ids
+from logitree_nodes.text.tokenizer_file import automatic_bos, lowest_ids
+
+_GENERATION = "generation_config.json"
+# What in that file changes transformers' choice of a token, unless it has this value.
+_NEUTRAL: dict[str, object] = {
+    **dict.fromkeys(["temperature", "top_p", "typical_p", "repetition_penalty", "num_beams"], 1),
+    **dict.fromkeys(["top_k", "min_p", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"], 0),
+    **dict.fromkeys(["presence_penalty", "frequency_penalty", "no_repeat_ngram_size"], 0),
+    **dict.fromkeys(["min_length", "min_new_tokens"], 0),
+    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"]),
+    **dict.fromkeys(["stop_strings", "forced_bos_token_id", "forced_eos_token_id"]),
+}
 
 
 class _Config(msgspec.Struct):
@@ -27,15 +39,10 @@ class _Templates(msgspec.Struct):
 
 def write_tokenizer(checkpoint: Checkpoint, target: Path) -> Card:
     """A card that knows the special tokens, and not yet the sizes."""
-    config, path = checkpoint.settings(_Config), checkpoint.folder / TOKENIZER_FILE
-    if not path.exists():
-        raise ModelError(
-            f"{checkpoint.folder} has no {TOKENIZER_FILE}: "
-            "write one with the tokenizer's save_pretrained, or name the folder that has it"
-        )
-    tokenizer = load_tokenizer(path)
-    shutil.copyfile(path, target / TOKENIZER_FILE)
-    bos_id, named = automatic_bos(tokenizer), _named_tokens(checkpoint)
+    config, path = checkpoint.settings(_Config), target / TOKENIZER_FILE
+    tokenizer, named = read_tokenizer(checkpoint)
+    path.write_text(tokenizer.to_str(), encoding="utf-8")
+    bos_id = automatic_bos(tokenizer)
     if bos_id is None:
         bos_id = _special_id(named, tokenizer, "bos_token", config.bos_token_id)
     return Card(
@@ -48,13 +55,14 @@ def write_tokenizer(checkpoint: Checkpoint, target: Path) -> Card:
         state_tokens=config.state_tokens,
         chat_template=_chat_template(checkpoint),
         special_tokens={role: token for role, token in named.items() if token},
+        unapplied=_unapplied(checkpoint),
     )
 
 
 def _end_ids(checkpoint: Checkpoint, config: _Config) -> tuple[int, ...]:
     """As transformers reads them. A chat model may have several."""
-    if checkpoint.has("generation_config.json"):
-        config = checkpoint.settings(_Config, "generation_config.json")
+    if checkpoint.has(_GENERATION):
+        config = checkpoint.settings(_Config, _GENERATION)
     ids = config.eos_token_id
     return (ids,) if isinstance(ids, int) else tuple(ids or ())
 
@@ -68,14 +76,13 @@ def _special_id(
     return next(iter(in_config), None) if isinstance(in_config, list) else in_config
 
 
-def _named_tokens(checkpoint: Checkpoint) -> dict[str, str | None]:
-    named = {}
-    for name in filter(checkpoint.has, ("special_tokens_map.json", "tokenizer_config.json")):
-        for role, token in checkpoint.read_json(name).items():
-            token = token.get("content") if isinstance(token, dict) else token
-            if role.endswith("_token") and isinstance(token, str | None):
-                named[role] = token
-    return named
+def _unapplied(checkpoint: Checkpoint) -> tuple[str, ...]:
+    stored = checkpoint.read_json(_GENERATION) if checkpoint.has(_GENERATION) else {}
+    return tuple(
+        f"{name}={json.dumps(stored[name])[:40]}"
+        for name, neutral in _NEUTRAL.items()
+        if stored.get(name) not in (None, [], neutral)
+    )
 
 
 def _chat_template(checkpoint: Checkpoint) -> str | None:
@@ -84,9 +91,9 @@ def _chat_template(checkpoint: Checkpoint) -> str | None:
             return (checkpoint.folder / name).read_text(encoding="utf-8-sig")
         except UnicodeDecodeError:
             raise ModelError(f"{checkpoint.folder / name} is not UTF-8") from None
-    if not checkpoint.has(name := "tokenizer_config.json"):
+    if not checkpoint.has(SETTINGS_FILE):
         return None
-    templates = checkpoint.settings(_Templates, name).chat_template
+    templates = checkpoint.settings(_Templates, SETTINGS_FILE).chat_template
     if isinstance(templates, list):
         return next((t.get("template") for t in templates if t.get("name") == "default"), None)
     return templates

@@ -1,17 +1,26 @@
 """The choice_tokenizer node: from B prompts with their choices to one row of ids per choice."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from logitree_nodes.choice.ranking import METHODS
+from logitree_nodes.runtime.arrays import Ints
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import Steps, TakingTurns
 from logitree_nodes.scoring import rules
 from logitree_nodes.tensors.pairs import PaddedPairs
-from logitree_nodes.tensors.rows import column, decode_text, naming_request, pad, to_column
-from logitree_nodes.text.boundary import PairEncoder, Split, encoding_options
+from logitree_nodes.tensors.rows import (
+    check_cells,
+    column,
+    decode_text,
+    naming_request,
+    pad,
+    to_column,
+)
+from logitree_nodes.text.boundary import NO_IDS, PairEncoder, Split, encoding_options
 from logitree_nodes.text.dry_runs import DryRuns
 from logitree_nodes.text.prompts import PromptReader
 
@@ -21,10 +30,11 @@ MAX_ROWS = 65536
 _PASSED_ON = ("cache", True, bool), ("cache_salt", b"", object), ("dry_run", False, bool)
 
 
-@dataclass(frozen=True)
-class _Row:
+class _Row(NamedTuple):
     place: tuple[int, int, int]  # The request, the choice, and 1 if it is scored with no prompt.
-    split: Split
+    prompt: Ints
+    continuation: Ints
+    spans: Ints = NO_IDS
     top_k: int = 0
 
 
@@ -48,48 +58,53 @@ class ChoiceTokenizer(TakingTurns):
         }
 
     def _encode(self, inputs: Tensors) -> Steps[Tensors]:
-        rows, firsts = list[_Row](), []
+        rows, splits = list[_Row](), []
         for at, method in enumerate(column(inputs, "method", b"sum", len(inputs["choices"]))):
             with naming_request(at):
-                own = self._choices(inputs, at, method, room=MAX_ROWS - len(rows))
-            rows += own
-            firsts.append(own[0].split)
-            yield
-        return PaddedPairs.write((row.split.prompt, row.split.continuation) for row in rows) | {
-            "prompt_spans": pad([row.split.spans for row in rows], 0),
+                splits.append((yield from self._split(inputs, at, method, MAX_ROWS - len(rows))))
+                rows += self._rows(splits[-1], at, method)
+        return PaddedPairs.write((row.prompt, row.continuation) for row in rows) | {
+            "prompt_spans": pad([row.spans for row in rows], 0),
             "top_k": to_column([row.top_k for row in rows], np.int64),
             "choice_set": to_column([0] * len(rows), np.int64),
             "places": np.array([row.place for row in rows], np.int64),
-            "prompt_overlap": to_column([split.overlap.encode() for split in firsts], object),
-            "isolated": to_column([any(split.spans) for split in firsts], bool),
+            "prompt_overlap": to_column([split.overlap.encode() for split in splits], object),
+            "isolated": to_column([split.spans.any() for split in splits], bool),
         }
 
-    def _choices(self, inputs: Tensors, at: int, method: bytes, room: int) -> list[_Row]:
+    def _split(self, inputs: Tensors, at: int, method: bytes, room: int) -> Steps[Split]:
         if method not in METHODS:
             raise InputError(f"method must be one of {b', '.join(METHODS).decode()}")
-        choices = [decode_text(choice, "a choice") for choice in inputs["choices"][at]]
-        while choices and not choices[-1]:
-            choices.pop()  # Padding.
-        if not choices or "" in choices:
-            raise InputError(f"choices[{choices.index('')}] is empty" if choices else "no choices")
-        if len(choices) * (2 if method == b"pmi" else 1) > room:
+        count = np.flatnonzero(inputs["choices"][at] != b"").max(initial=-1) + 1  # Less padding.
+        if not count:
+            raise InputError("no choices")
+        if count * (2 if method == b"pmi" else 1) > room:
             raise InputError(f"a call takes {MAX_ROWS} choices at most, and pmi's count twice")
-        prompt, options = self._prompts.row(inputs, at), encoding_options(inputs, at)
-        splits = self._encoder.encode_choices(prompt, choices, **options)
-        for split in splits:
-            ids = np.array(split.prompt), np.array(split.continuation)
-            rules.check(*ids, self._card.vocabulary, self._card.state_tokens)
-        top_k = _top_k(splits) if method == b"greedy" else 0
-        rows = [_Row((at, choice, 0), split, top_k) for choice, split in enumerate(splits)]
+        choices = [decode_text(choice, "a choice") for choice in inputs["choices"][at, :count]]
+        parts, options = (yield from self._prompts.row(inputs, at)), encoding_options(inputs, at)
+        split = yield from self._encoder.encode(parts, choices, **options, name="choices[{}]")
+        vocabulary = self._card.vocabulary
+        rules.check(split.prompt, split.continuations[0], vocabulary, self._card.state_tokens)
+        for choice, ids in enumerate(split.continuations):
+            rules.check_range(f"the ids of choices[{choice}]", ids, vocabulary)
+            yield
+        return split
+
+    def _rows(self, split: Split, at: int, method: bytes) -> list[_Row]:
+        prompt, spans, choices, *_ = split
+        if not rules.fits(prompt, longest := max(choices, key=len), self._card.context):
+            return [_Row((at, 0, 0), prompt, longest, spans)]  # Enough to say so.
+        check_cells(len(choices), len(prompt))
+        top_k = _top_k(choices) if method == b"greedy" else 0
+        rows = [_Row((at, n, 0), prompt, ids, spans, top_k) for n, ids in enumerate(choices)]
         if method == b"pmi":
-            start = self._encoder.encode_prompt("").prompt
-            alone = [Split(start, split.continuation, "") for split in splits]
-            rows += [_Row((at, choice, 1), split) for choice, split in enumerate(alone)]
+            start = self._encoder.with_start(NO_IDS)
+            rows += [_Row((at, n, 1), start, ids) for n, ids in enumerate(choices)]
         return rows
 
 
-def _top_k(splits: list[Split]) -> int:
+def _top_k(choices: Sequence[Ints]) -> int:
     """Where one option starts others, enough top ids that one of them continues none."""
-    options = {tuple(split.continuation) for split in splits}
+    options = {tuple(ids.tolist()) for ids in choices}
     going_on = {ids[: at + 1] for ids in options for at in range(len(ids)) if ids[:at] in options}
     return min(len(going_on) + 1, rules.MAX_TOP_K) if going_on else 0

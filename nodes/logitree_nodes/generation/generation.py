@@ -13,11 +13,12 @@ from logitree_nodes.generation.sampler import Sampler
 from logitree_nodes.runtime.arrays import Floats
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import Reply, Tensors
+from logitree_nodes.runtime.turns import finish
 from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.summary import summarise
 from logitree_nodes.text.boundary import Split
 from logitree_nodes.text.incremental import IncrementalDetokenizer
-from logitree_nodes.text.spelling import Speller
+from logitree_nodes.text.spelling import CONTEXT_TOKENS, Speller
 from logitree_nodes.text.stops import StopFilter
 
 _PROMPT_STEP = 512  # A prompt goes in pieces, so others stream meanwhile, and a hang-up ends it.
@@ -38,16 +39,18 @@ class Generation:
     ) -> None:
         self.options, self.reply, self.lease = options, reply, secrets.token_bytes(16)
         self._card, self._lexicon = card, lexicon
-        prompt, self.spans = split.prompt, split.spans if any(split.spans) else ()
+        prompt: list[int] = split.prompt.tolist()
+        self.spans = split.spans.tolist() if split.spans.any() else []
         self._ids, self._prompt_length, self._fed, self._sent = prompt, len(prompt), 0, 0
         self._last_length = min(len(prompt) + options.max_tokens, card.context + 1)  # Rule 5.
         self._end_ids = {card.eos_id, *card.end_ids}
         banned = {token for token in card.banned_ids if token < card.vocabulary}
         self._sample = Sampler(options, banned - self._end_ids)
         # After a lone start token the text starts here, so a dummy space is not part of it.
-        context = [] if prompt == [card.start_id] else prompt
-        self._detokenizer = IncrementalDetokenizer(lexicon.tokenizer, context)
+        self._text_start = int(prompt == [card.start_id])
+        self._detokenizer = IncrementalDetokenizer(lexicon.tokenizer, prompt[self._text_start :])
         self._stops = StopFilter[dict[str, Any]](options.stop)
+        self._held: list[dict[str, Any]] = []  # The last tokens, whose text is not yet certain.
         self._tokens: list[dict[str, Any]] = []  # Released, and not yet sent.
         self._stats = {"tokens_requested": 0, "tokens_computed": 0, "forward_passes": 0}
         self._stats["shared_passes"] = 0
@@ -74,7 +77,9 @@ class Generation:
         ended, full = token in self._end_ids, len(self._ids) == self._last_length
         piece = "" if ended else self._detokenizer.push([token])
         piece += self._detokenizer.flush() if ended or full else ""
-        self._release(self._stops.push(self._describe(token, logits), piece))
+        self._held.append(self._describe(token, logits))
+        if piece or ended or full:
+            self._share(piece, ended=ended)
         if self._stops.stopped or ended or full:
             self._release(self._stops.flush())
             self._finish(
@@ -82,6 +87,17 @@ class Generation:
             )
         elif self.options.stream:
             self._send_parts(keep=0)
+
+    def _share(self, piece: str, *, ended: bool) -> None:
+        """Gives each of the held tokens its part of the text that has become certain."""
+        held, self._held, texts = self._held, [], [piece]
+        if len(held) > 1:
+            at = len(self._ids) - len(held)
+            context = self._ids[max(at - CONTEXT_TOKENS, self._text_start) : at]
+            ids = self._ids[at : len(self._ids) - ended]  # An end token is no part of the text.
+            texts = finish(self._lexicon.speller.shares(piece, context, ids)) + [""] * ended
+        for token, text in zip(held, texts, strict=True):
+            self._release(self._stops.push(token, "" if self._stops.stopped else text))
 
     def _describe(self, token: int, logits: Floats) -> dict[str, Any]:
         if not self.options.details:
@@ -92,8 +108,10 @@ class Generation:
         wanted, maximum = (x.astype(np.float64) for x in (logits[[token, *ids]], summary.row_max))
         scores = rules.logprobs(wanted, maximum, summary.row_exp_sum, rules.RowOptions())
         logprob, *others = scores.tolist()
-        described = {"id": token, "logprob": logprob, "special": token in self._lexicon.special_ids}
+        special = token in self._lexicon.special_ids
+        described: dict[str, Any] = {"id": token, "logprob": logprob, "special": special}
         label = self._lexicon.speller.label
+        described["label"] = label(self._ids[-2], token)
         best = [
             {"id": other, "token": label(self._ids[-2], other), "logprob": value}
             for other, value in zip(ids, others, strict=True)
@@ -101,7 +119,10 @@ class Generation:
         return described | {"top_logprobs": best} if top else described
 
     def _release(self, pieces: list[tuple[dict[str, Any], str]]) -> None:
-        self._tokens += [token | {"text": text} for token, text in pieces]
+        for token, text in pieces:
+            if token.get("label") == text:
+                del token["label"]
+            self._tokens.append(token | {"text": text})
 
     def _send_parts(self, keep: int) -> None:
         while len(self._tokens) > keep:

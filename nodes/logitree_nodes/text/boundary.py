@@ -2,19 +2,24 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from os.path import commonprefix
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 from weakref import WeakValueDictionary
 
+import numpy as np
 from tokenizers import Tokenizer
 
+from logitree_nodes.runtime.arrays import Bools, Ints
 from logitree_nodes.runtime.card import TOKENIZER_FILE, Card
 from logitree_nodes.runtime.node import InputError, Tensors
-from logitree_nodes.tensors.rows import check_cells
+from logitree_nodes.runtime.turns import Steps
+from logitree_nodes.text import encoding
+from logitree_nodes.text.encoding import END, ID, NO_TOKENS, START, Prefix, Tokens
 from logitree_nodes.text.parts import Part
+from logitree_nodes.text.spelling import ends_in_source
 from logitree_nodes.text.tokenizer_file import automatic_bos, load_tokenizer
+
+NO_IDS = NO_TOKENS[:, ID]
 
 _ADD_BOS = {-1: None, 0: False, 1: True}
 _IN_USE: "WeakValueDictionary[object, PairEncoder]" = WeakValueDictionary()
@@ -35,23 +40,19 @@ def encoding_options(inputs: Tensors, row: int) -> EncodingOptions:
     return {"joint": boundary == b"joint", "add_bos": _ADD_BOS[add_bos]}
 
 
-@dataclass(frozen=True)
-class Split:
-    prompt: list[int]
-    continuation: list[int]
-    overlap: str  # The end of the prompt's text that the first scored token covers.
-    spans: Sequence[int] = ()  # Of the prompt's first ids: 0, or the number of an isolated part.
+class Split(NamedTuple):
+    prompt: Ints
+    spans: Ints  # Of the prompt's first ids: 0, or the number of an isolated part.
+    continuations: Sequence[Ints] = ()
+    overlap: str = ""  # The end of the prompt's text that the scored tokens cover.
+    ends: Ints = NO_IDS  # Of the first continuation's tokens, in the overlap and its text.
 
 
-Prompt = str | Sequence[Part]
+class _Cut(NamedTuple):
+    """The end of a prompt's text with one continuation."""
 
-
-class _Lead(NamedTuple):
-    """A prompt, encoded up to the plain text that ends it."""
-
-    ids: list[int]
-    spans: list[int]
-    text: str
+    tokens: Tokens
+    first: int  # That is scored.
 
 
 class PairEncoder:
@@ -75,92 +76,111 @@ class PairEncoder:
         return _IN_USE.setdefault(key, encoder)
 
     def encode(
-        self, prompt: Prompt, continuation: str, *, joint: bool = True, add_bos: bool | None = None
-    ) -> Split:
-        return self._continue(self._lead(prompt), continuation, joint, add_bos)
-
-    def encode_choices(
-        self, prompt: Prompt, choices: Sequence[str], *, joint: bool, add_bos: bool | None
-    ) -> list[Split]:
+        self,
+        parts: Sequence[Part],
+        continuations: Sequence[str],
+        *,
+        joint: bool,
+        add_bos: bool | None,
+        name: str = "continuation",  # For errors, with {} for its place.
+    ) -> Steps[Split]:
         """All start at the earliest token that reaches into any, so they cover the same text."""
-        lead, splits = self._lead(prompt), []
-        check_cells(len(choices), len(lead.ids) + len(lead.text) // 4)  # Before each is encoded.
-        for at, choice in enumerate(choices):
-            try:
-                splits.append(self._continue(lead, choice, joint, add_bos))
-            except InputError as error:
-                raise InputError(str(error).replace("continuation", f"choices[{at}]")) from None
-        shared: list[int] = list(commonprefix([split.prompt for split in splits]))
-        if not shared:  # One choice swallows the whole prompt, so they all need a start.
-            shared = self.encode_prompt("").prompt
-            splits = [
-                split if split.prompt == shared else replace(split, prompt=shared + split.prompt)
-                for split in splits
-            ]
-        overlap = max((split.overlap for split in splits), key=len)
-        return [
-            Split(shared, split.prompt[len(shared) :] + split.continuation, overlap, split.spans)
-            for split in splits
-        ]
+        parts, text = [part for part in parts if part.content], ""
+        if joint and parts and isinstance(parts[-1].content, str) and not parts[-1].isolated:
+            text = str(parts.pop().content)
+        lead, spans = yield from self._parts(parts)
+        known = None
+        if len(continuations) > 1:
+            known = yield from encoding.prefix_of(self.tokenizer, text)
+        rests = []  # How many ids each shares with the leader's prompt, the rest, and its start.
+        for at, continuation in enumerate(continuations):
+            tokens, first = cut = yield from self._cut(text, known, continuation, name.format(at))
+            if not at:
+                leader = cut
+            shared = _shared(leader.tokens[: leader.first, ID], tokens[:first, ID])
+            rests.append((shared, tokens[shared:, ID].copy(), tokens[shared, START]))
+        shared, _, start = min(rests, key=lambda rest: (rest[0], rest[2]))
+        ids, overlap = leader.tokens[:, ID], text[start:]
+        settled = NO_IDS if known is None else known.settled[:, ID]
+        ends = ends_in_source(leader.tokens[shared:], len(text) + len(continuations[0]))
+        split = Split(
+            np.concatenate([lead, settled, ids[:shared]]),
+            spans,
+            [np.concatenate([ids[shared:own], rest]) for own, rest, _ in rests],
+            overlap,
+            np.maximum(ends - (len(text) - len(overlap)), 0),
+        )
+        return self._started(split, add_bos)
 
-    def encode_prompt(self, prompt: Prompt, *, add_bos: bool | None = None) -> Split:
-        lead = self._lead(prompt)
-        return self._start(Split(lead.ids + self.ids(lead.text), [], "", lead.spans), add_bos)
+    def encode_prompt(self, parts: Sequence[Part], *, add_bos: bool | None) -> Steps[Split]:
+        return self._started(Split(*(yield from self._parts(parts))), add_bos)
 
-    def _lead(self, prompt: Prompt) -> _Lead:
-        parts = [Part(prompt)] if isinstance(prompt, str) else [p for p in prompt if p.content]
-        lead = _Lead([], [], "")
-        if parts and isinstance(text := parts[-1].content, str) and not parts[-1].isolated:
-            lead, parts = _Lead([], [], text), parts[:-1]
-        for number, (content, isolated) in enumerate(parts, 1):
-            lead.ids.extend(ids := self.ids(content) if isinstance(content, str) else content)
-            lead.spans.extend([number * isolated] * len(ids))
-        if lead.ids[:1] == [self._bos_id]:
-            lead.spans[0] = 0  # It stands before all the parts, even if the first one brings it.
-        return lead
+    def tokens(self, text: str) -> Steps[Tokens]:
+        return encoding.encode(self.tokenizer, text)
 
-    def _continue(self, lead: _Lead, continuation: str, joint: bool, add_bos: bool | None) -> Split:
-        if not continuation:
-            raise InputError("continuation is empty")
-        if joint:
-            split = self._split_joint(lead.text, continuation)
-        else:
-            split = Split(self.ids(lead.text), self.ids(continuation), "")
-        if not split.continuation:
-            raise InputError("continuation has no tokens: the tokenizer discards all of its text")
-        whole = Split(lead.ids + split.prompt, split.continuation, split.overlap, lead.spans)
-        return self._start(whole, add_bos)
+    def with_start(self, ids: Ints) -> Ints:
+        return self._started(Split(ids, NO_IDS), None).prompt
 
-    def ids(self, text: str) -> list[int]:
-        # The batch methods release the GIL, which keeps the server answering during a long text.
-        ids: list[int] = self.tokenizer.encode_batch_fast([text])[0].ids
-        return ids
-
-    def _split_joint(self, prompt: str, continuation: str) -> Split:
-        text, join = prompt + continuation, len(prompt)
-        encoding = self.tokenizer.encode_batch([text])[0]
-        ids, offsets = encoding.ids, encoding.offsets
-        first = next((at for at, (_, end) in enumerate(offsets) if end > join), len(ids))
-        if first == len(ids) or offsets[first][0] > join:
-            # No offset covers the continuation's first character. A normaliser dropped it, or
-            # merged it into the prompt, as NFC does with an accent: then the prompt's ids changed.
-            pairs = zip(ids[:first], self.ids(prompt), strict=False)
-            first = next((at for at, (ours, alone) in enumerate(pairs) if ours != alone), first)
-        overlap = prompt[offsets[first][0] :] if first < len(ids) else ""
-        return Split(ids[:first], ids[first:], overlap)
-
-    def _start(self, split: Split, add_bos: bool | None) -> Split:
+    def _started(self, split: Split, add_bos: bool | None) -> Split:
         add_bos = self.adds_bos if add_bos is None else add_bos
         if add_bos and self._bos_id is None:
             raise InputError("add_bos is set, but this model has no BOS token")
-        if split.prompt and (not add_bos or split.prompt[0] == self._bos_id):
+        prompt, spans, continuations, overlap, ends = split
+        if len(prompt) and (not add_bos or prompt[0] == self._bos_id):
             return split
         if self._start_id is None:
             raise InputError("the prompt is empty, and this model has no BOS or EOS to start from")
-        continuation = split.continuation
-        whole_text = not (split.prompt or split.overlap)
-        if whole_text and len(continuation) > 1 and continuation[0] == self._bos_id:
-            continuation = continuation[1:]  # It brings its own BOS.
-        return Split(
-            [self._start_id, *split.prompt], continuation, split.overlap, [0, *split.spans]
-        )
+        if continuations and not (len(prompt) or overlap):  # A whole text may bring its own BOS.
+            continuations = [x[int(len(x) > 1 and x[0] == self._bos_id) :] for x in continuations]
+            ends = ends[-len(continuations[0]) :]
+        prompt, spans = np.concatenate([[self._start_id], prompt]), np.concatenate([[0], spans])
+        return Split(prompt, spans, continuations, overlap, ends)
+
+    def _parts(self, parts: Sequence[Part]) -> Steps[tuple[Ints, Ints]]:
+        """Each is encoded alone. Gives their ids, and their spans up to the last isolated one."""
+        if not (parts := [part for part in parts if part.content]):
+            return NO_IDS, NO_IDS
+        each = []
+        for content, _ in parts:
+            if isinstance(content, str):
+                each.append((yield from self.tokens(content))[:, ID])
+            else:
+                each.append(np.array(content, np.int64))
+        ids = np.concatenate(each)
+        numbers = [number * part.isolated for number, part in enumerate(parts, 1)]
+        spans = np.repeat(numbers, [len(own) for own in each])
+        if len(ids) and ids[0] == self._bos_id:
+            spans[0] = 0  # It stands before all the parts, even if the first one brings it.
+        return ids, spans[: np.flatnonzero(spans).max(initial=0) + 1]
+
+    def _cut(self, text: str, known: Prefix | None, continuation: str, name: str) -> Steps[_Cut]:
+        """The boundary rule. If the text is `known`, its settled tokens are left out."""
+        if not continuation:
+            raise InputError(f"{name} is empty")
+        if known is None:
+            tokens = yield from self.tokens(text + continuation)
+        else:
+            tokens = yield from encoding.encode(self.tokenizer, continuation, known)
+        first = _first(tokens[:, END] > (join := len(text)))
+        _, start, end = tokens[first].tolist() if first < len(tokens) else (0, join + 1, 0)
+        only_spaces = start < join and continuation[: end - join].isspace()
+        if start > join or only_spaces:
+            alone = (yield from self.tokens(text)) if known is None else known.held
+            same = _shared(tokens[:, ID], alone[:, ID])
+            if only_spaces and same > first:
+                first += 1  # A marker has swallowed them, and is the token that it was without.
+            elif start > join and same < len(alone):
+                first = min(first, same)  # A normaliser changed the prompt, as NFC's accents do.
+        if first == len(tokens):
+            raise InputError(f"{name} has no tokens: the tokenizer discards all of its text")
+        return _Cut(tokens, first)
+
+
+def _shared(ours: Ints, theirs: Ints) -> int:
+    length = min(len(ours), len(theirs))
+    return _first(ours[:length] != theirs[:length])
+
+
+def _first(flags: Bools) -> int:
+    """Or their count, if none is set."""
+    return int(found[0]) if len(found := flags.nonzero()[0]) else len(flags)

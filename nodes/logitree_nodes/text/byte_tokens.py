@@ -10,6 +10,7 @@ _FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2}|\+[0-9A-Fa-f])>")  # Rust's parser t
 _LETTERS = sorted(ByteLevel.alphabet())
 _BYTES = sorted(range(256), key=lambda byte: chr(byte) not in _LETTERS)
 _BYTE_OF = dict(zip(_LETTERS, _BYTES, strict=True))
+_LETTER_OF = dict(zip(_BYTES, _LETTERS, strict=True))
 
 
 def byte_level(name: str) -> bytes:
@@ -18,6 +19,10 @@ def byte_level(name: str) -> bytes:
         return bytes(_BYTE_OF[letter] for letter in name)
     except KeyError:
         return name.encode()
+
+
+def byte_level_name(text: str) -> str:
+    return "".join(_LETTER_OF[byte] for byte in text.encode())
 
 
 def byte_fallback(name: str) -> bytes | None:

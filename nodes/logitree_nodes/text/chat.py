@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from logitree_nodes.runtime.node import InputError
+from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.text.parts import Part, check_count, read_parts, typed
 
-Render = Callable[[dict[str, Any]], str]
+Render = Callable[[dict[str, Any]], Steps[str]]
 
 _IDS = "\ufffc"  # Stands in for a part that has no text.
 
@@ -25,7 +26,7 @@ class _Message(msgspec.Struct):
     content: str | list[Any] | dict[str, Any] | None = None  # A tool's result may be an object.
 
 
-def chat_parts(chat: object, render: Render) -> list[Part]:
+def chat_parts(chat: object, render: Render) -> Steps[list[Part]]:
     """`chat` is the messages, or the template's variables with `messages` among them.
 
     The prompt ends where the assistant's reply starts, or inside a last message of its own.
@@ -42,21 +43,23 @@ def chat_parts(chat: object, render: Render) -> list[Part]:
             texts = marks.texts(read_parts(message.content, f"messages[{at}].content"))
         plain.append(whole if texts[0] is None else whole | {"content": texts[0]})
         marked.append(whole if texts[1] is None else whole | {"content": texts[1]})
+        yield
     goes_on = read[-1].role == "assistant" and "add_generation_prompt" not in variables
     goes_on = variables.get("continue_final_message", goes_on)
 
-    def text(messages: list[dict[str, Any]]) -> str:
+    def text(messages: list[dict[str, Any]]) -> Steps[str]:
         if goes_on:
             content = f"{messages[-1].get('content') or ''}{marks.end}"
             messages = [*messages[:-1], messages[-1] | {"content": content}]
-        whole = render({"add_generation_prompt": not goes_on, **variables, "messages": messages})
+        given = {"add_generation_prompt": not goes_on, **variables, "messages": messages}
+        whole = yield from render(given)
         if goes_on and marks.end not in whole:
             raise InputError("the chat template leaves out the last message, so it cannot go on")
         return whole.partition(marks.end)[0]
 
     if marked == plain:
-        return [Part(text(plain))]
-    return marks.cut(text(marked), expected=text(plain))
+        return [Part((yield from text(plain)))]
+    return marks.cut((yield from text(marked)), expected=(yield from text(plain)))
 
 
 class _Marked(NamedTuple):

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from logitree_nodes.runtime.node import ModelError
-from logitree_nodes.text.tokenizer_file import automatic_bos, load_tokenizer, text_of
+from logitree_nodes.text.encoding import OPEN, PIECE
+from logitree_nodes.text.names import Names
+from logitree_nodes.text.tokenizer_file import automatic_bos, load_tokenizer
 
 Encode = Callable[[str], list[int]]
 Decode = Callable[[list[int]], str]
@@ -26,7 +28,12 @@ def encoder(path: Path, most: int) -> Encode:
     bos = automatic_bos(tokenizer)
 
     def encode(text: str) -> list[int]:
-        ids: list[int] = tokenizer.encode_batch_fast([text])[0].ids
+        size = PIECE
+        while True:  # No more of a long text than settles those ids.
+            ids: list[int] = tokenizer.encode_batch_fast([text[:size]])[0].ids
+            if size >= len(text) or len(ids) > most + OPEN:
+                break
+            size *= 4
         return (ids[1:] if ids[:2] == [bos, bos] else ids)[:most]
 
     return encode
@@ -37,8 +44,8 @@ def decoder(path: Path) -> Decode:
     if path.suffix.lower() != ".json":
         return _BlingFire(path).decoder()
     tokenizer = load_tokenizer(path)
-    bos = automatic_bos(tokenizer)
-    return lambda ids: text_of(tokenizer, ids[1:] if ids[:1] == [bos] else ids)
+    bos, names = automatic_bos(tokenizer), Names(tokenizer)
+    return lambda ids: names.decode(ids[1:] if ids[:1] == [bos] else ids)
 
 
 class _BlingFire:

@@ -1,17 +1,21 @@
 """Turns ids into text as they arrive."""
 
-import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from os.path import commonprefix
 
 from tokenizers import Tokenizer
 
-from logitree_nodes.text.stages import Stage, stages_of
-from logitree_nodes.text.tokenizer_file import name_of
+from logitree_nodes.runtime.arrays import Ints
+from logitree_nodes.runtime.turns import Steps, finish
+from logitree_nodes.text.names import Names
+from logitree_nodes.text.stages import Stage, decoders_of, stages_of
+
+_STEP_IDS = 2048
 
 
 class IncrementalDetokenizer:
-    """The pieces that `push` and then `flush` return join to `tokenizer.decode` of all the ids.
+    """The pieces that `push` and then `flush` return join to `tokenizer.decode` of all the ids,
+    except that an added token keeps the accents that a byte-level decoder garbles.
 
     Text comes out as soon as no later id can change it. With a decoder that is not understood,
     that is at the flush. After a `prompt`, what the prompt's own text has is left out.
@@ -20,16 +24,15 @@ class IncrementalDetokenizer:
     def __init__(
         self, tokenizer: Tokenizer, prompt: Iterable[int] = (), *, skip_special_tokens: bool = False
     ) -> None:
-        self._tokenizer = tokenizer
-        added = tokenizer.get_added_tokens_decoder().values() if skip_special_tokens else ()
-        self._skipped = {token.content for token in added if token.special}
+        self._name = Names(tokenizer)
+        added = tokenizer.get_added_tokens_decoder() if skip_special_tokens else {}
+        special = {token.content for token in added.values() if token.special}
+        self._skipped = {self._name(at) for at in added if tokenizer.id_to_token(at) in special}
         self._stages = _stages(tokenizer)
         self._ended = False
         self._owed, self._paid = "", 0  # The prompt's text that is still held, and how much came.
         if prompt := list(prompt):
-            sent = self.push(prompt)
-            names = self._names(prompt)
-            self._owed = _run(_stages(tokenizer), names, final=True)[len(sent) :]
+            finish(self._pass_over(prompt, tokenizer))
 
     def push(self, ids: Iterable[int]) -> str:
         """The text that these ids make certain. An id that the tokenizer lacks has none."""
@@ -39,9 +42,15 @@ class IncrementalDetokenizer:
         """The text that was held. This ends the stream."""
         return self._advance([], final=True)
 
+    def _pass_over(self, prompt: Sequence[int], tokenizer: Tokenizer) -> Steps[None]:
+        twin = IncrementalDetokenizer(tokenizer)
+        twin._skipped = self._skipped
+        yield from pushed(self, prompt)
+        yield from pushed(twin, prompt)
+        self._owed = twin.flush()
+
     def _names(self, ids: Iterable[int]) -> list[str]:
-        names = (name_of(self._tokenizer, token) for token in ids)
-        return [name for name in names if name is not None and name not in self._skipped]
+        return [name for name in self._name.of(ids) if name not in self._skipped]
 
     def _advance(self, names: list[str], *, final: bool) -> str:
         if self._ended:
@@ -55,6 +64,24 @@ class IncrementalDetokenizer:
         return text
 
 
+def resumed(
+    tokenizer: Tokenizer, prompt: Sequence[int], *, skip: bool = False
+) -> Steps[IncrementalDetokenizer]:
+    """The constructor, in steps."""
+    stream = IncrementalDetokenizer(tokenizer, skip_special_tokens=skip)
+    if prompt:
+        yield from stream._pass_over(prompt, tokenizer)
+    return stream
+
+
+def pushed(stream: IncrementalDetokenizer, ids: Sequence[int] | Ints) -> Steps[str]:
+    pieces = []
+    for start in range(0, len(ids), _STEP_IDS):
+        pieces.append(stream.push(ids[start : start + _STEP_IDS]))
+        yield
+    return "".join(pieces)
+
+
 def _run(stages: list[Stage], tokens: list[str], *, final: bool) -> str:
     for stage in stages:
         tokens = [out for token in tokens for out in stage.push(token)]
@@ -63,12 +90,7 @@ def _run(stages: list[Stage], tokens: list[str], *, final: bool) -> str:
 
 
 def _stages(tokenizer: Tokenizer) -> list[Stage]:
-    decoder = tokenizer.decoder
-    try:
-        config = decoder and json.loads(decoder.__getstate__())
-    except Exception:  # One that is written in Python. The library raises nothing more specific.
-        config = {"type": "custom"}
-    stages = stages_of(config)
+    stages = stages_of(decoders_of(tokenizer))
     return [_Whole(tokenizer)] if stages is None else stages
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Tensors
+from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.tensors.rows import decode_text
 from logitree_nodes.text.chat import chat_parts
 from logitree_nodes.text.parts import Part, read_json, read_parts
@@ -22,13 +23,13 @@ class PromptReader:
             else "this model has no chat template: send a prompt in place of messages"
         )
 
-    def row(self, inputs: Tensors, row: int) -> list[Part]:
-        parts = self.read({name: inputs[name][row, 0] for name in FORMS if name in inputs})
+    def row(self, inputs: Tensors, row: int) -> Steps[list[Part]]:
+        parts = yield from self.read({x: inputs[x][row, 0] for x in FORMS if x in inputs})
         if "isolate" in inputs and not inputs["isolate"][row, 0]:
             return [Part(part.content) for part in parts]
         return parts
 
-    def read(self, forms: Mapping[str, bytes]) -> list[Part]:
+    def read(self, forms: Mapping[str, bytes]) -> Steps[list[Part]]:
         """An empty form is not in use, so that the rows of one call may differ."""
         if not forms:
             raise InputError("the prompt is missing: send it as text, as parts or as messages")
@@ -43,4 +44,4 @@ class PromptReader:
             return [Part(text)]
         if not self._template:
             raise InputError(self._has_no_template)
-        return chat_parts(read_json(text, name), self._template.render)
+        return (yield from chat_parts(read_json(text, name), self._template.render))

@@ -1,56 +1,93 @@
-"""The text of a token where it stands, which is not always its text alone."""
+"""A token's text and its place, for every route.
+
+The texts of some tokens always join to one text, and a token starts where those before it end. A
+character belongs to the token that completes it.
+"""
 
 import codecs
-import json
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 
+import numpy as np
 from tokenizers import Tokenizer
 
+from logitree_nodes.runtime.arrays import Ints
+from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.text.byte_tokens import byte_fallback, byte_level
-from logitree_nodes.text.tokenizer_file import name_of
+from logitree_nodes.text.encoding import END, START, Tokens
+from logitree_nodes.text.incremental import IncrementalDetokenizer, pushed
+from logitree_nodes.text.names import Names
 
-_CONTEXT_TOKENS = 3  # A character has at most three bytes before its last one.
+CONTEXT_TOKENS = 3  # A character has at most three bytes before its last one.
+
+_STEP_TOKENS = 2048
+_AT_ONCE = 1 << 16  # The library decodes ten times as fast as a stream, but cannot be set aside.
+
+
+def ends_in_source(tokens: Tokens, length: int) -> Ints:
+    """Where each token ends in the text that was encoded. What no token covers goes to the next."""
+    ends = np.append(np.minimum(tokens[:-1, END], tokens[1:, START]), length)[: len(tokens)]
+    return np.maximum.accumulate(ends)
+
+
+def as_in_source(texts: list[str], source: str, ends: Ints) -> list[str]:
+    """Ids cannot tell of a dummy space, or of white space that a marker swallowed.
+
+    If that is all the difference, the texts are the source's. Any other is the normaliser's doing,
+    and shows.
+    """
+    if (whole := "".join(texts)) == source or "".join(whole.split()) != "".join(source.split()):
+        return texts
+    return [source[start:end] for start, end in pairwise([0, *ends.tolist()])]
 
 
 class Speller:
     """Works in bytes, since a token may hold only a part of a character."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._added_ids = set(tokenizer.get_added_tokens_decoder())
-        decoder = json.loads(tokenizer.to_str())["decoder"] or {}
-        stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
-        self._byte_level, self._byte_fallback = "ByteLevel" in stages, "ByteFallback" in stages
+        self._tokenizer, self._names = tokenizer, Names(tokenizer)
         self._bytes = lru_cache(maxsize=1 << 16)(self._spell)
 
-    def __call__(self, context: Sequence[int], ids: Sequence[int]) -> list[str]:
-        """One text per id. A character belongs to the token that completes it."""
-        tail = context[-_CONTEXT_TOKENS:]
+    def texts(self, context: Sequence[int], ids: Sequence[int]) -> Steps[list[str]]:
+        """Each id's text where it stands, which is not always its text alone."""
+        tail = context[-CONTEXT_TOKENS:]
         utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        texts, previous = [], None
+        texts, previous = list[str](), None
         for token in (*tail, *ids):
             texts.append(utf8.decode(self._bytes(previous, token)))
             previous = token
+            if not len(texts) % _STEP_TOKENS:
+                yield
         if texts:
             texts[-1] += utf8.decode(b"", final=True)
         return texts[len(tail) :]
+
+    def shares(self, text: str, context: Sequence[int], ids: Sequence[int]) -> Steps[list[str]]:
+        """Of a text that a stream held back over these ids. One that is not valid is the last's."""
+        texts = yield from self.texts(context, ids)
+        return texts if "".join(texts) == text else [""] * (len(ids) - 1) + [text]
+
+    def text(self, ids: Ints) -> Steps[str]:
+        """With the special tokens, and without the ids that have no name."""
+        if len(ids) <= _AT_ONCE:
+            return self._names.decode(ids.tolist())
+        stream = IncrementalDetokenizer(self._tokenizer)
+        return (yield from pushed(stream, ids)) + stream.flush()
 
     def label(self, previous: int | None, token: int) -> str:
         r"""One candidate's text, with the bytes of a partial character written as `\xf0`."""
         return self._bytes(previous, token).decode(errors="backslashreplace")
 
     def _spell(self, previous: int | None, token: int) -> bytes:
-        if (name := name_of(self._tokenizer, token)) is None:
+        if (name := self._names(token)) is None:
             return b""
-        if self._byte_level:
-            return name.encode() if token in self._added_ids else byte_level(name)
-        if self._byte_fallback and (byte := byte_fallback(name)):
+        if "ByteLevel" in self._names.decoders:
+            return byte_level(name)
+        if "ByteFallback" in self._names.decoders and (byte := byte_fallback(name)):
             return byte
         # What is left of any decoder's work, which is spaces, depends on one neighbour at most.
         before = []
         if previous is not None:
-            before = [token if name_of(self._tokenizer, previous) is None else previous]
-        known: str = self._tokenizer.decode(before, skip_special_tokens=False)
-        both: str = self._tokenizer.decode([*before, token], skip_special_tokens=False)
-        return both[len(known) :].encode()
+            before = [token if self._names(previous) is None else previous]
+        return self._names.decode([*before, token])[len(self._names.decode(before)) :].encode()

@@ -34,13 +34,21 @@ class Stage:
         return ""
 
 
-def stages_of(decoder: _Config | None) -> list[Stage] | None:
+def decoders_of(tokenizer: Tokenizer) -> list[_Config] | None:
+    """The steps of its decoder, in order, if it has one."""
+    try:
+        return tokenizer.decoder and list(_flatten(json.loads(tokenizer.decoder.__getstate__())))
+    except Exception:  # One that is written in Python. The library raises nothing more specific.
+        return [{"type": "custom"}]
+
+
+def stages_of(decoders: list[_Config] | None) -> list[Stage] | None:
     """Stages whose last outputs join to the decoder's text, or None if it is not understood."""
-    if decoder is None:
+    if decoders is None:
         return [_EachToken(" ".join, later=[""])]
     stages: list[Stage] = []
     fused = False  # Then all is one token, which passes on in fragments.
-    for config in _flatten(decoder):
+    for config in decoders:
         match config["type"], fused:
             case "Fuse", _:
                 if stages and not fused:

@@ -13,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from logitree_nodes.runtime.node import InputError
+from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.tensors.rows import MAX_TEXT_BYTES
 
 _MOST_CHARACTERS = 2 * MAX_TEXT_BYTES
@@ -41,7 +42,7 @@ class Template:
         except (TemplateError, RecursionError, SyntaxError) as error:
             self._fault = f"this model's chat template cannot be read: {error}"
 
-    def render(self, variables: Mapping[str, Any]) -> str:
+    def render(self, variables: Mapping[str, Any]) -> Steps[str]:
         if not self._template:
             raise InputError(self._fault)
         pieces, size = [], 0
@@ -50,6 +51,7 @@ class Template:
                 if (size := size + len(piece)) > _MOST_CHARACTERS:
                     _refuse(f"it writes over {_MOST_CHARACTERS} characters")
                 pieces.append(piece)
+                yield
         except Exception as error:  # A template may fail in any way that Python can.
             raise InputError(f"the chat template refuses these messages: {error}"[:500]) from None
         return "".join(pieces)

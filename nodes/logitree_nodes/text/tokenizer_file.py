@@ -31,17 +31,6 @@ def load_tokenizer(path: Path) -> Tokenizer:
     return tokenizer
 
 
-def name_of(tokenizer: Tokenizer, token: int) -> str | None:
-    """Logits may be wider than the vocabulary, so an id may have no name."""
-    return tokenizer.id_to_token(token) if 0 <= token < 1 << 32 else None
-
-
-def text_of(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
-    """With the special tokens, and without the ids that have no name."""
-    named = [token for token in ids if name_of(tokenizer, token) is not None]
-    return tokenizer.decode(named, skip_special_tokens=False) if named else ""
-
-
 def lowest_ids(path: Path, names: Sequence[str]) -> tuple[int, ...]:
     """For each name that some id holds, the first such id. `token_to_id` may give a later one."""
     stored = json.loads(path.read_bytes())

@@ -6,6 +6,7 @@ import numpy as np
 
 from logitree_nodes.runtime.card import CARD_FILE
 from logitree_nodes.runtime.node import InputError, Setup, Tensors
+from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.tensors.rows import (
     check_cells,
     decode_text,
@@ -31,20 +32,22 @@ class TextsToIds:
         most = setup.integer("max_ids_arr_length", 1024, least=1)
         self._encode, self._debug = codecs.encoder(tokenizer_path(setup), most), setup.flag("debug")
 
-    def __call__(self, inputs: Tensors) -> Tensors:
+    def __call__(self, inputs: Tensors) -> Steps[Tensors]:
         if len(inputs) > 1:
             raise InputError("send texts or strings alone, with no other input")
         texts = from_rows(inputs["texts"]) if "texts" in inputs else inputs["strings"]
         rows = []
         for row, [text] in enumerate(texts):
             with naming_request(row):
-                rows.append(self._encode(decode_text(text, "the text")))
+                rows.append(np.array(self._encode(decode_text(text, "the text")), np.int64))
+            yield
         if self._debug:
             print(f"[tokenizer] ids per text: {[len(ids) for ids in rows]}", file=sys.stderr)
+        mask = (ids := pad(rows)) >= 0
         return {
-            "input_ids": pad(rows, 0),
-            "attention_mask": pad([[1] * len(ids) for ids in rows], 0),
-            "position_ids": pad([range(len(ids)) for ids in rows], 0),
+            "input_ids": ids * mask,
+            "attention_mask": mask.astype(np.int64),
+            "position_ids": np.arange(ids.shape[1]) * mask,
         }
 
 
@@ -53,7 +56,7 @@ class LogitsToTexts:
         self._most = setup.integer("max_buffer_length", 4096, least=1)
         self._decode, self._debug = codecs.decoder(tokenizer_path(setup)), setup.flag("debug")
 
-    def __call__(self, inputs: Tensors) -> Tensors:
+    def __call__(self, inputs: Tensors) -> Steps[Tensors]:
         require(inputs, "logits", "input_ids")
         logits, mask = inputs["logits"], read_mask(inputs)
         if logits.shape[1] not in (1, mask.shape[1]) or not logits.shape[2]:
@@ -67,6 +70,7 @@ class LogitsToTexts:
             best = np.where(np.isnan(last), -np.inf, last).argmax()
             text = self._decode([*ids[places].tolist(), int(best)]).encode()
             texts.append(text[: self._most].decode(errors="ignore").encode())
+            yield
         if self._debug:
             print(f"[detokenizer] bytes per text: {[len(text) for text in texts]}", file=sys.stderr)
         check_cells(len(texts), max(map(len, texts)))

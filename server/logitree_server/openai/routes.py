@@ -81,7 +81,7 @@ class OpenAIRoutes:
         asked = await _read(request, messages.TokenizeRequest)
         text, add_start = asked.prompt.encode(), asked.add_special_tokens
         call = vocabulary.tokenize(self._host.infer, text, add_start=add_start)
-        ids, _ = await unless_abandoned(request, call)
+        ids = (await unless_abandoned(request, call)).ids
         return json_response(messages.Tokenized(ids, len(ids), (await self._info()).context))
 
     async def _detokenize(self, request: Request) -> Response:

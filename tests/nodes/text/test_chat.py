@@ -3,6 +3,7 @@ import random
 import pytest
 
 from logitree_nodes import InputError
+from logitree_nodes.runtime.turns import finish
 from logitree_nodes.text.chat import chat_parts
 from logitree_nodes.text.parts import Part
 from logitree_nodes.text.template import Template
@@ -13,7 +14,7 @@ ENDING = "{% if add_generation_prompt %}<assistant>{% endif %}"
 
 def parts(messages, content="{{ m.content }}.", source=None):
     template = Template(source or LOOP % content + ENDING, {"bos_token": "<s>"})
-    return [part for part in chat_parts(messages, template.render) if part.content]
+    return [part for part in finish(chat_parts(messages, template.render)) if part.content]
 
 
 def user(*content):

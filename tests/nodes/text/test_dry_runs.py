@@ -22,8 +22,8 @@ def models(repository):
 @pytest.fixture(params=CALLS)
 def call(request, models, monkeypatch):
     """Gives how many prompts a call encoded, and its scores. No two tests share a prompt."""
-    encoded, lead = [], PairEncoder._lead
-    monkeypatch.setattr(PairEncoder, "_lead", lambda *given: encoded.append(1) or lead(*given))
+    encoded, lead = [], PairEncoder._parts
+    monkeypatch.setattr(PairEncoder, "_parts", lambda *given: encoded.append(1) or lead(*given))
     ending, output = CALLS[request.param]
 
     def call(prompt=b"I like", **options):

@@ -8,6 +8,10 @@ from logitree_nodes.builder.store import built_model
 from logitree_nodes.text.boundary import PairEncoder
 
 
+def ids(encoder, text):
+    return encoder.tokenizer.encode(text).ids
+
+
 def test_a_tokenizer_is_shared_until_its_file_changes(llama, tmp_path):
     folder = shutil.copytree(built_model(str(llama)), tmp_path / "copy")
     first = PairEncoder.load(built_model(str(llama)))
@@ -17,7 +21,7 @@ def test_a_tokenizer_is_shared_until_its_file_changes(llama, tmp_path):
     stored = json.loads(path.read_text())
     steps = [{"type": "Lowercase"}, stored["normalizer"]]
     path.write_text(json.dumps(stored | {"normalizer": {"type": "Sequence", "normalizers": steps}}))
-    assert PairEncoder.load(folder).ids("THE") == first.ids("the") != first.ids("THE")
+    assert ids(PairEncoder.load(folder), "THE") == ids(first, "the") != ids(first, "THE")
 
     path.unlink()
     with pytest.raises(ModelError, match="cannot read the tokenizer"):

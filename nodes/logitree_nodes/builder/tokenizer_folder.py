@@ -1,0 +1,176 @@
+"""A folder's tokenizer as transformers' AutoTokenizer puts it together from several files."""
+
+import logging
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from msgspec.structs import asdict, replace
+from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers, processors
+from tokenizers.models import BPE
+
+from logitree_nodes.graphs.checkpoint import Checkpoint
+from logitree_nodes.runtime.card import TOKENIZER_FILE
+from logitree_nodes.runtime.node import ModelError
+from logitree_nodes.text.tokenizer_file import load_tokenizer
+
+T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
+
+SETTINGS_FILE = "tokenizer_config.json"
+
+_END = "<|endoftext|>"
+_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_SPECIAL_IN = {  # By class: what is special if the vocabulary has it, though no file says so.
+    "GPT2": [_END],
+    "GPTNeoX": [_END, "<|padding|>"],
+    "Llama": ["<s>", "</s>", "<unk>"],
+    "Qwen2": [_END],
+}
+_CLASS_OF = {"gpt2": "GPT2", "gptj": "GPT2", "opt": "GPT2", "gpt_neox": "GPTNeoX"}
+_CLASS_OF |= {"qwen2": "Qwen2", "qwen3": "Qwen2"}
+_WITHOUT_CLASS = {"mistral", "mixtral", "olmo2", "phi3"}  # Whatever class their files name.
+
+
+class _Token(msgspec.Struct):
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool | None = None
+    special: bool = False
+
+    def added(self) -> AddedToken:
+        normalized = not self.special if self.normalized is None else self.normalized
+        return AddedToken(**asdict(replace(self, normalized=normalized)))
+
+
+class _Settings(msgspec.Struct):
+    tokenizer_class: str | None = None
+    added_tokens_decoder: dict[int, _Token] | None = None
+    add_bos_token: bool | None = None
+    add_prefix_space: bool | None = None
+    legacy: bool | None = None
+    split_special_tokens: bool = False
+
+
+class FolderTokenizer(NamedTuple):
+    tokenizer: Tokenizer
+    named: dict[str, str | None]  # By role, such as bos_token. None says that it has none.
+
+
+def read_tokenizer(checkpoint: Checkpoint) -> FolderTokenizer:
+    stored = checkpoint.read_json(SETTINGS_FILE) if checkpoint.has(SETTINGS_FILE) else {}
+    settings = _typed(stored, _Settings, SETTINGS_FILE)
+    kind = _class(checkpoint, settings)
+    tokenizer = _base(checkpoint, kind)
+    _apply_class(tokenizer, kind, settings)
+    if checkpoint.has(name := "special_tokens_map.json"):
+        is_older = settings.added_tokens_decoder is None  # Then that file has the last word.
+        mapped = checkpoint.read_json(name)
+        stored = stored | mapped if is_older else mapped | stored
+    named, special = _special_tokens(stored)
+    usual = [x for x in _SPECIAL_IN.get(kind, ()) if tokenizer.token_to_id(x) is not None]
+    special += [_Token(name, special=True) for name in usual]
+    numbered = settings.added_tokens_decoder
+    if numbered is None and checkpoint.has(name := "added_tokens.json"):
+        ids = _typed(checkpoint.read_json(name), dict[str, int], name)
+        known, names = _added_names(tokenizer), {token.content for token in special}
+        numbered = {at: _Token(x, special=x in names) for x, at in ids.items() if x not in known}
+    _add(tokenizer, numbered or {}, special)
+    if settings.add_bos_token and not checkpoint.has(TOKENIZER_FILE):
+        bos = named.get("bos_token") or _END
+        ids_of = [(bos, tokenizer.token_to_id(bos))]
+        tokenizer.post_processor = processors.TemplateProcessing([bos, "$A"], special_tokens=ids_of)
+    if settings.split_special_tokens:
+        _log.warning("%s sets split_special_tokens, which is not applied", SETTINGS_FILE)
+    return FolderTokenizer(tokenizer, named)
+
+
+def _class(checkpoint: Checkpoint, settings: _Settings) -> str:
+    family = str(checkpoint.config.get("model_type"))
+    name = settings.tokenizer_class or checkpoint.config.get("tokenizer_class")
+    if family in _WITHOUT_CLASS:
+        return ""
+    if family == "qwen2" or not isinstance(name, str):
+        return _CLASS_OF.get(family, "")
+    return name.removesuffix("Fast").removesuffix("Tokenizer")
+
+
+def _base(checkpoint: Checkpoint, kind: str) -> Tokenizer:
+    if checkpoint.has(TOKENIZER_FILE):
+        return load_tokenizer(checkpoint.folder / TOKENIZER_FILE)
+    paths = [checkpoint.folder / name for name in ("vocab.json", "merges.txt")]
+    if kind != "GPT2" or not all(path.exists() for path in paths):
+        raise ModelError(
+            f"{checkpoint.folder} has no {TOKENIZER_FILE}: "
+            "write one with the tokenizer's save_pretrained, or name the folder that has it"
+        )
+    try:
+        tokenizer = Tokenizer(BPE.from_file(*map(str, paths)))
+    except Exception as error:  # The library raises nothing more specific.
+        raise ModelError(f"cannot read {paths[0]} with merges.txt: {error}") from None
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _apply_class(tokenizer: Tokenizer, kind: str, settings: _Settings) -> None:
+    """Where a dummy space goes.
+
+    In transformers a class also discards the file's own way to split words. That is what the model
+    was trained with, so here it stays.
+    """
+    splitter, prefix = tokenizer.pre_tokenizer, settings.add_prefix_space
+    is_plain = kind in ("GPT2", "GPTNeoX") and isinstance(splitter, pre_tokenizers.ByteLevel)
+    if is_plain and prefix is not None:
+        splitter.add_prefix_space = prefix
+    if kind == "Llama" and getattr(tokenizer.model, "byte_fallback", False):
+        prefix = settings.add_prefix_space is not False
+        scheme = "never" if not prefix else "always" if settings.legacy else "first"
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        tokenizer.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", 1)] * prefix])
+
+
+def _special_tokens(stored: dict[str, Any]) -> tuple[dict[str, str | None], list[_Token]]:
+    """The names by role, and all special tokens in the order in which new ones get their ids."""
+    extra = stored.get("extra_special_tokens") or stored.get("additional_special_tokens") or []
+    roles = {
+        role: stored[role]
+        for role in (*_ROLES, *stored)
+        if role.endswith("_token") and isinstance(stored.get(role, False), str | dict | None)
+    }
+    if isinstance(extra, dict):
+        roles, extra = roles | extra, []
+    given = _typed([*filter(None, roles.values()), *extra], list[str | _Token], "a special token")
+    special = [_Token(token) if isinstance(token, str) else token for token in given]
+    named = {role: x["content"] if isinstance(x, dict) else x for role, x in roles.items()}
+    return named, [replace(token, special=True) for token in special]
+
+
+def _add(tokenizer: Tokenizer, numbered: dict[int, _Token], special: list[_Token]) -> None:
+    tokenizer.add_tokens([token.added() for _, token in sorted(numbered.items())])
+    for stated, token in numbered.items():
+        if (given := tokenizer.token_to_id(token.content)) != stated:
+            _log.warning(
+                "The added token %r has the id %s, as in transformers, though its file says %d",
+                *(token.content, given, stated),
+            )
+    known = _added_names(tokenizer)
+    for token in special:
+        if token.content not in known:
+            known.add(token.content)
+            tokenizer.add_tokens([token.added()])
+
+
+def _added_names(tokenizer: Tokenizer) -> set[str]:
+    return {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+
+
+def _typed(value: object, kind: type[T], name: str) -> T:
+    try:
+        return msgspec.convert(value, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise ModelError(f"{name} has a setting that logitree cannot use: {error}") from None

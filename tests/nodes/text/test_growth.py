@@ -1,0 +1,66 @@
+"""Text work is counted in the characters that reach the library, and never timed."""
+
+import numpy as np
+import pytest
+
+from logitree_nodes import Request, Setup
+from logitree_nodes.builder.store import built_model
+from logitree_nodes.choice.tokenizer import ChoiceTokenizer
+from logitree_nodes.generator import Generator
+from logitree_nodes.runtime.node import Reply
+from logitree_nodes.tokenizer import Tokenizer
+from logitree_nodes.vocabulary import Vocabulary
+
+LONG = b"I like basketball. " * 20_000
+
+
+class Counting:
+    def __init__(self, tokenizer):
+        self._tokenizer, self.characters = tokenizer, 0
+
+    def __getattr__(self, name):
+        def encode(texts):
+            self.characters += sum(map(len, texts))
+            return found(texts)
+
+        found = getattr(self._tokenizer, name)
+        return encode if name.startswith("encode_batch") else found
+
+
+@pytest.fixture
+def counted(llama, monkeypatch):
+    """The nodes of a process share one tokenizer."""
+    encoder = Vocabulary(setup := Setup(built_model(str(llama))))._encoder
+    monkeypatch.setattr(encoder, "tokenizer", counting := Counting(encoder.tokenizer))
+    return setup, counting
+
+
+def request(**texts):
+    return Request({name: np.array([row], object) for name, row in texts.items()})
+
+
+def test_a_prompt_is_encoded_once_for_all_its_choices(counted):
+    setup, counting = counted
+    choices = [b" %d" % number for number in range(200)]
+    outputs = ChoiceTokenizer(setup).infer(request(prompt=[LONG[:100_000]], choices=choices))
+    assert counting.characters < 200_000 and outputs["prompt_ids"].size < 100_000
+
+
+@pytest.mark.parametrize(
+    ("kind", "texts"),
+    [
+        (Tokenizer, {"prompt": [LONG], "continuation": [b"a"]}),
+        (ChoiceTokenizer, {"prompt": [b"a"], "choices": [b"a", LONG]}),
+        (ChoiceTokenizer, {"prompt": [LONG[:200]], "choices": [b"a"] * 9999}),
+        (Vocabulary, {"text": [LONG]}),
+        (Generator, {"text_input": [LONG]}),
+    ],
+    ids=range(5),
+)
+def test_a_long_text_is_set_aside_and_ends_with_its_caller(counted, kind, texts):
+    setup, counting = counted
+    (node := kind(setup)).submit(request(**texts), reply := Reply())
+    assert reply.cancel()
+    while node.step():
+        pass
+    assert counting.characters < len(LONG) // 2
