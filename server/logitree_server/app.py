@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from logitree.core.errors import LogitreeError, OverloadedError, UnauthorizedError
+from logitree.core.errors import LogitreeError, OverloadedError, UnauthorizedError, with_remedy
 from logitree_server import logs, page
 from logitree_server.access import check_key
 from logitree_server.host.catalog import Catalog
@@ -97,10 +97,12 @@ async def error_response(request: Request, error: BaseException) -> Response:
         case UnauthorizedError():
             return response(str(error), error.http_status, {"www-authenticate": "Bearer"})
         case LogitreeError():
-            return response(str(error), error.http_status)
+            return response(with_remedy(str(error)), error.http_status)
         case HTTPException():
             message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-            if error.status_code == 404:
+            if request.scope["path"] == "/v1/chat/completions":
+                message += ". There is no chat route: use /v1/completions"
+            elif error.status_code == 404:
                 message += ". Try POST /score, /score/text or /choose, or GET /openapi.json"
             return response(message, error.status_code, error.headers)
         case ClientDisconnect():

@@ -10,6 +10,7 @@ import socket
 import ssl
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import grpc
 import uvicorn
@@ -27,15 +28,31 @@ _log = logging.getLogger(__name__)
 def check(settings: Settings) -> None:
     """Before a model is fetched. The ports close again, so that no caller waits for it to load."""
     if settings.http_port == settings.grpc_port != 0:
-        raise OSError(f"HTTP and gRPC cannot share port {settings.http_port}")
+        raise OSError(f"HTTP and gRPC cannot share port {settings.http_port}: change --grpc-port")
     with ExitStack() as stack:
         for port, purpose in (settings.http_port, "HTTP"), (settings.grpc_port, "gRPC"):
             stack.enter_context(_bind(settings.host, port, purpose))
+    if settings.tls:
+        _check_tls(*settings.tls)
+
+
+def _check_tls(chain: Path, key: Path) -> None:
+    """OpenSSL's errors do not say which of the two files is at fault."""
+    for flag, path, mark in ("cert", chain, "CERTIFICATE"), ("key", key, "PRIVATE KEY"):
+        try:
+            held = path.read_bytes()
+        except OSError as error:
+            raise OSError(f"cannot read --tls-{flag} {path}: {error.strerror}") from None
+        if f"{mark}-----".encode() not in held:
+            raise OSError(f"--tls-{flag} {path} must be PEM, with a line that has BEGIN {mark}")
     try:
-        if settings.tls:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*settings.tls, password="")
-    except OSError as error:
-        raise OSError(f"--tls-cert and --tls-key must be PEM, with no password: {error}") from None
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain, key, password="")
+    except ssl.SSLError as error:
+        cause = (error.reason or "damaged, or with a password").lower().replace("_", " ")
+        raise OSError(
+            f"cannot use --tls-cert {chain} with --tls-key {key} ({cause}): "
+            "the key must be the certificate's own, and have no password"
+        ) from None
 
 
 async def serve(catalog: Catalog, settings: Settings, ready: Callable[[str, str], None]) -> None:
@@ -51,11 +68,7 @@ async def serve(catalog: Catalog, settings: Settings, ready: Callable[[str, str]
     # gRPC cannot take a socket over.
     with _bind(settings.host, settings.grpc_port, "gRPC") as free:
         grpc_address = _address(free)
-    if settings.tls:
-        chain, key = (path.read_bytes() for path in settings.tls)
-        rpc.add_secure_port(grpc_address, grpc.ssl_server_credentials([(key, chain)]))
-    else:
-        rpc.add_insecure_port(grpc_address)
+    _add_port(rpc, grpc_address, settings.tls)
     await rpc.start()
     gc.freeze()  # What is loaded stays, and walking it would stall each large reply.
     stopping = []
@@ -72,6 +85,18 @@ async def serve(catalog: Catalog, settings: Settings, ready: Callable[[str, str]
     ready(f"http{secure}://{_address(listening)}", f"grpc{secure}://{grpc_address}")
     await http.serve([listening])
     await asyncio.gather(*stopping, *http.server_state.tasks)
+
+
+def _add_port(rpc: grpc.aio.Server, address: str, tls: tuple[Path, Path] | None) -> None:
+    try:
+        if tls:
+            chain, key = (path.read_bytes() for path in tls)
+            rpc.add_secure_port(address, grpc.ssl_server_credentials([(key, chain)]))
+        else:
+            rpc.add_insecure_port(address)
+    except RuntimeError:  # All that gRPC says, whatever the cause.
+        remedy = "--tls-key must be an RSA or ECDSA key" if tls else "choose another --grpc-port"
+        raise OSError(f"cannot serve gRPC on {address}: {remedy}") from None
 
 
 def _http_server(catalog: Catalog, settings: Settings, metrics: Metrics) -> uvicorn.Server:
@@ -107,6 +132,8 @@ def _bind(host: str, port: int, purpose: str) -> socket.socket:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
         bound.listen(2048)  # Until then, another server could bind it too.
+    except UnicodeError:
+        raise OSError(f"--host must be an address or a host's name, not {host!r}") from None
     except OSError as error:
         raise OSError(
             f"cannot serve {purpose} on {host}:{port}: {error.strerror}. "

@@ -82,6 +82,13 @@ def test_the_client_splits_a_job_to_fit(tight, scheme):
             )
 
 
+def test_a_grpc_message_past_the_limit_names_it_and_its_flag(tight):
+    with Client(tight.url("grpc")) as client:
+        for call in client.perplexity, client.generate:
+            with pytest.raises(TooLargeError, match=r"limit of 1 MiB \(--max-body-mb\)"):
+                call("a" * 2**20)
+
+
 @pytest.mark.parametrize("scheme", ["http", "grpc"])
 def test_a_busy_server_says_so_and_the_client_tries_again(tight, scheme):
     async def run():

@@ -7,6 +7,20 @@ from typing import ClassVar, Self
 _ENSEMBLES = re.compile(r"(?:in ensemble '[^']*', )*")
 _NAMES_REQUEST = re.compile(_ENSEMBLES.pattern + r"request (\d+): (.*)", re.DOTALL)
 _BUSY = "the server is busy: "  # gRPC has one status for this and for a message that is too large.
+# In our words or in Triton's: a model or a tensor that a repository of format 1 lacks.
+_OUTDATED = re.compile(
+    r"unknown model:? '(perplexity|vocabulary)'"
+    r"|(?=.*model '(score_text|choose|generate)').*(has no|unexpected inference) (in|out)put "
+    r"'(parts|messages|isolated?|top_logprobs)'"
+    r"|(?=.*model 'score_ids').*(has no|unexpected inference) (in|out)put '(prompt_spans|isolated)'"
+)
+_BUILD_AGAIN = (
+    ". The model repository is too old for this: "
+    "build it again with `logitree build MODEL --out DIR`, and restart the server"
+)
+_GRPC_SIZE = re.compile(r"message larger than max(?: \((\d+) vs\. (\d+)\))?")
+
+MOST_GRPC_BYTES = (1 << 31) - 1
 
 
 class LogitreeError(Exception):
@@ -77,6 +91,12 @@ class DependencyError(LogitreeError):
     """A handle in the prompt has no value. `__cause__` is the failure where it began."""
 
 
+def with_remedy(message: str) -> str:
+    """For an error that a newer build would not give. A host itself knows only what is missing."""
+    is_outdated = _OUTDATED.search(message[:300])
+    return message + _BUILD_AGAIN if is_outdated and _BUILD_AGAIN not in message else message
+
+
 def from_status(status: str, message: str) -> LogitreeError:
     """The error for an HTTP status code or the name of a gRPC one.
 
@@ -84,9 +104,21 @@ def from_status(status: str, message: str) -> LogitreeError:
     """
     if (own := _ENSEMBLES.sub("", message, count=1)).startswith(_BUSY):
         return OverloadedError(own)
+    if status == TooLargeError.grpc_status and (found := _GRPC_SIZE.search(message)):
+        return _over_grpc_limit(*found.groups())
+    message = with_remedy(message)
     status = "503" if status in ("502", "504") else status  # From a proxy.
     for kind in LogitreeError.__subclasses__():
         if status in (str(kind.http_status), kind.grpc_status):
             named = _NAMES_REQUEST.fullmatch(message)
             return kind.about(int(named[1]), named[2]) if named else kind(message)
     return ServerError(message)
+
+
+def _over_grpc_limit(size: str | None, most: str | None) -> TooLargeError:
+    """gRPC refuses a message before our server sees it, which is what bounds the memory."""
+    subject = f"the gRPC message of {size} bytes" if size else "the gRPC message"
+    if most and int(most) >= MOST_GRPC_BYTES:
+        return TooLargeError(f"{subject} is over gRPC's fixed limit of 2 GiB: send less in a call")
+    limit = f" of {int(most) / (1 << 20):g} MiB" if most else ""
+    return TooLargeError(f"{subject} is over the server's limit{limit} (--max-body-mb)")

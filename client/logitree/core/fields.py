@@ -14,6 +14,7 @@ import numpy as np
 from msgspec import Meta, inspect
 
 from logitree.core.errors import InvalidRequestError
+from logitree.core.json_errors import explain
 
 _Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 
@@ -108,7 +109,9 @@ def plain(name: str, value: Any) -> Any:
     try:
         return msgspec.json.decode(value)
     except msgspec.DecodeError as error:
-        raise InvalidRequestError(f"{name} cannot be read: {error}") from None
+        raise InvalidRequestError(
+            f"{name} cannot be read: {explain(bytes(value), error)}"
+        ) from None
 
 
 def _whole(value: object) -> object:

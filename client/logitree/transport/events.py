@@ -9,8 +9,9 @@ import aiohttp
 import msgspec
 import numpy as np
 
-from logitree.core.errors import InvalidRequestError, ServerError, from_status
+from logitree.core.errors import InvalidRequestError, LogitreeError, ServerError, from_status
 from logitree.core.host import Tensors
+from logitree.transport import causes
 
 
 async def generate_stream(
@@ -24,7 +25,9 @@ async def generate_stream(
         ) as response,
     ):
         if response.status != 200:
-            raise from_status(str(response.status), _cause(await response.read()))
+            raise _refusal(url, str(response.status), await response.read())
+        if response.content_type == "text/html":
+            raise ServerError(f"{url} {causes.NOT_OURS}")
         unread = b""  # A whole generation is one line, and may pass aiohttp's limit for those.
         async for chunk in response.content.iter_any():
             *lines, unread = (unread + chunk).split(b"\n")
@@ -49,8 +52,9 @@ def _outputs(event: dict[str, Any]) -> Tensors:
     }
 
 
-def _cause(body: bytes) -> str:
+def _refusal(url: str, status: str, body: bytes) -> LogitreeError:
     try:
-        return str(msgspec.json.decode(body.removeprefix(b"data:"))["error"])
+        message = str(msgspec.json.decode(body.removeprefix(b"data:"))["error"])
     except (msgspec.DecodeError, KeyError, TypeError):
-        return body[:200].decode(errors="replace")
+        message = causes.of_page(url, status, body.decode(errors="replace"))
+    return from_status(status, causes.of_refusal(url, status, message))

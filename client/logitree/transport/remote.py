@@ -2,30 +2,20 @@
 
 import asyncio
 import os
-import ssl
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from logitree.core.errors import LogitreeError, UnavailableError, from_status
+from logitree.core.errors import LogitreeError, ServerError, UnavailableError, from_status
 from logitree.core.host import Tensors
-from logitree.transport import routing
+from logitree.transport import address, causes, routing
 from logitree.transport.retries import RETRIES, DeadlineError, Retries
 
 _Headers = dict[str, str]
-
-_DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 8001}
-_CAUSES = {  # What aiohttp and gRPC say, and what it means.
-    "Bad status line": "this port does not speak HTTP: if it is the gRPC port, use grpc://",
-    "Failed parsing HTTP/2": "this port does not speak gRPC: if it is the HTTP port, use http://",
-    "Connect call failed": "no server is listening there",
-    "Connection refused": "no server is listening there",
-}
 
 
 class Transport:
@@ -43,19 +33,11 @@ class Transport:
             raise ValueError("the API key must be printable ASCII")
         self._authorization = {"authorization": f"Bearer {key}"} if key else {}
         self._ca_cert = ca_cert and str(ca_cert)
-        self._tls = ssl.create_default_context(cafile=ca_cert) if ca_cert else None
         self._retries = Retries(retries)
-        parts = urlsplit(url)
-        if parts.scheme not in _DEFAULT_PORTS or not parts.hostname:
-            raise ValueError(
-                f"the URL must start with http://, https://, grpc:// or grpcs://, not {url!r}"
-            )
-        if parts.path.rstrip("/").endswith(("/score", "/score/text", "/v1", "/completions")):
-            raise ValueError(f"the URL must be the server's, without the route: {url!r}")
-        port = "" if parts.port else f":{_DEFAULT_PORTS[parts.scheme]}"
-        self._url, self._scheme, self._timeout = url, parts.scheme, timeout
-        self._is_grpc = parts.scheme.startswith("grpc")
-        self._address = parts.netloc + port + parts.path.rstrip("/")
+        self._url, self._timeout = url, timeout
+        self._scheme, self._address = address.split(url, has_key=bool(key))
+        self._tls = address.trusting(ca_cert, self._scheme) if ca_cert else None
+        self._is_grpc = self._scheme.startswith("grpc")
         # Each takes a while to import, so load only the one in use.
         self._api = import_module(f"tritonclient.{'grpc' if self._is_grpc else 'http'}.aio")
         self._connection: Any = None
@@ -141,13 +123,20 @@ class Transport:
         except InferenceServerException as error:
             raise self._failure(str(error.status()), str(error.message())) from None
         except TimeoutError:
-            raise DeadlineError(f"{self._url} did not answer in time") from None
+            raise DeadlineError(
+                f"{self._url} did not answer in time (timeout={self._timeout})"
+            ) from None
         except self._network_errors as error:
             raise self._unreachable(str(error)) from None
+        except ValueError as error:
+            if type(error).__name__ != "JSONDecodeError":  # Of a page that came with status 200.
+                raise
+            raise ServerError(f"{self._url} {causes.NOT_OURS}") from None
 
     def _failure(self, status: str, message: str) -> LogitreeError:
-        error = from_status(status.removeprefix("StatusCode."), message)
-        return self._unreachable(message) if isinstance(error, UnavailableError) else error
+        status = status.removeprefix("StatusCode.")
+        error = from_status(status, causes.of_refusal(self._url, status, message))
+        return self._unreachable(str(error)) if isinstance(error, UnavailableError) else error
 
     async def close(self) -> None:
         if self._connection:
@@ -166,5 +155,4 @@ class Transport:
         return self._connection
 
     def _unreachable(self, detail: str) -> UnavailableError:
-        cause = next((plain for sign, plain in _CAUSES.items() if sign in detail), detail)
-        return UnavailableError(f"cannot reach {self._url}: {cause}")
+        return UnavailableError(f"cannot reach {self._url}: {causes.of_silence(detail)}")

@@ -20,6 +20,17 @@ _Count = Annotated[int, Meta(ge=0)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 _Bias = dict[int, Annotated[float, Meta(ge=-1e30, le=1e30)]]
 
+_RULES = {
+    "max_tokens": "an integer, 0 or more",
+    "temperature": "a finite number, 0 or more",
+    "top_p": "a number from 0 to 1",
+    "top_k": "an integer, 0 or more",
+    "seed": "an integer",
+    "stop": "a string of 1 to 1024 characters, or a list of up to 256. This limit is fixed",
+    "logit_bias": 'JSON from ids to numbers within ±1e30, such as {"464": -100}',
+    "top_logprobs": f"an integer from 0 to {MAX_TOP_K}. This limit is fixed",
+} | dict.fromkeys(("stream", "details", "add_bos", "cache"), "true or false")
+
 
 class SamplingOptions(msgspec.Struct, frozen=True):
     text_input: bytes | None = None
@@ -63,8 +74,9 @@ def read_options(request: Request, vocabulary: int) -> SamplingOptions:
             _decoded(fields), SamplingOptions, builtin_types=[bytes], str_keys=True
         )
     except msgspec.ValidationError as error:
-        cause, _, name = str(error).rpartition(" - at ")
-        raise InputError(f"{name.replace('`', '').replace('$.', '')}: {cause}") from None
+        name, item = re.findall(r"\$\.(\w+)(\[\d+\])?", str(error))[-1]
+        which = f"{name}{item} is refused: " if item else ""
+        raise InputError(f"{which}{name} must be {_RULES.get(name, 'a string')}") from None
     if outside := [token for token in options.logit_bias if not 0 <= token < vocabulary]:
         raise InputError(f"logit_bias has the id {outside[0]}, outside [0, {vocabulary})")
     return options

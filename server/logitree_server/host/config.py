@@ -30,11 +30,18 @@ _HONOURED = {
 
 
 def read_config(folder: Path) -> ModelConfig:
+    path = folder / "config.pbtxt"
     try:
-        text = (folder / "config.pbtxt").read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
         config = text_format.Parse(text, model_config_pb2.ModelConfig())
-    except (OSError, UnicodeDecodeError, text_format.ParseError) as error:
-        raise ModelError(f"cannot read config.pbtxt: {error}") from None
+    except FileNotFoundError:
+        raise ModelError(f"{folder} has no config.pbtxt: add one, or move the folder out") from None
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ModelError(f"cannot read {path}: save it as UTF-8") from None
+    except text_format.ParseError as error:
+        raise ModelError(f"cannot read {path}, at line {error}") from None
     if config.name not in ("", folder.name):
         raise ModelError(f"its name is {config.name!r}, which is not its folder's")
     config.name = folder.name

@@ -15,6 +15,20 @@ _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 Reason = Literal["length", "stop"]
 
+_FIXED = "This limit is fixed"
+_ONLY = "or be left out: no other value is implemented"
+RULES = {
+    "n": f"must be an integer from 1 to 128. {_FIXED}: send several requests for more",
+    "logprobs": f"must be an integer from 0 to 1024. {_FIXED}",
+    "stop": f"must be a string of 1 to 1024 characters, or a list of up to 256. {_FIXED}",
+    "logit_bias": 'must be an object from ids to numbers, such as {"464": -100}',
+    "best_of": f"must be 1, {_ONLY}",
+    "frequency_penalty": f"must be 0, {_ONLY}",
+    "presence_penalty": f"must be 0, {_ONLY}",
+    "suffix": f"must be empty, {_ONLY}",
+}
+"""What a caller is told of a bad value, where the field's type would say too little."""
+
 
 class StreamOptions(Struct):
     include_usage: bool | None = None

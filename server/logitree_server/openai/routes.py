@@ -99,9 +99,9 @@ class OpenAIRoutes:
 
 
 async def _read(request: Request, kind: type[T]) -> T:
-    body = await read_body(request)
+    body, decoder = await read_body(request), msgspec.json.Decoder(kind)
     return await offload(
-        len(body), lambda: decode_json(body, msgspec.json.Decoder(kind), limits_of(request))
+        len(body), lambda: decode_json(body, decoder, limits_of(request), messages.RULES)
     )
 
 

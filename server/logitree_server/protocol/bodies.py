@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import sys
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from typing import TypeVar, cast
@@ -36,7 +37,9 @@ async def read_body(request: Request) -> bytes:
                 if (chunk := await anext(chunks, None)) is None:
                     break
         except TimeoutError:
-            raise HTTPException(408, "the upload stalled (--idle-seconds)") from None
+            raise HTTPException(
+                408, f"the upload stalled for {limits.idle_seconds} s (--idle-seconds)"
+            ) from None
         received += chunk
         limits.check_body(len(received))
     encoding = request.headers.get("content-encoding", "identity").lower()
@@ -47,7 +50,12 @@ async def read_body(request: Request) -> bytes:
     return await asyncio.to_thread(_decompress, bytes(received), encoding, limits)
 
 
-def decode_json(body: bytes, decoder: msgspec.json.Decoder[T], limits: Limits) -> T:
+def decode_json(
+    body: bytes,
+    decoder: msgspec.json.Decoder[T],
+    limits: Limits,
+    rules: Mapping[str, str] | None = None,
+) -> T:
     limits.check_depth(body)
     try:
         body.decode()  # The decoder does not check the parts that it leaves raw.
@@ -55,7 +63,7 @@ def decode_json(body: bytes, decoder: msgspec.json.Decoder[T], limits: Limits) -
     except UnicodeDecodeError as error:
         raise InvalidRequestError(f"the body is not valid UTF-8 at byte {error.start}") from None
     except msgspec.DecodeError as error:
-        raise InvalidRequestError(f"cannot read the body: {explain(body, error)}") from None
+        raise InvalidRequestError(f"cannot read the body: {explain(body, error, rules)}") from None
     except RecursionError:
         raise InvalidRequestError("the body is nested too deeply") from None
 
@@ -102,9 +110,11 @@ async def unless_abandoned(request: Request, work: Awaitable[T]) -> T:
 def _decompress(body: bytes, encoding: str, limits: Limits) -> bytes:
     stream = zlib.decompressobj(_WINDOW_BITS[encoding])
     try:
-        plain = stream.decompress(body, limits.body_bytes + 1)
-    except zlib.error as error:
-        raise InvalidRequestError(f"the body is not valid {encoding}: {error}") from None
+        plain = stream.decompress(body, min(limits.body_bytes + 1, sys.maxsize))
+    except zlib.error:
+        raise InvalidRequestError(
+            f"the body is not valid {encoding}: compress it, or leave out Content-Encoding"
+        ) from None
     limits.check_body(len(plain))
     if not stream.eof or stream.unused_data:
         raise InvalidRequestError(f"the body is not one whole {encoding} stream")

@@ -11,11 +11,6 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from logitree_server.settings import Limits
 
 _HEADER_BYTES = 1 << 16
-_CAUSE = b'{"error":"the headers are over the limit of 64 KiB"}'
-_REFUSAL = (
-    b"HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close\r\n"
-    b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(_CAUSE), _CAUSE)
-)
 
 
 def limited_protocol(limits: Limits) -> type[asyncio.Protocol]:
@@ -44,8 +39,20 @@ def limited_protocol(limits: Limits) -> type[asyncio.Protocol]:
             super().data_received(data)
             self._idle_bytes += len(data) if self in idle and not in_body else 0
             if self._idle_bytes > _HEADER_BYTES and not self.transport.is_closing():
-                self.transport.write(_REFUSAL)
-                self.transport.close()
+                cause = b"the headers are over the fixed limit of 64 KiB"
+                self._refuse(b"431 Request Header Fields Too Large", cause)
+
+        def send_400_response(self, msg: str) -> None:
+            cause = b"this is not valid HTTP/1.1: check the URL's scheme, and that it has no space"
+            self._refuse(b"400 Bad Request", cause + b". gRPC has a port of its own")
+
+        def _refuse(self, status: bytes, cause: bytes) -> None:
+            body = b'{"error":"%b"}' % cause
+            self.transport.write(
+                b"HTTP/1.1 %b\r\nconnection: close\r\ncontent-type: application/json\r\n"
+                b"content-length: %d\r\n\r\n%b" % (status, len(body), body)
+            )
+            self.transport.close()
 
         def on_headers_complete(self) -> None:
             self._wake()

@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from logitree.core.errors import LogitreeError, OverloadedError, ServerError
+from logitree.core.errors import LogitreeError, OverloadedError, ServerError, with_remedy
 from logitree_server import logs
 from logitree_server.access import check_key
 from logitree_server.metrics import Metrics
@@ -79,7 +79,7 @@ class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
             await context.abort(grpc.StatusCode[status := "UNIMPLEMENTED"], f"there is no {method}")
         except Exception as raised:
             status = (error := for_caller(raised)).grpc_status
-            await context.abort(grpc.StatusCode[status], str(error), trailers)
+            await context.abort(grpc.StatusCode[status], with_remedy(str(error)), trailers)
         finally:
             if method not in _HEALTH:
                 self._metrics.record("grpc", method, status, started)

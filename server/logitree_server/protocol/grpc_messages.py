@@ -4,7 +4,7 @@ from typing import Any
 
 from tritonclient.grpc import service_pb2
 
-from logitree.core.errors import InvalidRequestError
+from logitree.core.errors import MOST_GRPC_BYTES, InvalidRequestError, TooLargeError
 from logitree_nodes import Request, Tensors
 from logitree_server.host.datatypes import DATATYPES
 from logitree_server.protocol import tensors
@@ -52,9 +52,14 @@ def decode(message: Any, limits: Limits) -> Request:
 
 
 def encode(outputs: Tensors, response: Any) -> Any:
+    size = 0
     for name, array in outputs.items():
+        if (size := size + len(raw := tensors.to_raw(array))) > MOST_GRPC_BYTES:
+            raise TooLargeError(
+                "the reply is over gRPC's fixed limit of 2 GiB: ask for fewer rows or outputs"
+            )
         response.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
-        response.raw_output_contents.append(tensors.to_raw(array))
+        response.raw_output_contents.append(raw)
     return response
 
 

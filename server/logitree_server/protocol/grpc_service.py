@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc import service_pb2_grpc
 
-from logitree.core.errors import NotFoundError
+from logitree.core.errors import MOST_GRPC_BYTES, NotFoundError, with_remedy
 from logitree.core.offload import offload
 from logitree_nodes import Request, Tensors
 from logitree_server.host.catalog import Catalog
@@ -25,7 +25,7 @@ from logitree_server.settings import Limits, Settings
 def grpc_server(catalog: Catalog, settings: Settings, metrics: Metrics) -> grpc.aio.Server:
     limits, most = settings.limits, (1 << 31) - 1
     options = {
-        "grpc.max_receive_message_length": min(limits.body_bytes, most),
+        "grpc.max_receive_message_length": min(limits.body_bytes, MOST_GRPC_BYTES),
         "grpc.max_connection_idle_ms": min(1000 * limits.idle_seconds, most),
         "grpc.server_handshake_timeout_ms": min(1000 * limits.idle_seconds, most),
         "grpc.so_reuseport": 0,  # Otherwise two servers share one port without a word.
@@ -91,7 +91,7 @@ class _Service(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[m
         except Exception as raised:
             if abort:
                 raise for_caller(raised) from None
-            failure = str(for_caller(raised))
+            failure = with_remedy(str(for_caller(raised)))
             yield _streamed(pb.ModelInferResponse(id=message.id), last=True, failure=failure)
 
     def _is_decoupled(self, message: Any) -> bool:
