@@ -1,6 +1,8 @@
 """The command line's commands and flags."""
 
 import argparse
+import math
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
@@ -18,6 +20,7 @@ from logitree_server.settings import Limits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODEL_HELP = "a Hugging Face id, a folder or an .onnx file"
+_MOST_THREADS = 1024  # ONNX Runtime ends the process if the system refuses it one.
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -25,11 +28,36 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if argv[:1] == ["eval"]:
         return argparse.Namespace(module="eval", rest=argv[1:])
     arguments = (parser := _parser()).parse_args(argv)
-    if getattr(arguments, "url", None):
+    if getattr(arguments, "url", None) is not None:
         for name in ("precision", "weights", "context", "device", "cache_mb", "threads"):
             if getattr(arguments, name) is not None:
                 parser.error(f"--{name.replace('_', '-')} needs --model: a server has its own")
+    elif hasattr(arguments, "url"):
+        for name in ("api_key", "ca_cert", "timeout"):
+            if getattr(arguments, name) is not None:
+                _notice(f"--{name.replace('_', '-')} is ignored, since it is for --url")
+    if getattr(arguments, "overwrite", False) and not arguments.output:
+        _notice("--overwrite is ignored, since there is no --output")
+    if (getattr(arguments, "threads", None) or 0) > (cores := os.cpu_count() or _MOST_THREADS):
+        _notice(f"--threads is above the {cores} processors that there are, which slows the model")
     return arguments
+
+
+def _notice(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+class _Last(argparse.Action):
+    """A flag with one value. It may be repeated, so that a script can override its own."""
+
+    _given = False
+
+    def __call__(self, _: Any, found: argparse.Namespace, value: Any, flag: Any = None) -> None:
+        if self._given and getattr(found, self.dest) != value:
+            used = "" if self.dest == "api_key" else f": {value}"
+            _notice(f"{flag} is given more than once, and only the last is used{used}")
+        self._given = True
+        setattr(found, self.dest, value)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, about: str) -> argparse.ArgumentParser:
         own = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         own.set_defaults(module=name)
+        own.register("action", None, _Last)
         return own
 
     serve = command("serve", "serve a model over gRPC and HTTP")
@@ -85,6 +114,13 @@ def _parser() -> argparse.ArgumentParser:
     for name, rows in COMMANDS.items():
         _add_row_options(own := command(name, rows.about))
         _add_fields(own, rows.kinds[0])
+        if "choices" in rows.known:
+            own.add_argument(
+                "--gold-from",
+                type=int,
+                choices=[0, 1],
+                help="the first choice's gold (default: the number in its column's name, or 0)",
+            )
     command("eval", "run lm-evaluation-harness, with --model logitree among its models")
     return parser
 
@@ -125,7 +161,7 @@ def _add_fields(command: argparse.ArgumentParser, request: type[Request]) -> Non
         elif name == "stop":
             how = {"action": "append", "metavar": "TEXT", "help": f"{field.about} May be repeated."}
         else:
-            how["type"] = float if field.kind is NUMBER else str
+            how["type"] = _number if field.kind is NUMBER else str
             how["choices"] = getattr(field.types[0], "values", None)
         if field.flag:
             group.add_argument(f"--{name.replace('_', '-')}", **how)
@@ -139,6 +175,12 @@ def _add_row_options(command: argparse.ArgumentParser) -> None:
     where.add_argument("--url", help="a running server, as http://HOST:PORT or grpc://HOST:PORT")
     command.add_argument("--api-key", metavar="KEY", help="for --url (default: $LOGITREE_API_KEY)")
     command.add_argument("--ca-cert", type=Path, metavar="PEM", help="to trust for --url")
+    command.add_argument(
+        "--timeout",
+        type=_seconds,
+        metavar="SECONDS",
+        help="for --url: the longest wait for one batch of rows (default: none)",
+    )
     command.add_argument(
         "-o",
         "--output",
@@ -193,7 +235,10 @@ def _add_engine_options(command: argparse.ArgumentParser) -> None:
         help="size of the prefix cache (default: 1024; 0: off)",
     )
     command.add_argument(
-        "--threads", type=_count, metavar="N", help="threads for the model (default: one per core)"
+        "--threads",
+        type=_threads,
+        metavar="N",
+        help="threads for the model (default: one per core)",
     )
 
 
@@ -207,6 +252,25 @@ def _positive(text: str) -> int:
     if not _count(text):
         raise argparse.ArgumentTypeError("must be 1 or more")
     return int(text)
+
+
+def _threads(text: str) -> int:
+    if _count(text) > _MOST_THREADS:
+        raise argparse.ArgumentTypeError(f"must be at most {_MOST_THREADS}, or 0 for one per core")
+    return int(text)
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a number such as 0.5, not {text!r}") from None
+
+
+def _seconds(text: str) -> float:
+    if not 0 < (seconds := _number(text)) < math.inf:
+        raise argparse.ArgumentTypeError("must be above 0: leave it out for no limit")
+    return seconds
 
 
 def _encoding(name: str) -> str:

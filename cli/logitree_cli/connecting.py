@@ -5,15 +5,19 @@ from argparse import Namespace
 from logitree.core.errors import InvalidRequestError
 from logitree.core.host import Host
 from logitree.transport.remote import Transport
+from logitree_cli.interrupts import ending_at_once
+from logitree_cli.waiting import Waiting
 
 
 def connect(model: str | None, arguments: Namespace) -> Host:
     if model is not None:
-        from logitree_cli import hosting  # Here, so that a command with a URL loads no server.
-        from logitree_server.host.in_process import InProcess
-
+        with ending_at_once():
+            from logitree_cli import hosting  # Here, so that a command with a URL loads no server.
+            from logitree_server.host.in_process import InProcess
         return InProcess(hosting.load(arguments, model))
     try:
-        return Transport(arguments.url, api_key=arguments.api_key, ca_cert=arguments.ca_cert)
+        with ending_at_once():  # It imports its protocol.
+            server = Transport(arguments.url, api_key=arguments.api_key, ca_cert=arguments.ca_cert)
     except ValueError as error:
         raise InvalidRequestError(str(error)) from None
+    return Waiting(server, arguments.url, arguments.timeout)

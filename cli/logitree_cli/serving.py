@@ -19,8 +19,12 @@ def checked_settings(arguments: Namespace) -> Settings:
     key = (arguments.api_key or os.environ.get("LOGITREE_API_KEY", "")).strip()
     if arguments.api_key is not None and not arguments.api_key.strip():
         raise InvalidRequestError("--api-key is empty")
+    if not key and os.environ.get("LOGITREE_API_KEY"):
+        print("LOGITREE_API_KEY is only white space, so callers need no key", file=sys.stderr)
     if not (key.isascii() and key.isprintable()):
-        raise InvalidRequestError("the API key must be printable ASCII")
+        raise InvalidRequestError(
+            "the API key must be printable ASCII: change --api-key or LOGITREE_API_KEY"
+        )
     if bool(arguments.tls_cert) != bool(arguments.tls_key):
         raise InvalidRequestError("TLS needs both --tls-cert and --tls-key")
     settings = Settings(

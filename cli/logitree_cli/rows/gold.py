@@ -1,37 +1,109 @@
 """A row's `gold`: the right choice, or the right text."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, NamedTuple
 
 from logitree import InvalidRequestError
 from logitree.core.fields import INTEGER, plain
 from logitree.core.routes.choose import ChoiceRequest
+from logitree.files.numbers import read_number
+from logitree.files.rows import Row
+
+_INDEX = re.compile(r"(0|[1-9][0-9]{0,9})(\.0)?")
 
 
-def read_gold(row: Mapping[str, Any], request: object) -> int | str | None:
-    if (gold := plain("gold", row.get("gold"))) is None:
-        return None
-    if not isinstance(request, ChoiceRequest):
-        return str(gold).strip()
-    choices = [choice.strip() for choice in request.choices]
+class Gold(NamedTuple):
+    value: int | str | None = None
+    renumbered: bool = False  # Counted from 0, it would have meant another choice, or none.
+
+
+class GoldReader:
+    """Choices count from `first`. By default a number names its column, or else counts from 0.
+
+    A 0 anywhere among the `rows` shows that all count from 0, whatever the columns' names.
+    """
+
+    def __init__(
+        self,
+        first: int | None,
+        rows: Callable[[], Iterable[Row]],
+        notice: Callable[[str], object],
+    ) -> None:
+        self._first, self._rows, self._notice = first, rows, notice
+
+    def read(self, row: Mapping[str, Any], request: object) -> Gold:
+        if (gold := plain("gold", row.get("gold"))) is None:
+            return Gold()
+        if not isinstance(request, ChoiceRequest):
+            return Gold(str(gold).strip())
+        choices = [choice.strip() for choice in request.choices]
+        word = gold.strip() if isinstance(gold, str) else None
+        if word in choices and not _INDEX.fullmatch(word):
+            return Gold(choices.index(word))
+        if word in list(ascii_uppercase[: len(choices)]):
+            return Gold(ascii_uppercase.index(word))
+        number = _number(gold)
+        # A spreadsheet may have written the text 1 as 1E+00.
+        forms = [] if word is None or number is None else [word, str(number)]
+        texts = [choices.index(form) for form in forms if form in choices]
+        numbers, doubt = self._numbers(row["choices"], len(choices))
+        if number is None or number not in numbers:
+            if not texts:
+                raise _refusal(gold, numbers)
+            return Gold(texts[0])
+        at = numbers.index(number)
+        if texts and texts[0] != at and self._first is None:
+            raise InvalidRequestError(
+                f"gold is {gold!r}, which is the text of one choice and the index of another: "
+                "write the choice's letter, with A for the first, or pass --gold-from for an index"
+            )
+        if doubt and not texts:
+            self._notice(doubt)
+        return Gold(at, at != number and at not in texts)
+
+    def _numbers(self, choices: object, count: int) -> tuple[Sequence[int], str | None]:
+        """Of each choice, and what to say if the user may have meant others."""
+        if self._first is not None:
+            return range(self._first, self._first + count), None
+        named: list[int] = getattr(choices, "numbers", [])
+        if named[:1] == [0]:
+            return named, None
+        if self._has_zero:
+            doubt = "Some gold is 0, so a gold counts from 0, and does not name its column"
+            return range(count), doubt if named else None
+        if named:
+            return named, (
+                f"A gold of {named[0]} names the column choice_{named[0]}. "
+                "If it counts from 0, pass --gold-from 0"
+            )
+        return range(count), (
+            "No gold is 0, but 1 is read as the second choice. "
+            "If it is the first, pass --gold-from 1"
+        )
+
+    @cached_property
+    def _has_zero(self) -> bool:
+        with suppress(InvalidRequestError):  # A bad row is named when its turn comes.
+            for row in self._rows():
+                with suppress(InvalidRequestError):  # 1,000 may be a choice's text.
+                    if _number(plain("gold", row.fields.get("gold"))) == 0:
+                        return True
+        return False
+
+
+def _number(gold: object) -> int | None:
     if not isinstance(gold, str):
-        meanings: set[int] = {INTEGER.read("gold", gold)} & {*range(len(choices))}
-    else:
-        word = gold.strip()
-        meanings = {choices.index(word)} if word in choices else set()
-        meanings |= {at for at in range(len(choices)) if word in (f"{at}", f"{at}.0")}
-        meanings = meanings or {
-            at for at, x in enumerate(ascii_uppercase[: len(choices)]) if x == word
-        }
-    if len(meanings) > 1:
-        raise InvalidRequestError(
-            f"gold is {gold!r}, which is the text of one choice and the index of another: "
-            "write the choice's letter, with A for the first"
-        )
-    if not meanings:
-        raise InvalidRequestError(
-            f"gold is {str(gold)[:100]!r}, and must be a choice's text, its letter, or its index "
-            f"from 0 to {len(choices) - 1}"
-        )
-    return meanings.pop()
+        return int(INTEGER.read("gold", gold))
+    number = read_number("gold", gold)
+    return int(number) if number is not None and number % 1 == 0 else None
+
+
+def _refusal(gold: object, numbers: Sequence[int]) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"gold is {str(gold)[:100]!r}, and must be a choice's text, its letter, or its number "
+        f"from {numbers[0]} to {numbers[-1]}. --gold-from 0 or 1 sets the first choice's number"
+    )

@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import BinaryIO
 
@@ -44,6 +45,7 @@ def read_rows(file: io.BufferedReader, suffix: str, reading: Reading) -> Iterato
     head = list(_up_to_text(pieces))
     first = "".join(head).lstrip()
     if kind in ("json", "jsonl") or _is_json(first, strictly=guessing):
+        reading.notice_unused("the file is JSON", "--column", "--encoding", "--format")
         return _named(read_json(chain(head, pieces)), reading)
     if guessing and not _is_header(first, suffix, reading, first=True):
         head += islice(pieces, HEADER_WITHIN - 1)
@@ -70,13 +72,15 @@ def _is_json(first: str, *, strictly: bool) -> bool:
 
 def _is_header(line: str, suffix: str, reading: Reading, *, first: bool) -> bool:
     """Where plain text would do for a row, a header must not look like prose."""
-    delimiter = header_delimiter(line, reading)
+    any_field = replace(reading, required=[tuple(reading.known)])
+    delimiter = header_delimiter(line, any_field if reading.filled else reading)
     if delimiter in (None, "\t") or suffix.lower() in _PROSE:
         return delimiter == "\t"
     return first or (str(delimiter) in line and f"{delimiter} " not in line)
 
 
 def _plain(pieces: Iterator[str], kind: str, reading: Reading) -> Iterator[Row]:
+    reading.notice_unused("the file is plain text", "--encoding", "--format")
     if kind == "text":
         whole = "".join(pieces)
         return iter([Row("the text", {reading.text_field: whole})] if whole.strip() else [])
@@ -114,4 +118,7 @@ def _binary(file: BinaryIO, is_xlsx: bool, reading: Reading) -> Iterator[Row]:
             raise
         except Exception as error:  # Neither library's errors have a common base.
             kind = "an .xlsx workbook" if is_xlsx else "Parquet"
-            raise InvalidRequestError(f"cannot read the file as {kind}: {error}") from None
+            raise InvalidRequestError(
+                f"cannot read the file as {kind}: it is cut short, damaged or of another format. "
+                f"Copy or save it again ({str(error).strip()[:200]})"
+            ) from None

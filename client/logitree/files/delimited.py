@@ -7,7 +7,7 @@ from typing import Any
 
 from logitree.core.errors import InvalidRequestError
 from logitree.files.rows import Reading, Row
-from logitree.files.table import HEADER_WITHIN, is_header, no_header, read_table
+from logitree.files.table import HEADER_WITHIN, is_header, loose_header, no_header, read_table
 
 DELIMITERS = ",;\t|"
 _Records = Iterator[tuple[str, list[str]]]
@@ -15,24 +15,39 @@ _NONE = "\x1f"  # A lone column has no delimiter.
 
 
 def read_delimited(lines: Iterator[str], reading: Reading) -> Iterator[Row]:
+    reading.notice_unused(
+        "the file is CSV or TSV", "--column", "--encoding", "--format", "--no-quoting"
+    )
     above: list[str] = []
     for line in islice(lines, HEADER_WITHIN):
         if delimiter := header_delimiter(line, reading):
-            if titles := sum(bool(line.strip(f"{DELIMITERS} \n")) for line in above):
-                reading.notice(f"Lines skipped above the header: {titles}")
-            records = _records(chain([line], lines), delimiter, len(above), reading)
-            return read_table(_noting_doubts(records, delimiter, reading), reading)
+            return _table(above, chain([line], lines), delimiter, reading)
         above.append(line)
+    if reading.filled:
+        widest = [max(_splits(line).items(), key=lambda split: len(split[1])) for line in above]
+        if (top := loose_header([cells for _, cells in widest], reading)) is not None:
+            return _table(above[:top], chain(above[top:], lines), widest[top][0], reading)
     if first := next((line for line in above if line.strip()), None):
         raise no_header(reading, first)
     return iter(())
 
 
 def header_delimiter(line: str, reading: Reading) -> str | None:
-    csv.field_size_limit(1 << 30)
-    splits = {mark: next(csv.reader([line], delimiter=mark)) for mark in _NONE + DELIMITERS}
+    splits = _splits(line)
     found = [mark for mark, cells in splits.items() if is_header(cells, reading)]
     return max(found, key=lambda mark: len(splits[mark]), default=None)
+
+
+def _splits(line: str) -> dict[str, list[str]]:
+    csv.field_size_limit(1 << 30)
+    return {mark: next(csv.reader([line], delimiter=mark)) for mark in _NONE + DELIMITERS}
+
+
+def _table(above: list[str], lines: Iterator[str], mark: str, reading: Reading) -> Iterator[Row]:
+    if titles := sum(bool(line.strip(f"{DELIMITERS} \n")) for line in above):
+        reading.notice(f"Lines skipped above the header: {titles}")
+    records = _noting_doubts(_records(lines, mark, len(above), reading), mark, reading)
+    return read_table(records, reading, semicolons=mark == ";")
 
 
 def _records(lines: Iterator[str], delimiter: str, above: int, reading: Reading) -> _Records:

@@ -12,8 +12,9 @@ from logitree.files.table import is_header, no_header, read_table
 
 
 def read_parquet(file: BinaryIO, reading: Reading) -> Iterator[Row]:
+    reading.notice_unused("the file is Parquet", "--column", "--format")
     table = ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    if not is_header(names := table.schema_arrow.names, reading):
+    if not (is_header(names := table.schema_arrow.names, reading) or reading.filled):
         raise no_header(reading, ", ".join(names))
     batches = (list(map(_values, b.columns)) for b in table.iter_batches(256))
     rows = enumerate(chain.from_iterable(zip(*batch, strict=True) for batch in batches), 1)

@@ -19,6 +19,7 @@ class Reading:
     required: Sequence[Sequence[str]]  # One field of each of these.
     known: frozenset[str]
     text_field: str  # Where plain text goes.
+    filled: bool = False  # Flags give every required field, so a table may lack those columns.
     renamed: Mapping[str, str] = field(default_factory=dict)  # From a column to its field.
     format: str | None = None
     encoding: str | None = None
@@ -34,6 +35,18 @@ class Reading:
         present = set(map(key, columns))
         if missing := [column for column in self.renamed if key(column) not in present]:
             raise InvalidRequestError(f"--column: the file has no column {missing[0]!r}")
+
+    def notice_unused(self, subject: str, *used: str) -> None:
+        """Of the flags about a file, those that are given, and not `used` for this kind."""
+        given = {
+            "--column": self.renamed,
+            "--encoding": self.encoding,
+            "--format": self.format,
+            "--no-quoting": not self.quoting,
+            "--sheet": self.sheet,
+        }
+        for flag in (flag for flag, value in given.items() if value and flag not in used):
+            self.notice(f"{flag} is ignored, since {subject}")
 
     @property
     def needs(self) -> str:

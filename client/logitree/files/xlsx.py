@@ -13,10 +13,18 @@ from openpyxl.utils.escape import unescape
 
 from logitree.core.errors import InvalidRequestError
 from logitree.files.rows import Reading, Row
-from logitree.files.table import HEADER_WITHIN, is_header, no_header, read_table
+from logitree.files.table import (
+    HEADER_WITHIN,
+    is_header,
+    loose_header,
+    names_a_field,
+    no_header,
+    read_table,
+)
 
 
 def read_xlsx(file: BinaryIO, reading: Reading) -> Iterator[Row]:
+    reading.notice_unused("the file is a workbook", "--column", "--format", "--sheet")
     warnings.filterwarnings("ignore", module="openpyxl")  # About styles, which are not read.
     # A workbook gives either a formula's value or the formula, and a missing value needs both.
     with (
@@ -36,17 +44,23 @@ def _table(book: Any, reading: Reading) -> tuple[str, int]:
     names = [sheet.title for sheet in book.worksheets]
     if reading.sheet not in (None, *names):
         raise InvalidRequestError(f"there is no sheet {reading.sheet!r}, only {names}")
-    found, first = {}, list[str]()
+    found, tops = {}, dict[str, list[list[str]]]()
     for name in [reading.sheet] if reading.sheet else names:
         for number, row in enumerate(islice(_cells(book[name]), HEADER_WITHIN), 1):
-            first = first or [text for text in map(_text, row) if text]
-            if is_header(list(map(_text, row)), reading):
+            tops.setdefault(name, []).append(cells := list(map(_text, row)))
+            if is_header(cells, reading):
                 found[name] = number
                 break
+    if reading.filled and not found:
+        loose = {name: loose_header(rows, reading) for name, rows in tops.items()}
+        found = {name: top + 1 for name, top in loose.items() if top is not None}
+        named = {x: top for x, top in found.items() if names_a_field(tops[x][top - 1], reading)}
+        found = named or found
     if len(found) > 1:
         raise InvalidRequestError(f"the sheets {list(found)} all have rows: pick one with --sheet")
     if not found:
-        raise no_header(reading, ", ".join(first))
+        first = next((cells for rows in tops.values() for cells in rows if any(cells)), [])
+        raise no_header(reading, ", ".join(filter(None, first)))
     return found.popitem()
 
 
