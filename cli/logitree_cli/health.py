@@ -19,4 +19,6 @@ def is_ready(port: int) -> bool:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2 or not sys.argv[1].isdecimal():
+        sys.exit("give the HTTP port, as in: python -m logitree_cli.health 8000")
     sys.exit(not is_ready(int(sys.argv[1])))
