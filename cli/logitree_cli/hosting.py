@@ -8,6 +8,7 @@ from logitree_nodes import ModelError
 from logitree_nodes.backends.device import check_device, means_gpu
 from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.builder.store import built_model
+from logitree_nodes.runtime.disk import reading
 from logitree_server.host.repository import Repository
 
 _RECIPE = "precision", "weights", "context"
@@ -21,8 +22,9 @@ WIRING = _IN_WHEEL if _IN_WHEEL.exists() else _IN_CHECKOUT
 
 
 def built(arguments: Namespace, model: str, device: str) -> Path:
-    if any(Path(model).glob("*/config.pbtxt")) and not Path(model, "config.json").exists():
-        raise ModelError(f"{model} is a repository: use `logitree serve --model-repository`")
+    with reading(model):
+        if not Path(model, "config.json").exists() and any(Path(model).glob("*/config.pbtxt")):
+            raise ModelError(f"{model} is a repository: use `logitree serve --model-repository`")
     return built_model(model, Recipe(**_given(arguments, _RECIPE), for_gpu=means_gpu(device)))
 
 
@@ -35,7 +37,8 @@ def load(arguments: Namespace, model: str | None, folder: Path | None = None) ->
         overrides["model_dir"] = str(built(arguments, model, arguments.device or "auto"))
     elif flags := _given(arguments, _RECIPE):
         raise ModelError(f"--{min(flags)} needs a MODEL: a repository is built already")
-    return Repository(folder or WIRING, overrides)
+    with reading(folder or WIRING):
+        return Repository(folder or WIRING, overrides)
 
 
 def _given(arguments: Namespace, names: tuple[str, ...]) -> dict[str, Any]:

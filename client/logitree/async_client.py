@@ -16,6 +16,7 @@ from logitree.core.answers import answer
 from logitree.core.call import to_column
 from logitree.core.errors import InvalidRequestError
 from logitree.core.fields import TEXTS, declared
+from logitree.core.fingerprints import lenient
 from logitree.core.generation import Generation, GenerationOptions, GenerationRequest
 from logitree.core.host import Host
 from logitree.core.requests import Request
@@ -66,7 +67,7 @@ class AsyncClient:
         return client
 
     def _open(self, host: Host) -> None:
-        self._host = host
+        self._host, self._infer = host, lenient(host.infer)
         self._turns = asyncio.Semaphore(_HANDLES_AT_ONCE)
         self._handles = WeakSet[Handle[Any]]()
         self._start: Start | None = None
@@ -92,7 +93,7 @@ class AsyncClient:
 
     async def score_batch(self, requests: Iterable[Mapping[str, Any]]) -> Scores:
         """Score any number of requests, each as /score or /score/text takes it."""
-        return await answer(self._host.infer, _listed(requests), parse_either, Scores)
+        return await answer(self._infer, _listed(requests), parse_either, Scores)
 
     async def choose(
         self, prompt: Prompt, choices: Sequence[str], **options: Unpack[ChoiceOptions]
@@ -102,7 +103,7 @@ class AsyncClient:
 
     async def choose_batch(self, requests: Iterable[Mapping[str, Any]]) -> Choices:
         """Choose for any number of requests, each as /choose takes it."""
-        return await answer(self._host.infer, _listed(requests), ChoiceRequest.parse, Choices)
+        return await answer(self._infer, _listed(requests), ChoiceRequest.parse, Choices)
 
     async def perplexity(self, text: str, **options: Unpack[PerplexityOptions]) -> Perplexity:
         """Score a text of any length, in rolling windows."""
@@ -112,7 +113,7 @@ class AsyncClient:
     async def perplexity_batch(self, requests: Iterable[Mapping[str, Any]]) -> Perplexities:
         """The same for any number of requests, each as /perplexity takes it."""
         parse = PerplexityRequest.parse
-        return await answer(self._host.infer, _listed(requests), parse, Perplexities)
+        return await answer(self._infer, _listed(requests), parse, Perplexities)
 
     async def complete(self, texts: Sequence[str]) -> list[str]:
         """Each text with one more token. Unlike the other calls, this cuts a long text."""

@@ -1,5 +1,6 @@
 """The JSON routes. They reach the ensembles through `Infer` alone, so any host will do."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -9,10 +10,13 @@ from starlette.routing import Route
 
 from logitree.core.answers import answer
 from logitree.core.call import Call
-from logitree.core.errors import InvalidRequestError
+from logitree.core.errors import InvalidRequestError, NotFoundError
+from logitree.core.fingerprints import lenient
 from logitree.core.host import Infer
 from logitree.core.offload import offload
+from logitree.core.results import Stats
 from logitree.core.routes import ROUTES
+from logitree.core.vocabulary import model_info
 from logitree_server.protocol.bodies import (
     decode_json,
     limits_of,
@@ -27,12 +31,16 @@ _list_decoder = msgspec.json.Decoder(list[msgspec.Raw])
 
 
 def json_routes(infer: Infer) -> list[Route]:
+    infer = lenient(infer)
+
     def route(call: type[Call[Any]]) -> Route:
         async def endpoint(request: Request) -> Response:
             body = await read_body(request)
             items, beside = await offload(len(body), lambda: _read(body, limits_of(request)))
             work = answer(infer, items, call.request.parse, call.reply)
             reply = await unless_abandoned(request, work)
+            if not items:
+                reply = msgspec.structs.replace(reply, stats=await _no_work(infer))
             if beside:
                 ignored = tuple(sorted(beside.union(reply.ignored_fields)))
                 reply = msgspec.structs.replace(reply, ignored_fields=ignored)
@@ -41,6 +49,13 @@ def json_routes(infer: Infer) -> list[Route]:
         return Route(call.path, endpoint, methods=["POST"])
 
     return list(map(route, ROUTES))
+
+
+async def _no_work(infer: Infer) -> Stats:
+    """An empty body makes no call, and is the cheapest way to ask which model is served."""
+    with suppress(NotFoundError):  # A repository of format 1 cannot say.
+        return Stats(model_fingerprint=(await model_info(infer)).fingerprint)
+    return Stats()
 
 
 def _read(body: bytes, limits: Limits) -> tuple[list[msgspec.Raw], set[str]]:

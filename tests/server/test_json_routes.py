@@ -39,6 +39,8 @@ def test_a_result(front, llama):
 
 def test_no_requests_give_no_results(front):
     stats = {"tokens_requested": 0, "tokens_computed": 0, "forward_passes": 0, "seconds": 0}
+    pair = {"prompt_ids": [1], "continuation_ids": [2]}
+    stats["model_fingerprint"] = front.score(pair)["stats"]["model_fingerprint"]
     assert front.score() == {"results": [], "stats": stats}
 
 

@@ -1,9 +1,9 @@
 """All that the four commands do differently, apart from their summaries."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
@@ -12,12 +12,15 @@ from msgspec.structs import replace
 from logitree import InvalidRequestError, Stats
 from logitree.core import answers, generation
 from logitree.core.fields import declared
+from logitree.core.fingerprints import lenient, of_one_model
 from logitree.core.generation import SamplingRequest
 from logitree.core.host import Host
 from logitree.core.requests import Request
 from logitree.core.routes.choose import ChoiceRequest
 from logitree.core.routes.perplexity import PerplexityRequest
 from logitree.core.routes.score import IdsRequest, TextRequest, parse_either
+
+Answer = Callable[[Sequence[Any]], Awaitable[tuple[list[Any], Stats]]]
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,8 @@ class Command:
     async def check(self, host: Host, batch: Sequence[Any]) -> None:
         await answers.check(host.infer, batch)
 
-    async def answer(self, host: Host, batch: Sequence[Any]) -> tuple[list[Any], Stats]:
-        return await answers.run(host.infer, batch)
+    def answering(self, host: Host) -> Answer:
+        return partial(answers.run, lenient(host.infer))
 
 
 class Generated(msgspec.Struct, kw_only=True):
@@ -58,11 +61,16 @@ class Generated(msgspec.Struct, kw_only=True):
 
 class _Generate(Command):
     async def check(self, host: Host, batch: Sequence[SamplingRequest]) -> None:
-        await self.answer(host, [replace(request, max_tokens=0) for request in batch])
+        await self._answer(host, [replace(request, max_tokens=0) for request in batch])
 
-    async def answer(self, host: Host, batch: Sequence[SamplingRequest]) -> tuple[list[Any], Stats]:
+    def answering(self, host: Host) -> Answer:
+        return partial(self._answer, host)
+
+    async def _answer(
+        self, host: Host, batch: Sequence[SamplingRequest]
+    ) -> tuple[list[Any], Stats]:
         calls = (generation.whole(host, request) for request in batch)
-        results, stats = [], Stats()
+        results, stats = [], []
         for at, made in enumerate(await asyncio.gather(*calls, return_exceptions=True)):
             if isinstance(made, InvalidRequestError):
                 raise InvalidRequestError.about(at, str(made))
@@ -71,8 +79,8 @@ class _Generate(Command):
             names = "text", "finish_reason", "prompt_tokens", "isolated"
             fields = {name: getattr(made, name) for name in names}
             results.append(Generated(key=batch[at].key, token_count=len(made.tokens), **fields))
-            stats += made.stats or Stats()
-        return results, stats
+            stats.append(made.stats or Stats())
+        return results, of_one_model(stats)
 
 
 COMMANDS = {

@@ -9,6 +9,7 @@ import os
 import sys
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from copy import deepcopy
 from functools import reduce
 from itertools import islice
@@ -19,27 +20,35 @@ import msgspec
 
 from logitree import Choice, InvalidRequestError, Stats
 from logitree_cli.rows import tables
+from logitree_cli.rows.identity import Identity
 from logitree_cli.rows.source import Item
 from logitree_cli.rows.tally import Tally
+from logitree_nodes.runtime.disk import try_writing, writing
 
 FORMAT_VERSION = 1
 """Of the rows that are written, and of the record."""
 
 _AFRESH = "pass --overwrite to start again"
+_ELSEWHERE = "pick another file with -o"
+
+
+class WriteError(OSError):
+    pass
 
 
 class Output:
     """To a stream, which cannot be resumed."""
 
     def __init__(self, file: BinaryIO | None = None) -> None:
-        self._file, self.tally = file, Tally()
+        self._file, self.tally, self.model = file, Tally(), Identity()
         self._with_inputs = False
 
     def checked(self, items: Iterator[Item]) -> Iterator[Item]:
         return items
 
-    def begin(self, run: str) -> None:
+    def begin(self, command: str, model: Identity) -> None:
         """Takes what tells this run from another on the same rows."""
+        self.model = model
 
     def skip_done(self, items: Iterator[Item]) -> Iterator[Item]:
         return items
@@ -66,9 +75,15 @@ class Output:
         return f"Rows written before it stopped: {self.tally.rows}"
 
     def _store(self, batch: Sequence[Item], lines: bytes, tally: Tally) -> None:
-        (file := self._file or sys.stdout.buffer).write(lines)
-        self.tally = tally
-        file.flush()
+        file = self._file or sys.stdout.buffer
+        try:
+            with writing(file.name if self._file else "standard output", _ELSEWHERE, WriteError):
+                file.write(lines)
+                self.tally = tally
+                file.flush()
+        except WriteError:
+            _discard(file)
+            raise
 
     def _flat(self, item: Item, result: Any, index: int, correct: bool | None) -> bytes:
         """The result, and the row's other fields. One with a result's name becomes `input_name`."""
@@ -89,7 +104,9 @@ class Output:
 
 class _Record(msgspec.Struct):
     format_version: int
-    run: str = ""
+    run: str = ""  # The command, and the model's words.
+    context: int = 0
+    fingerprint: str = ""
     may_replace: bool = False
     size: int = 0
     input_crc: int = 0
@@ -102,7 +119,7 @@ class _File(Output):
 
     def __init__(self, path: Path, *, overwrite: bool) -> None:
         super().__init__()
-        self._with_inputs = path.suffix.lower() in tables.WRITERS
+        self._command, self._with_inputs = "", path.suffix.lower() in tables.WRITERS
         self._path, self._record_path = path, path.with_name(f"{path.name}.resume")
         self._lines_path = path.with_name(f"{path.name}.partial") if self._with_inputs else path
         self._record = _Record(FORMAT_VERSION, may_replace=overwrite)
@@ -117,16 +134,30 @@ class _File(Output):
             print(f"Starting {path} again. Without --overwrite it would resume", file=sys.stderr)
 
     def checked(self, items: Iterator[Item]) -> Iterator[Item]:
-        for item in items:
-            tables.check_fit(self._path, item.place, item.fields)
+        for index, item in enumerate(items):
+            tables.check_fit(self._path, item.place, index, msgspec.json.encode(item.fields))
             yield item
 
-    def begin(self, run: str) -> None:
-        if self._resumed and run != self._record.run:
-            raise FileExistsError(f"{self._path} was begun by `{self._record.run}`: {_AFRESH}")
-        if self._resumed:
-            print(f"Resuming {self._path} after {self.tally.rows} rows", file=sys.stderr)
-        self._record.run = run
+    def begin(self, command: str, model: Identity) -> None:
+        self._command, self.model = command, model
+        if not self._resumed:
+            return
+        first_command, _, words = self._record.run.partition(" ")
+        first = Identity(words, self._record.context, self._record.fingerprint)
+        if first_command != command:
+            raise FileExistsError(
+                f"{self._path} was begun by `{first_command}`, not `{command}`: {_AFRESH}"
+            )
+        if not (words or model.words):  # Only its replies can tell.
+            self.model = first
+        elif not first.admits(model):
+            raise FileExistsError(
+                f"{self._path} was begun by {first}, and this run has {model}: use the first, "
+                f"or {_AFRESH}"
+            )
+        print(f"Resuming {self._path} after {self.tally.rows} rows", file=sys.stderr)
+        if model.fingerprint and not first.fingerprint:
+            print("They have no fingerprint, so only the model's name was checked", file=sys.stderr)
 
     def skip_done(self, items: Iterator[Item]) -> Iterator[Item]:
         if _crc(item.json for item in islice(items, self.tally.rows)) != self._record.input_crc:
@@ -135,14 +166,15 @@ class _File(Output):
 
     def finish(self) -> None:
         self._store([], b"", self.tally)  # An empty input gives a file too.
-        if self._with_inputs:
-            tables.convert(self._lines_path, self._path)
-            self._record_path.unlink()
-        (self._lines_path if self._with_inputs else self._record_path).unlink()
+        with self._writing():
+            if self._with_inputs:
+                tables.convert(self._lines_path, self._path)
+                self._record_path.unlink()
+            (self._lines_path if self._with_inputs else self._record_path).unlink()
 
     def close(self) -> None:
         if self._file:
-            self._file.close()
+            _discard(self._file)  # What the record counts is on disk already.
 
     def advice(self) -> str:
         again = ". To go on, run the same command, without --overwrite"
@@ -152,7 +184,7 @@ class _File(Output):
         file = self._open("rb+")
         try:
             self._record = msgspec.json.decode(self._record_path.read_bytes(), type=_Record)
-        except msgspec.DecodeError:
+        except (msgspec.DecodeError, UnicodeDecodeError):
             raise InvalidRequestError(f"{self._record_path} is damaged: {_AFRESH}") from None
         size = self._record.size
         kept = iter(lambda: file.read(min(size - file.tell(), 1 << 20)), b"")
@@ -162,8 +194,26 @@ class _File(Output):
             )
         self.tally = self._record.tally
 
+    def _flat(self, item: Item, result: Any, index: int, correct: bool | None) -> bytes:
+        line = super()._flat(item, result, index, correct)
+        tables.check_fit(self._path, item.place, index, line)
+        return line
+
     def _store(self, batch: Sequence[Item], lines: bytes, tally: Tally) -> None:
-        record = self._record
+        with self._writing():
+            self._append(batch, lines, tally)
+
+    def _writing(self) -> AbstractContextManager[None]:
+        kept = f". {self.tally.rows} rows are kept: the same command goes on, without --overwrite"
+        return writing(self._path, _ELSEWHERE + kept * bool(self.tally.rows), WriteError)
+
+    def _append(self, batch: Sequence[Item], lines: bytes, tally: Tally) -> None:
+        record = msgspec.structs.replace(
+            self._record,
+            run=f"{self._command} {self.model.words}",
+            context=self.model.context,
+            fingerprint=self.model.fingerprint,
+        )
         # Opened only now, so that a run that cannot start destroys nothing.
         if not (file := self._file):
             if not (record.may_replace or self._with_inputs) and self._path.exists():
@@ -189,7 +239,9 @@ class _File(Output):
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise FileExistsError(f"another run is writing {self._path}") from None
+            raise FileExistsError(
+                f"another run is writing {self._path}: wait for it, or {_ELSEWHERE}"
+            ) from None
         return file
 
     def _save(self, record: _Record) -> None:
@@ -199,14 +251,24 @@ class _File(Output):
 
 def open_output(path: Path | None, source: Path | None, *, overwrite: bool) -> Output:
     if path is None:
+        if not sys.stdout:
+            raise WriteError("standard output is closed: name a file with -o")
         return Output()
-    if path.is_dir() or not path.parent.is_dir():
-        raise NotADirectoryError(f"{path} must name a file in a folder that exists")
-    if path.exists() and (not path.is_file() or path.parent == Path("/dev")):
-        return Output(path.open("ab"))
-    if source and path.exists() and path.samefile(source):
-        raise FileExistsError(f"{path} is the input file")
-    return _File(path, overwrite=overwrite)
+    with writing(path, _ELSEWHERE, WriteError):
+        if path.is_dir() or not path.parent.is_dir():
+            raise NotADirectoryError(f"{path} must name a file in a folder that exists")
+        if path.exists() and (not path.is_file() or path.parent == Path("/dev")):
+            return Output(path.open("ab"))
+        if source and path.exists() and path.samefile(source):
+            raise FileExistsError(f"{path} is the input file: {_ELSEWHERE}")
+        try_writing(path)
+        return _File(path, overwrite=overwrite)
+
+
+def _discard(file: BinaryIO) -> None:
+    """Bytes that could not be written stay in its buffer, and would fail again as Python exits."""
+    with suppress(OSError):
+        file.close()
 
 
 def _crc(pieces: Iterable[bytes], start: int = 0) -> int:

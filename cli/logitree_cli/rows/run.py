@@ -5,17 +5,19 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
 
 from msgspec.structs import replace
 from tqdm import tqdm
 
-from logitree.core import vocabulary
-from logitree.core.errors import InvalidRequestError, NotFoundError, TooLargeError
+from logitree.core.errors import InvalidRequestError, TooLargeError
 from logitree.core.host import Host
+from logitree.core.results import Stats
 from logitree_cli.connecting import connect
 from logitree_cli.rows.commands import COMMANDS, Command
-from logitree_cli.rows.output import Output, open_output
+from logitree_cli.rows.identity import Identity, Watch
+from logitree_cli.rows.output import Output, WriteError, open_output
 from logitree_cli.rows.source import Item, Source
 
 
@@ -32,17 +34,18 @@ def run(arguments: Namespace) -> None:
         runner = stack.enter_context(asyncio.Runner())
         host = connect(arguments.model, arguments)
         stack.callback(lambda: runner.run(host.close()))
-        output.begin(f"{arguments.command} {runner.run(_identity(host))}")
+        output.begin(arguments.command, runner.run(Identity.of(host)))
         for batch in source.batches(output.skip_done(source.items())) if total else ():
             with _naming_rows(batch):
                 runner.run(command.check(host, [item.request for item in batch]))
         try:
             items = output.skip_done(output.checked(source.items()))
             _answer(command, source.batches(items), output, host, runner, total)
+            output.finish()
         except BaseException as error:
-            error.add_note(output.advice())
+            if not isinstance(error, WriteError):  # Which has its own advice.
+                error.add_note(output.advice())
             raise
-        output.finish()
     print(output.tally.summary(arguments.command), file=sys.stderr)
 
 
@@ -54,22 +57,21 @@ def _answer(
     runner: asyncio.Runner,
     total: int | None,
 ) -> None:
-    done = output.tally.rows
+    answer = command.answering(host)
+
+    async def of_the_model(batch: list[Item]) -> tuple[list[Any], Stats]:
+        results, stats = await answer([item.request for item in batch])
+        output.model = await watch.check(output.model, stats.model_fingerprint)
+        return results, stats
+
+    done, watch = output.tally.rows, Watch(host)
     with tqdm(total=total, initial=done, unit=" rows", disable=None, leave=False) as progress:
         for batch in batches:
             started = time.perf_counter()
             with _naming_rows(batch):
-                results, stats = runner.run(command.answer(host, [item.request for item in batch]))
+                results, stats = runner.run(of_the_model(batch))
             output.write(batch, results, replace(stats, seconds=time.perf_counter() - started))
             progress.update(len(batch))
-
-
-async def _identity(host: Host) -> str:
-    """Of the model, so that one file never mixes the results of two."""
-    with suppress(NotFoundError):  # A repository of format 1 cannot say.
-        info = await vocabulary.model_info(host.infer)
-        return f"{info.name} in {info.precision}, with a context of {info.context}"
-    return ""
 
 
 @contextmanager

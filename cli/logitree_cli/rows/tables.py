@@ -3,13 +3,16 @@
 import csv
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+import shutil
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 import msgspec
 
@@ -18,7 +21,7 @@ from logitree import InvalidRequestError, TooLargeError
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 # A text that a sheet reads as a number, and shows again as it was. Not +44 or -007.
 _SAFE_NUMBER = re.compile(r"(?=.{2,12}$)-(?!0$|0\.0000)(0|[1-9][0-9]*)(\.[0-9]*[1-9])?")
-_XLSX_ROWS, _XLSX_CHARACTERS = 1 << 20, 32767
+_XLSX_ROWS, _XLSX_COLUMNS, _XLSX_CHARACTERS = 1 << 20, 1 << 14, 32767
 
 
 class _Rows:
@@ -36,13 +39,16 @@ class _Rows:
 
     def _read(self) -> Iterator[dict[str, Any]]:
         with self._path.open("rb") as file:
-            for line in file:
-                row = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
-                yield {name: _value(raw) for name, raw in row.items()}
+            yield from map(_row, file)
 
 
 class _Wide(int):
     """An integer that a spreadsheet would round."""
+
+
+def _row(line: bytes) -> dict[str, Any]:
+    row = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
+    return {name: _value(raw) for name, raw in row.items()}
 
 
 def _value(raw: msgspec.Raw) -> Any:
@@ -55,13 +61,23 @@ def _value(raw: msgspec.Raw) -> Any:
     return bytes(raw).decode()
 
 
-def check_fit(target: Path, place: str, fields: Mapping[str, Any]) -> None:
-    """So that a row is refused before the work, where that can be known."""
-    for name, value in fields.items() if target.suffix.lower() == ".xlsx" else ():
-        if len(_text(_value(msgspec.Raw(msgspec.json.encode(value))))) > _XLSX_CHARACTERS:
+def check_fit(target: Path, place: str, index: int, line: bytes) -> None:
+    """So that a row is refused as soon as it, or its result, is known."""
+    if target.suffix.lower() != ".xlsx":
+        return
+    row, other = _row(line), "write another kind of file, such as .parquet"
+    if index + 1 >= _XLSX_ROWS or len(row) > _XLSX_COLUMNS:
+        raise InvalidRequestError(
+            f"{place}: a sheet has {_XLSX_ROWS - 1} rows under its header, and {_XLSX_COLUMNS} "
+            f"columns: {other}"
+        )
+    for name, value in row.items():
+        # Excel counts an emoji as two.
+        length = max(len(text.encode("utf-16-le")) for text in (name, _text(value))) // 2
+        if length > _XLSX_CHARACTERS:
             raise InvalidRequestError(
                 f"{place}: {name[:100]} is past the {_XLSX_CHARACTERS} characters of a sheet's "
-                "cell: write another kind of file"
+                f"cell, with {length}: shorten that row, or {other}"
             )
 
 
@@ -101,20 +117,43 @@ def _delimited(delimiter: str, rows: _Rows, path: Path) -> None:
 
 def _xlsx(rows: _Rows, path: Path) -> None:
     from xlsxwriter import Workbook
+    from xlsxwriter.exceptions import FileCreateError
 
-    with Workbook(path, {"constant_memory": True}) as book:
+    # Its parts wait beside it, so that there is one disk to fill, and nothing is left on it.
+    (parts := path.with_suffix(".parts")).mkdir(exist_ok=True)
+    try:
+        book = Workbook(path, {"constant_memory": True, "tmpdir": parts, "use_zip64": True})
         book.set_properties({"created": datetime(2000, 1, 1)})  # The same rows, the same bytes.
-        sheet, names = book.add_worksheet("results"), list(rows.kinds)
-        native = {bool: sheet.write_boolean, int: sheet.write_number, float: sheet.write_number}
-        for at, row in enumerate(chain([names], rows)):
-            for column, value in ((n, x) for n, x in enumerate(row) if x is not None):
-                own = native.get(type(value))
-                if own(at, column, value) if own else sheet.write_string(at, column, _text(value)):
-                    raise TooLargeError(
-                        f"{names[column][:100]} of result {at} does not fit a sheet, which takes "
-                        f"{_XLSX_ROWS} rows and {_XLSX_CHARACTERS} characters in a cell. All the "
-                        "results are kept, as JSON Lines, in the .partial file"
-                    )
+        _fill(book.add_worksheet("results"), rows)
+        book.close()
+    except FileCreateError as error:
+        _abandon(cause := error.args[0])
+        raise cause from None
+    finally:
+        shutil.rmtree(parts, ignore_errors=True)
+
+
+def _fill(sheet: Any, rows: _Rows) -> None:
+    names = list(rows.kinds)
+    native = {bool: sheet.write_boolean, int: sheet.write_number, float: sheet.write_number}
+    for at, row in enumerate(chain([names], rows)):
+        for column, value in ((n, x) for n, x in enumerate(row) if x is not None):
+            own = native.get(type(value))
+            if own(at, column, value) if own else sheet.write_string(at, column, _text(value)):
+                raise TooLargeError(
+                    f"{names[column][:100]} of result {at} does not fit a sheet, which takes "
+                    f"{_XLSX_COLUMNS} columns and {_XLSX_CHARACTERS} characters in a cell. All "
+                    "the results are kept, as JSON Lines, in the .partial file"
+                )
+
+
+def _abandon(failure: OSError) -> None:
+    """The library leaves its archive open, which would fail again, aloud, when it is collected."""
+    for frame, _ in traceback.walk_tb(failure.__traceback__):
+        for value in frame.f_locals.values():
+            if isinstance(value, ZipFile):
+                with suppress(OSError, ValueError):
+                    value.close()
 
 
 def _parquet(rows: _Rows, path: Path) -> None:
@@ -129,7 +168,7 @@ def _parquet(rows: _Rows, path: Path) -> None:
     ]
     types = [next((t for own, t in native if own == kinds), None) for kinds in rows.kinds.values()]
     schema = pa.schema(zip(rows.kinds, [own or pa.string() for own in types], strict=True))
-    with ParquetWriter(path, schema) as writer:
+    with path.open("wb") as file, ParquetWriter(file, schema) as writer:
         unwritten = iter(rows)
         while batch := list(islice(unwritten, 4096)):
             columns = [

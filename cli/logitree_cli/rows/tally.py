@@ -42,6 +42,8 @@ class Tally(msgspec.Struct):
         loss = math.nan if self.total is None else -self.total
         verb = "generated" if command == "generate" else "scored"
         lines = [f"Rows {verb}: {scored}, in {stats.seconds:.1f} s"]
+        if stats.model_fingerprint:
+            lines.append(f"Model fingerprint: {stats.model_fingerprint}")
         if self.over_ctx:
             lines.append(f"Rows too long for the model, marked over_ctx: {self.over_ctx}")
         if requested := stats.tokens_requested:

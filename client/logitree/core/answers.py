@@ -10,6 +10,7 @@ import numpy as np
 
 from logitree.core.call import Call, read_stats
 from logitree.core.errors import InvalidRequestError, TooLargeError
+from logitree.core.fingerprints import of_one_model
 from logitree.core.host import Infer, Tensors
 from logitree.core.offload import offload
 from logitree.core.requests import Continued, Request
@@ -52,19 +53,21 @@ async def run(infer: Infer, requests: Sequence[Request]) -> tuple[list[Any], Sta
         for at, result in zip(again, ordinary, strict=True):
             results[at] = _verified(results[at], result)
         stats += more
-    return results, stats
+    return results, of_one_model(stats)
 
 
 async def _calls(requests: Sequence[Request]) -> list[Call[Any]]:
     return await offload(512 * len(requests), lambda: list(cut(requests)))
 
 
-async def _results(infer: Infer, calls: list[Call[Any]], **flags: bool) -> tuple[list[Any], Stats]:
-    results, stats = [], Stats()
+async def _results(
+    infer: Infer, calls: list[Call[Any]], **flags: bool
+) -> tuple[list[Any], list[Stats]]:
+    results, stats = [], []
     for call in calls:
         for part, outputs in await _send(infer, call, **flags):
             results += await offload(part.size, partial(part.results, outputs))
-            stats += read_stats(outputs)
+            stats.append(read_stats(outputs))
     return results, stats
 
 

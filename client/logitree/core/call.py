@@ -14,6 +14,7 @@ from msgspec.inspect import CollectionType
 from numpy.typing import DTypeLike, NDArray
 
 from logitree.core.fields import ANY, FLAG, IDS, TEXT, TEXTS, Field, declared
+from logitree.core.fingerprints import FINGERPRINT
 from logitree.core.host import Tensors
 from logitree.core.requests import Prompted, Request
 from logitree.core.results import Reply, Result, Stats
@@ -114,6 +115,7 @@ def read_stats(outputs: Tensors) -> Stats:
         int(outputs["tokens_computed"].sum()),
         int(outputs["forward_passes"][0, 0]),
         float(outputs["seconds"][0, 0]),
+        model_fingerprint=outputs[FINGERPRINT][0, 0].decode() if FINGERPRINT in outputs else "",
     )
 
 

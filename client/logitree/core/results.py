@@ -36,7 +36,19 @@ class Verification(Struct, frozen=True, kw_only=True, omit_defaults=True):
     largest_difference: Annotated[float, about("In size.")]
 
 
-class Stats(Struct, frozen=True):
+class _OfAModel(Struct, frozen=True, kw_only=True):
+    """By keyword, so that the positions of a subclass's own fields stay as they are."""
+
+    model_fingerprint: Annotated[
+        str,
+        about(
+            "Changes when the weights, the tokenizer or the precision do, and not when they are "
+            "moved or built again. Empty for a repository of format 1 to 3."
+        ),
+    ] = ""
+
+
+class Stats(_OfAModel, frozen=True):
     tokens_requested: Annotated[int, about("What fresh passes would have fed the model.")] = 0
     tokens_computed: Annotated[
         int, about("What it was fed. A token that callers share counts for the first of them.")
@@ -47,7 +59,15 @@ class Stats(Struct, frozen=True):
     ] = 0.0
 
     def __add__(self, other: "Stats") -> "Stats":
-        return Stats(*(getattr(self, n) + getattr(other, n) for n in Stats.__struct_fields__))
+        """The sum over several models has all of their fingerprints, joined by `+`."""
+        models = {*self.model_fingerprint.split("+"), *other.model_fingerprint.split("+")} - {""}
+        return Stats(
+            self.tokens_requested + other.tokens_requested,
+            self.tokens_computed + other.tokens_computed,
+            self.forward_passes + other.forward_passes,
+            self.seconds + other.seconds,
+            model_fingerprint="+".join(sorted(models)),
+        )
 
 
 class Reply(Struct, Generic[T], frozen=True, omit_defaults=True):

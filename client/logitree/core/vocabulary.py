@@ -23,6 +23,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     end_ids: tuple[int, ...]
     chat_template: str | None
     special_tokens: dict[str, str]
+    fingerprint: str = ""
 
 
 class Encoded(NamedTuple):

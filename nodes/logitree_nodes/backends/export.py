@@ -10,8 +10,9 @@ from onnxruntime import OrtValue
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.reducer import make_reducer
 from logitree_nodes.backends.session import Port, Session
+from logitree_nodes.runtime import digests
 from logitree_nodes.runtime.arrays import Array, Floats, Ints
-from logitree_nodes.runtime.card import EXPORT_FILE
+from logitree_nodes.runtime.card import EXPORT_FILE, GRAPH_FILES
 from logitree_nodes.runtime.node import ModelError
 
 _log = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ _PROBE_TOLERANCE = 1e-2  # Of the logits' spread.
 
 class Export:
     def __init__(self, folder: Path, device: Device) -> None:
+        digests.check(folder, *GRAPH_FILES)
         self._session = Session(folder / EXPORT_FILE, device)
         self.reducer = make_reducer(device, self._session.outputs["logits"].dtype)
         shape = self._session.inputs["input_ids"].shape or [None, None]

@@ -17,8 +17,9 @@ from logitree_nodes.backends.reducer import Reductions, make_reducer
 from logitree_nodes.backends.session import Session
 from logitree_nodes.backends.tiles import Tiling, layout, one_by_one
 from logitree_nodes.engine.backend import Run
+from logitree_nodes.runtime import digests
 from logitree_nodes.runtime.arrays import Array, Floats, Ints
-from logitree_nodes.runtime.card import HEAD_FILE, TRUNK_FILE, Card
+from logitree_nodes.runtime.card import GRAPH_FILES, HEAD_FILE, TRUNK_FILE, Card
 from logitree_nodes.runtime.node import ModelError
 from logitree_nodes.scoring.summary import SUMMARY_NAMES, Entries, Summary
 
@@ -30,6 +31,7 @@ class PooledBackend:
     """
 
     def __init__(self, folder: Path, card: Card, device: Device) -> None:
+        digests.check(folder, *GRAPH_FILES)
         self._device, self._vocabulary = device, card.vocabulary
         self._trunk = Session(folder / TRUNK_FILE, device)
         self._head = Session(folder / HEAD_FILE, device)

@@ -32,7 +32,10 @@ class Session:
             )
         except Exception as error:  # ONNX Runtime's errors have no common base.
             name = graph if isinstance(graph, Path) else "a graph"
-            raise ModelError(f"cannot load {name} on {device}: {error}") from None
+            raise ModelError(
+                f"cannot load {name} on {device} ({str(error).strip()}): unless memory is short, "
+                "export or build the model again"
+            ) from None
         if provider not in self._session.get_providers():
             raise ModelError(f"ONNX Runtime did not start its {provider}: its log above says why")
         self.inputs = {arg.name: _port(arg) for arg in self._session.get_inputs()}

@@ -18,6 +18,7 @@ from logitree_nodes.graphs import skeleton
 from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
 from logitree_nodes.graphs.decoder import Size
 from logitree_nodes.graphs.families import family_of
+from logitree_nodes.runtime import digests
 from logitree_nodes.runtime.card import HEAD_FILE, TRUNK_FILE, Card
 from logitree_nodes.runtime.node import ModelError
 
@@ -35,16 +36,17 @@ class _Context(msgspec.Struct):
     original_max_position_embeddings: Size | None = None  # Of LongRoPE, which a trace stops at.
 
 
-def build(source: Path, target: Path, recipe: Recipe, name: str) -> None:
-    """Write the graphs, the tokenizer and the card of the checkpoint in `source`."""
+def build(source: Path, target: Path, recipe: Recipe, name: str, fingerprint: str) -> None:
+    """Write the graphs, tokenizer and card of the checkpoint in `source`, and their digests."""
     checkpoint = Checkpoint(source)
     export = chosen_export(checkpoint, file_names(source), recipe)
-    card = replace(write_tokenizer(checkpoint, target), name=name)
+    card = replace(write_tokenizer(checkpoint, target), name=name, fingerprint=fingerprint)
     if export:
         card = _copy_export(checkpoint, export, recipe, card, target)
     else:
         card = _write_graphs(checkpoint, recipe, card, target)
     card.write(target)
+    digests.record(target)
 
 
 def _write_graphs(checkpoint: Checkpoint, recipe: Recipe, card: Card, target: Path) -> Card:

@@ -2,10 +2,11 @@
 
 import errno
 import glob
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from huggingface_hub import constants, is_offline_mode, list_repo_files, snapshot_download
 from huggingface_hub.errors import (
@@ -15,24 +16,21 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from logitree_nodes.builder.exports import ExportFile
+from logitree_nodes.builder.identity import SETTINGS
 from logitree_nodes.builder.recipe import Recipe
-from logitree_nodes.builder.source import chosen_export, file_names
+from logitree_nodes.builder.source import chosen_export, export_names, file_names
 from logitree_nodes.graphs.checkpoint import SAFETENSORS, Checkpoint, weight_files
+from logitree_nodes.runtime.disk import cannot_write
 from logitree_nodes.runtime.node import ModelError
 
-_SETTINGS = [
-    "chat_template.jinja",
-    "config.json",
-    "generation_config.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-]
 _BY_STATUS = {
     403: "accept its terms on huggingface.co, and set HF_TOKEN to a token that may read it",
     429: "it has had too many requests, so wait a few minutes, or set HF_TOKEN for a higher limit",
 }
+_OF_THE_DISK = [
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES),
+    *(errno.EROFS, errno.ENOTDIR, errno.EEXIST),
+]
 
 
 def download(model: str, recipe: Recipe) -> tuple[Path, Recipe]:
@@ -44,7 +42,7 @@ def download(model: str, recipe: Recipe) -> tuple[Path, Recipe]:
 
     def fetch(*patterns: str) -> Path:
         with _explained(model):
-            wanted = [*_SETTINGS, *patterns]
+            wanted = [*SETTINGS, *patterns]
             return Path(snapshot_download(name, revision=revision or None, allow_patterns=wanted))
 
     folder = fetch()  # Enough to refuse a model before fetching gigabytes.
@@ -55,8 +53,7 @@ def download(model: str, recipe: Recipe) -> tuple[Path, Recipe]:
         shards = weight_files(Checkpoint(fetch(*SAFETENSORS)))
         folder = fetch(*(glob.escape(path.name) for path in shards))
         return folder, replace(recipe, weights="safetensors")
-    data = ExportFile(fetch(glob.escape(export)) / export).data_files()
-    paths = [export, *(str(PurePosixPath(export).parent / name) for name in data)]
+    paths = export_names(fetch(glob.escape(export)), export)
     return fetch(*map(glob.escape, paths)), replace(recipe, weights=export)
 
 
@@ -72,7 +69,7 @@ def _explained(model: str) -> Iterator[None]:
         ) from None
     except RevisionNotFoundError:
         raise ModelError(f"{model} names a revision that Hugging Face does not have") from None
-    except (OSError, RuntimeError) as error:  # The Xet downloader raises the second.
+    except Exception as error:  # Those of the disk, of HTTP and of Xet have no common base.
         # With nothing cached, the library reports a refusal as the cause of a missing entry.
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         if advice := _BY_STATUS.get(getattr(response, "status_code", 0)):
@@ -83,12 +80,11 @@ def _explained(model: str) -> Iterator[None]:
                 f"{model} is not a folder, is not built yet, and cannot be fetched from Hugging "
                 f"Face: {why}"
             ) from None
-        if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error):
-            raise ModelError(
-                f"the disk of {constants.HF_HUB_CACHE} filled up while fetching {model}: free "
-                "some space, or set HF_HUB_CACHE to a folder on a larger disk"
-            ) from None
-        cause = str(error).strip().splitlines()[0]
+        for number in _OF_THE_DISK:  # By its words, which are all that Xet passes on.
+            if os.strerror(number) in str(error):
+                elsewhere = "set HF_HUB_CACHE to another folder"
+                raise ModelError(cannot_write(constants.HF_HUB_CACHE, number, elsewhere)) from None
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise ModelError(
             f"{model} is not a folder, and fetching it from Hugging Face failed: check the name, "
             f"and set HF_TOKEN if the model is private ({cause})"

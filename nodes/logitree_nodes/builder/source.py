@@ -1,12 +1,13 @@
 """Decides which weights of a folder or a Hub repository are used."""
 
 from collections.abc import Collection
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from logitree_nodes.builder.exports import pick_export
+from logitree_nodes.builder.exports import ExportFile, pick_export
 from logitree_nodes.builder.recipe import Recipe
-from logitree_nodes.graphs.checkpoint import SAFETENSORS, Checkpoint
+from logitree_nodes.graphs.checkpoint import SAFETENSORS, Checkpoint, weight_files
 from logitree_nodes.graphs.families import FAMILIES, family_of
+from logitree_nodes.runtime.disk import reading
 from logitree_nodes.runtime.node import ModelError
 
 
@@ -27,6 +28,20 @@ def chosen_export(checkpoint: Checkpoint, names: Collection[str], recipe: Recipe
     elif recipe.precision != "float32":
         raise ModelError(f"{export} runs in the types that it has: leave out --precision")
     return export
+
+
+def weight_names(folder: Path, recipe: Recipe) -> list[str]:
+    """The files that a build takes its weights from."""
+    with reading(folder):
+        checkpoint = Checkpoint(folder)
+        if export := chosen_export(checkpoint, file_names(folder), recipe):
+            return export_names(folder, export)
+        return [path.name for path in weight_files(checkpoint)]
+
+
+def export_names(folder: Path, export: str) -> list[str]:
+    data = ExportFile(folder / export).data_files()
+    return [export, *(str(PurePosixPath(export).parent / name) for name in data)]
 
 
 def file_names(folder: Path) -> list[str]:

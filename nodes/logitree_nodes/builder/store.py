@@ -5,65 +5,120 @@ import hashlib
 import logging
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 from filelock import FileLock, Timeout
 
+from logitree_nodes.builder.identity import Identity, identify
 from logitree_nodes.builder.recipe import Recipe
-from logitree_nodes.runtime.card import FORMAT_VERSION, TOKENIZER_FILE
+from logitree_nodes.runtime import digests
+from logitree_nodes.runtime.card import CARD_FILE, FORMAT_VERSION, TOKENIZER_FILE
+from logitree_nodes.runtime.disk import reading, writing
 from logitree_nodes.runtime.node import ModelError
 
 _log = logging.getLogger(__name__)
 
-# An ONNX file's weights may have any name, so it is the files that cannot matter that are listed.
-_BESIDE_A_MODEL = re.compile(
-    r"\..*|.*\.(csv|tsv|jsonl|log|md|out|py|txt)|(?!.*(config|token|index)).*\.json"
-)
+_ELSEWHERE = "set LOGITREE_CACHE to another folder"
 
 
 def built_model(model: str, recipe: Recipe = Recipe()) -> Path:  # noqa: B008  It is frozen.
-    """The folder of a model's build, made if need be.
+    """The folder of a model's build, made if it is missing or damaged.
 
     `model` is a folder, an ONNX file or a Hugging Face id. An id is fetched once: later starts need
     no network, and their scores do not move when the Hub's copy does. A folder is built again when
     its files change.
     """
-    source, recipe = _local_source(model, recipe)
+    with reading(model):
+        source, recipe = _local_source(model, recipe)
     name = os.fsencode(source.name if source else model).decode(errors="replace")
-    label = re.sub(r"[^\w.-]+", "--", name)[:80]
+    label = re.sub(r"[^\w.-]+", "--", name).encode()[:80].decode(errors="ignore")
     key = _digest((source or model, recipe.precision, recipe.weights, recipe.context))
     home = _cache_root() / f"v{FORMAT_VERSION}{'-gpu' * recipe.for_gpu}" / f"{label}-{key}"
-    target = home / (_fingerprint(source, recipe) if source else "hub")
-    if target.exists():
-        return target
-    # These take a second to import, which a start from the cache need not wait for.
-    from logitree_nodes.builder.build import build
-    from logitree_nodes.builder.hub import download
-
-    with room_in(_cache_root(), "set LOGITREE_CACHE to a folder on a larger disk"):
+    with writing(home.parent, _ELSEWHERE):
+        identity = _remembered(source, recipe, home) if source else None
+        target = home / (identity.fingerprint if identity else "hub")
+        if target.exists() and not _damage(target):
+            return target
         home.parent.mkdir(parents=True, exist_ok=True)
         with _lock(home.with_name(f"{home.name}.lock")):
-            if not target.exists():
+            if target.exists():
+                if not (damage := _damage(target)):
+                    return target
+                _log.warning("Building the model again, since %s", damage)
+            if not source:
+                from logitree_nodes.builder.hub import download  # It takes a second to import.
+
                 try:
-                    checkpoint, recipe = (source, recipe) if source else download(model, recipe)
+                    with reading(model):
+                        source, recipe = download(model, recipe)
                 except ModelError as error:
-                    builds = _cache_root().glob(f"v[1-{FORMAT_VERSION - 1}]/{home.name}/hub")
-                    if not (older := max(builds, default=None)):
-                        raise
-                    _log.warning("Using the build of an older logitree, since %s", error)
-                    return older
-                shutil.rmtree(home, ignore_errors=True)  # Outdated builds, and interrupted ones.
-                with all_or_nothing(target) as folder:
-                    build(checkpoint, folder, recipe, name)
+                    return _older(home, recipe, error)
+            _build(source, target, recipe, name, identity or _identify(source, recipe))
     return target
 
 
+def _build(source: Path, target: Path, recipe: Recipe, name: str, identity: Identity) -> None:
+    from logitree_nodes.builder.build import build  # A start from the cache need not wait for it.
+
+    shutil.rmtree(target.parent, ignore_errors=True)  # Outdated, damaged and interrupted builds.
+    with all_or_nothing(target) as folder:
+        try:
+            build(source, folder, recipe, name, identity.fingerprint)
+        except MemoryError:
+            raise ModelError(
+                f"memory ran out while building {source}: free some, or use a larger machine"
+            ) from None
+        now = identity if identity.holds(source) else _identify(source, recipe)
+        if now.fingerprint != identity.fingerprint:
+            raise ModelError(f"{source} changed while it was built: try again once it is written")
+
+
+def _identify(source: Path, recipe: Recipe) -> Identity:
+    from logitree_nodes.builder.source import weight_names
+
+    return identify(source, weight_names(source, recipe), recipe.precision)
+
+
+def _remembered(source: Path, recipe: Recipe, home: Path) -> Identity:
+    """A folder's files are read only if they may have changed since their build."""
+    note = home.with_name(f"{home.name}.source")
+    with suppress(OSError, UnicodeError, msgspec.DecodeError):
+        known = msgspec.json.decode(note.read_bytes(), type=Identity)
+        if (home / known.fingerprint).exists() and known.holds(source):
+            return known
+    identity = _identify(source, recipe)
+    with suppress(OSError, UnicodeError):  # A cache that is read-only still serves.
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_bytes(msgspec.json.encode(identity))
+    return identity
+
+
+def _damage(build: Path) -> str | None:
+    try:
+        if CARD_FILE not in digests.read(build):
+            return f"{build / digests.DIGESTS_FILE} is missing or damaged"
+        digests.check(build, "*")
+    except ModelError as error:
+        return error.cause if isinstance(error, digests.DamageError) else str(error)
+    return None
+
+
+def _older(home: Path, recipe: Recipe, obstacle: ModelError) -> Path:
+    versions = f"v[1-{FORMAT_VERSION - 1}]{'*' * recipe.for_gpu}"
+    if not (older := max(_cache_root().glob(f"{versions}/{home.name}/hub"), default=None)):
+        raise obstacle
+    _log.warning("Using the build of an older logitree, since %s", obstacle)
+    return older
+
+
 def _local_source(model: str, recipe: Recipe) -> tuple[Path | None, Recipe]:
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))  # noqa: PTH111  Path's raises for an unknown user.
     if path.suffix == ".onnx" and not path.exists():
         raise ModelError(f"{model} is missing")
     if not path.is_file():
@@ -81,23 +136,10 @@ def _local_source(model: str, recipe: Recipe) -> tuple[Path | None, Recipe]:
 
 
 @contextmanager
-def room_in(folder: Path, advice: str) -> Iterator[None]:
-    """Turns a full disk into a message that says what to do."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise ModelError(
-            f"cannot write to {folder} ({error.strerror}): free some space, or {advice}"
-        ) from None
-
-
-@contextmanager
 def all_or_nothing(target: Path) -> Iterator[Path]:
     """A folder to write into, which becomes `target` only once it is whole and on disk."""
-    draft = target.with_name(f".{target.name}.partial-{os.getpid()}")
-    shutil.rmtree(draft, ignore_errors=True)
+    # Not by process id, which two containers may have in common.
+    draft = target.with_name(f".{target.name[:50]}.partial-{secrets.token_hex(4)}")
     draft.mkdir(parents=True)
     try:
         yield draft
@@ -105,9 +147,21 @@ def all_or_nothing(target: Path) -> Iterator[Path]:
             if path.is_file():
                 with path.open("rb+") as file:
                     os.fsync(file.fileno())
-        draft.rename(target)
+        _rename(draft, target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _rename(draft: Path, target: Path) -> None:
+    try:
+        draft.rename(target)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        raise ModelError(
+            f"{target} is not empty any more, as when another build has written it: "
+            "use what is there, remove it, or pick another folder"
+        ) from None
 
 
 def _lock(path: Path) -> AbstractContextManager[object]:
@@ -119,16 +173,12 @@ def _lock(path: Path) -> AbstractContextManager[object]:
 
 
 def _cache_root() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("LOGITREE_CACHE") or shared / "logitree").absolute()
-
-
-def _fingerprint(folder: Path, recipe: Recipe) -> str:
-    """Of the files that a build may read, and not of results that a user keeps beside them."""
-    folders = {folder, folder / "onnx", (folder / recipe.weights).parent}
-    paths = sorted(path for at in folders for path in at.glob("*") if path.is_file())
-    paths = [path for path in paths if not _BESIDE_A_MODEL.fullmatch(path.name)]
-    return _digest([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths])
+    try:
+        if not (root := os.environ.get("LOGITREE_CACHE")):
+            root = f"{os.environ.get('XDG_CACHE_HOME') or Path.home() / '.cache'}/logitree"
+    except RuntimeError:
+        raise ModelError("this user has no home folder for the cache: set LOGITREE_CACHE") from None
+    return Path(root).absolute()
 
 
 def _digest(value: object) -> str:

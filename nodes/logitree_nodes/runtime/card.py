@@ -1,16 +1,22 @@
 """What the nodes need to know about a built model, stored beside its graphs."""
 
+import logging
 from pathlib import Path
 
 import msgspec
 
+from logitree_nodes.runtime import digests
+from logitree_nodes.runtime.disk import reading
 from logitree_nodes.runtime.node import InputError, ModelError
 
-FORMAT_VERSION = 3
+_log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 4
 """Covers the card, the names of the files below, and the inputs and outputs of the graphs.
 
 Format 1 has no chat template, and its graphs cannot move or isolate a block. Formats 1 and 2 have
-none of our operators, and their heads give every row's logits and no summary.
+none of our operators, and their heads give every row's logits and no summary. Formats 1 to 3 have
+no fingerprint and no digests.
 """
 
 CARD_FILE = "card.json"
@@ -18,6 +24,7 @@ TOKENIZER_FILE = "tokenizer.json"
 TRUNK_FILE = "trunk.onnx"
 HEAD_FILE = "head.onnx"
 EXPORT_FILE = "export/model.onnx"  # In a folder, beside the data files that it names.
+GRAPH_FILES = f"{TRUNK_FILE}*", f"{HEAD_FILE}*", "export/*"  # Patterns, for their data too.
 
 
 class StateTokens(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -65,18 +72,25 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
 
     @staticmethod
     def read(folder: Path) -> "Card":
-        path = folder / CARD_FILE
+        """Checks the card and the tokenizer beside it. The back end checks the graphs."""
+        with reading(path := folder / CARD_FILE):
+            if not path.is_file():
+                raise ModelError(
+                    f"{folder} holds no built model, since it has no {CARD_FILE}: write a "
+                    "repository with `logitree build`"
+                )
+            stored = path.read_bytes()
         try:
-            fields = msgspec.json.decode(path.read_bytes(), type=dict[str, object])
+            fields = msgspec.json.decode(stored, type=dict[str, object])
             if (version := fields.get("format_version")) not in range(1, FORMAT_VERSION + 1):
                 raise ModelError(
                     f"{path} has format version {version}, and this logitree reads 1 to "
                     f"{FORMAT_VERSION}: upgrade logitree, or build the model again"
                 )
-            return msgspec.convert(fields, Card)
-        except FileNotFoundError:
-            raise ModelError(
-                f"{folder} holds no built model: write a repository with `logitree build`"
-            ) from None
-        except msgspec.DecodeError as error:
-            raise ModelError(f"{path} is damaged ({error}): build the model again") from None
+            card = msgspec.convert(fields, Card)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise digests.DamageError(path, f"is damaged ({error})") from None
+        digests.check(folder, CARD_FILE, TOKENIZER_FILE)
+        if card.fingerprint and not digests.read(folder):
+            _log.warning("%s has no %s, so its files are not checked", folder, digests.DIGESTS_FILE)
+        return card

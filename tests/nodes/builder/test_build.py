@@ -1,4 +1,5 @@
 import json
+from unittest.mock import ANY
 
 import ml_dtypes
 import numpy as np
@@ -33,6 +34,7 @@ def test_sharded_bfloat16_weights(tmp_path):
 def test_the_card_has_the_models_facts(llama, tmp_path):
     assert Card.read(built_model(str(llama))) == Card(
         name=llama.name,
+        fingerprint=ANY,
         vocabulary=400,
         context=320,
         head_size=8,
@@ -50,6 +52,7 @@ def test_the_card_has_the_models_facts(llama, tmp_path):
     (folder / "tokenizer_config.json").write_text(json.dumps(named))
     assert Card.read(built_model(str(folder))) == Card(
         name=folder.name,
+        fingerprint=ANY,
         vocabulary=400,
         context=320,
         head_size=12,

@@ -1,0 +1,58 @@
+"""A model's fingerprint, from the contents of the files that its build reads."""
+
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from logitree_nodes.runtime.disk import reading, stamp
+
+SETTINGS = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+_DECIDING = "model.safetensors", "model.safetensors.index.json", "*.onnx", "onnx/*.onnx"
+
+
+class Identity(msgspec.Struct, frozen=True):
+    fingerprint: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]+$")]  # It names a folder.
+    weights: list[str]  # Their paths within the folder.
+    stamps: str  # Of the files, from before they were read.
+
+    def holds(self, folder: Path) -> bool:
+        """Whether the folder is as it was, without reading its files."""
+        return self.stamps == _stamps(folder, self.weights)
+
+
+def identify(folder: Path, weights: list[str], precision: str) -> Identity:
+    """Result files keep fingerprints, so one that is computed otherwise ends their resuming."""
+    stamps = _stamps(folder, weights)
+    settings = [name for name in SETTINGS if os.path.lexists(folder / name)]
+    with ThreadPoolExecutor() as pool:
+        digests = list(pool.map(_sha256, (folder / name for name in (*settings, *weights))))
+    whole = hashlib.sha256(" ".join([precision, *settings, *digests]).encode())
+    return Identity(whole.hexdigest()[:16], weights, stamps)
+
+
+def _sha256(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _stamps(folder: Path, weights: list[str]) -> str:
+    """Also of the files whose coming or going decides which weights are used."""
+    with reading(folder):
+        paths = {folder / name for name in (*SETTINGS, *weights)}
+        paths.update(path for pattern in _DECIDING for path in folder.glob(pattern))
+        stamps = [(path, stamp(path)) for path in sorted(paths) if path.exists()]
+    return hashlib.sha256(ascii(stamps).encode()).hexdigest()
