@@ -9,13 +9,13 @@ from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from logitree import Client, GenerationStats, Stats, UnavailableError
-from logitree_cli.rows.identity import Identity
-from tests.formats.freeze import HERE, SIZES
-from tests.support import checkpoints, servers
+from tests.support import servers
 from tests.support.commands import choices, run
 
+FORMATS = servers.ROOT / "tests/formats"
 PAIR = {"prompt_ids": [1, 30], "continuation_ids": [40]}
 TEXTS = {"prompt": "Hi", "continuation": " yes"}
 ANOTHER = "0123456789abcdef"
@@ -23,15 +23,17 @@ ANOTHER = "0123456789abcdef"
 
 @pytest.fixture(scope="module")
 def frozen(tmp_path_factory):
-    shutil.unpack_archive(HERE / "v2.zip", folder := tmp_path_factory.mktemp("frozen"))
+    shutil.unpack_archive(FORMATS / "v2.zip", folder := tmp_path_factory.mktemp("frozen"))
     return folder / "packed"
 
 
 @pytest.fixture(scope="module")
-def twin(tmp_path_factory):
+def twin(frozen, tmp_path_factory):
     """Other weights, with the name of the frozen ones."""
-    folder = tmp_path_factory.mktemp("twin") / "checkpoint"
-    return checkpoints.write_llama(folder, edit=lambda w: w["lm_head.weight"].sort(), **SIZES)
+    folder = shutil.copytree(frozen / "checkpoint", tmp_path_factory.mktemp("twin") / "checkpoint")
+    weights = load_file(path := folder / "model.safetensors")
+    save_file(weights | {"lm_head.weight": -weights["lm_head.weight"]}, path)
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -154,17 +156,14 @@ def test_a_run_resumes_with_its_model_wherever_that_is(frozen, twin, tmp_path):
     status, said = run(*command, twin, rows=rows)
     assert status == 1 and len(set(re.findall(r"fingerprint (\w{16})", said))) == 2
     moved = shutil.copytree(frozen / "checkpoint", tmp_path / "moved")
+    assert "context of 99" in run(*command, moved, "--context=99", rows=rows)[1]
     assert run(*command, moved, rows=rows)[0] == 0
     assert len(out.read_text().splitlines()) == 65
 
 
-def test_the_same_model_with_another_context_gives_other_results():
-    assert not Identity("a", 320, ANOTHER).admits(Identity("a", 99, ANOTHER))
-
-
 def test_a_run_of_the_first_release_resumes_and_is_then_guarded(frozen, twin, old, tmp_path):
     """The files are those that commit 0e082e7 left after 64 rows."""
-    shutil.unpack_archive(HERE / "unfinished-v1.zip", tmp_path)
+    shutil.unpack_archive(FORMATS / "unfinished-v1.zip", tmp_path)
     command = "choose", "-o", (out := tmp_path / "out.jsonl"), "--threads=1", "--model"
     begun, rows = out.read_text(), choices(128)
     assert "after 64 rows" in run(*command, frozen / "checkpoint", rows=[*rows, {}])[1]

@@ -41,6 +41,7 @@ def test_a_full_disk_under_a_stream(server):
         ({"note": "🦊" * 16384}, "note"),
         ({"n" * 32768: 1}, "n" * 100),
     ],
+    ids=["result", "input", "header"],
 )
 def test_a_cell_that_a_sheet_cannot_hold_is_found_at_its_row(server, tmp_path, row, column):
     rows = [{"prompt": "Hi", "continuation": " yes"} | own for own in ({}, row)]

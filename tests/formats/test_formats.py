@@ -9,7 +9,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from logitree import Client, Span
-from logitree_nodes.runtime.card import FORMAT_VERSION
+from logitree_nodes.builder.store import built_model
+from logitree_nodes.runtime.card import FORMAT_VERSION, Card
 from tests.formats.freeze import HERE
 from tests.support import oracle, servers
 
@@ -27,6 +28,11 @@ def test_a_repository_of_each_format_still_serves(tmp_path, version, kind):
         assert c.choose("The capital is", [" Paris", " yes"]).scores[0] == expected
         forced = c.generate("The capital is", max_tokens=1, logit_bias={ids[-1]: 100})
         assert (forced.text, forced.tokens[0].logprob) == (" Paris", expected)
+        assert bool(forced.stats.model_fingerprint) == (version >= 4)
+        if version >= 4 and kind == "packed":  # Or unfinished runs would no longer resume.
+            assert Card.read(built_model(str(checkpoint))).fingerprint == (
+                forced.stats.model_fingerprint
+            )
         if version >= 2 and kind == "packed":
             parts = [Span(ids=ids[:2]), Span(ids=ids[2:-1], isolated=True)]
             spans = [0, 0] + [1] * len(ids[2:-1])

@@ -74,9 +74,10 @@ def _build(source: Path, target: Path, recipe: Recipe, name: str, identity: Iden
             raise ModelError(
                 f"memory ran out while building {source}: free some, or use a larger machine"
             ) from None
-        now = identity if identity.holds(source) else _identify(source, recipe)
-        if now.fingerprint != identity.fingerprint:
-            raise ModelError(f"{source} changed while it was built: try again once it is written")
+        finally:  # A change is also the cause of whatever else went wrong.
+            now = identity if identity.holds(source) else _identify(source, recipe)
+            if now.fingerprint != identity.fingerprint:
+                raise ModelError(f"{source} changed while it was built: wait until it is written")
 
 
 def _identify(source: Path, recipe: Recipe) -> Identity:
