@@ -20,7 +20,6 @@ from logitree_server.settings import Limits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODEL_HELP = "a Hugging Face id, a folder or an .onnx file"
-_MOST_THREADS = 1024  # ONNX Runtime ends the process if the system refuses it one.
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -38,7 +37,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
                 _notice(f"--{name.replace('_', '-')} is ignored, since it is for --url")
     if getattr(arguments, "overwrite", False) and not arguments.output:
         _notice("--overwrite is ignored, since there is no --output")
-    if (getattr(arguments, "threads", None) or 0) > (cores := os.cpu_count() or _MOST_THREADS):
+    if (getattr(arguments, "threads", None) or 0) > (cores := os.cpu_count() or math.inf):
         _notice(f"--threads is above the {cores} processors that there are, which slows the model")
     return arguments
 
@@ -236,7 +235,7 @@ def _add_engine_options(command: argparse.ArgumentParser) -> None:
     )
     command.add_argument(
         "--threads",
-        type=_threads,
+        type=_count,
         metavar="N",
         help="threads for the model (default: one per core)",
     )
@@ -251,12 +250,6 @@ def _count(text: str) -> int:
 def _positive(text: str) -> int:
     if not _count(text):
         raise argparse.ArgumentTypeError("must be 1 or more")
-    return int(text)
-
-
-def _threads(text: str) -> int:
-    if _count(text) > _MOST_THREADS:
-        raise argparse.ArgumentTypeError(f"must be at most {_MOST_THREADS}, or 0 for one per core")
     return int(text)
 
 

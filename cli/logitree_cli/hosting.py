@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from logitree_nodes import ModelError
-from logitree_nodes.backends.device import check_device, means_gpu
+from logitree_nodes.backends.device import check_device, check_threads, means_gpu
 from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.builder.store import built_model
 from logitree_nodes.runtime.disk import reading
@@ -31,8 +31,9 @@ def built(arguments: Namespace, model: str, device: str) -> Path:
 def load(arguments: Namespace, model: str | None, folder: Path | None = None) -> Repository:
     """Flags replace the parameters of the same names."""
     overrides = {name: str(value) for name, value in _given(arguments, _PARAMETERS).items()}
+    check_threads(arguments.threads or 0)  # Before gigabytes are fetched and built.
     if arguments.device:
-        check_device(arguments.device)  # Before gigabytes are fetched and built.
+        check_device(arguments.device)
     if model is not None:
         overrides["model_dir"] = str(built(arguments, model, arguments.device or "auto"))
     elif flags := _given(arguments, _RECIPE):

@@ -15,7 +15,9 @@ from tqdm import tqdm
 from logitree.async_client import DEFAULT_URL, AsyncClient
 from logitree.blocking import LoopThread
 from logitree.core import vocabulary
+from logitree.core.fingerprints import of_one_model
 from logitree.core.host import Host
+from logitree.core.results import Stats
 from logitree.lazy.prompts import Span
 from logitree.transport.remote import Transport
 
@@ -128,6 +130,7 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         for places in _batches(order, _ROWS_PER_CALL, "loglikelihood", disable_tqdm):
             rows = [self._fitted(*requests[at][1:]) for at in places]
             scores = self._loop.wait(self._client.score_batch(rows))
+            self._check_model(scores.stats)
             for at, score in zip(places, scores, strict=True):
                 # Not `argmax`, which leaves out a few special ids.
                 best = [candidates[0].id for candidates in score.top_logprobs or ()]
@@ -180,7 +183,12 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
             temperature=temperature if options.pop("do_sample", False) else 0,
             **options,
         )
+        self._check_model(generation.stats or Stats())
         return generation.text
+
+    def _check_model(self, stats: Stats) -> None:
+        if stats.model_fingerprint:
+            of_one_model([Stats(model_fingerprint=self._info.fingerprint), stats])
 
     async def _ids(self, text: str, add_bos: bool | None) -> list[int]:
         automatic = add_bos is None

@@ -1,16 +1,18 @@
-"""The perplexity node: each step sends some windows of every waiting text to `score_ids`."""
+"""The perplexity node: each caller has a few windows at a time in a call to `score_ids`."""
 
 import math
 import time
-from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 
 import numpy as np
 
 from logitree_nodes.runtime.card import Card
-from logitree_nodes.runtime.node import InputError, Node, Reply, Request, Setup, Tensors, together
+from logitree_nodes.runtime.node import InputError, Node, Reply, Request, Setup, Tensors
+from logitree_nodes.runtime.turns import TURN_SECONDS, Steps, Turns
 from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.windows import Window, windows
 from logitree_nodes.tensors.pairs import PaddedPairs
@@ -18,7 +20,8 @@ from logitree_nodes.tensors.rows import columns, decode_text, naming_request, to
 from logitree_nodes.text.boundary import PairEncoder
 from logitree_nodes.text.encoding import ID, pieces
 
-_STEP_TOKENS = 4096
+_CALL_TOKENS = 4096
+_THREADS = 16  # For a host whose calls only wait.
 _COUNTS = "tokens_requested", "tokens_computed"
 
 
@@ -37,17 +40,27 @@ class _Text:
 class _Caller:
     def __init__(self, texts: list[_Text], reply: Reply) -> None:
         self.texts, self.reply, self.passes = texts, reply, 0
-        self.turn: list[tuple[_Text, Window]] = []
-        self._windows = ((text, window) for text in texts for window in text.windows)
+        self.sent: list[tuple[_Text, Window]] = []
+        self._left = texts[::-1]
         self._started = time.perf_counter()
 
-    def take_turn(self) -> int:
-        """Takes the next windows, and tells how many ids they have."""
-        self.turn, size = [], 0
-        while size < _STEP_TOKENS and (item := next(self._windows, None)):
-            self.turn.append(item)
-            size += sum(map(len, item[1]))
-        return size
+    def take_windows(self) -> Steps[None]:
+        self.sent, size = [], 0
+        while size < _CALL_TOKENS and self._left:
+            if window := next(self._left[-1].windows, None):
+                self.sent.append((self._left[-1], window))
+                size += sum(map(len, window))
+            else:
+                self._left.pop()
+            yield
+
+    def add(self, outputs: Tensors) -> None:
+        for row, (text, (_, scored)) in enumerate(self.sent):
+            text.total = rules.total(np.append(text.total, outputs["logprobs"][row, : len(scored)]))
+            text.tokens += len(scored)
+            for name in _COUNTS:
+                text.counts[name] += int(outputs[name][row, 0])
+        self.passes += int(outputs["forward_passes"][0, 0])
 
     def outputs(self, fingerprint: str) -> Tensors:
         texts, rows = self.texts, len(self.texts)
@@ -70,33 +83,43 @@ class Perplexity(Node):
         super().__init__(setup)
         self._card = Card.read(setup.path("model_dir"))
         self._encoder = PairEncoder.load(setup.path("model_dir"))
-        self._calls: deque[_Caller] = deque()
+        self._start = setup.start or partial(ThreadPoolExecutor(_THREADS).submit, setup.call)
+        self._turns = Turns()
+        self._calls: dict[Future[Tensors], _Caller] = {}
 
     def submit(self, request: Request, reply: Reply) -> None:
-        inputs, texts = request.inputs, []
+        self._turns.start(self._begin(request.inputs, reply), reply)
+
+    def step(self) -> bool:
+        """It never waits long for a call, so the logits node sees all callers and shares fairly."""
+        if not self._turns.step():
+            wait(self._calls, TURN_SECONDS, FIRST_COMPLETED)
+        for call, caller in list(self._calls.items()):
+            if not caller.reply.awaited():
+                call.cancel()
+                del self._calls[call]
+            elif call.done():
+                self._turns.start(self._go_on(self._calls.pop(call), call), caller.reply)
+        return bool(self._calls) or self._turns.busy
+
+    def _begin(self, inputs: Tensors, reply: Reply) -> Steps[None]:
         defaults = {"window": 0, "stride": 0, "dry_run": False, "cache": True, "cache_salt": b""}
-        options = columns(inputs, len(inputs["text"]), **defaults)
+        options, texts = columns(inputs, len(inputs["text"]), **defaults), []
         for row, (size, stride, dry_run, *caching) in enumerate(options):
             with naming_request(row):
                 cut = self._windows(raw := inputs["text"][row, 0], size, stride)
             texts.append(_Text(row, iter(()) if dry_run else cut, len(raw), *caching))
-        self._calls.append(_Caller(texts, reply))
+            yield
+        yield from self._go_on(_Caller(texts, reply))
 
-    def step(self) -> bool:
-        """Callers take turns, and short calls share a step."""
-        taken, room = [], _STEP_TOKENS
-        while room > 0 and self._calls:
-            if not (call := self._calls.popleft()).reply.awaited():
-                continue
-            if size := call.take_turn():
-                taken.append(call)
-                room -= size
-            else:
-                call.reply.send(call.outputs(self._card.fingerprint))
-        if taken:
-            together(self._score, taken)
-        self._calls += taken
-        return bool(self._calls)
+    def _go_on(self, caller: _Caller, last_call: Future[Tensors] | None = None) -> Steps[None]:
+        if last_call:
+            caller.add(last_call.result())
+        yield from caller.take_windows()
+        if caller.sent:
+            self._calls[self._score(caller.sent)] = caller
+        else:
+            caller.reply.send(caller.outputs(self._card.fingerprint))
 
     def _windows(self, raw: bytes, size: int, stride: int) -> Iterator[Window]:
         context, start_id = self._card.context, self._card.start_id
@@ -111,8 +134,7 @@ class Perplexity(Node):
         restart = self._encoder.adds_bos
         return windows(ids, size, stride, start_id=start_id, restart=restart)
 
-    def _score(self, taken: list[_Caller]) -> None:
-        rows = [row for call in taken for row in call.turn]
+    def _score(self, rows: list[tuple[_Text, Window]]) -> Future[Tensors]:
         for text, window in rows:  # Here, since score_ids would name the window's row.
             with naming_request(text.row):
                 prompt, ids = map(np.array, window)
@@ -121,11 +143,4 @@ class Perplexity(Node):
             "cache": to_column([text.cache for text, _ in rows], bool),
             "cache_salt": to_column([text.cache_salt for text, _ in rows], object),
         }
-        outputs = self.setup.call("score_ids", inputs, ["logprobs", "forward_passes", *_COUNTS])
-        for row, (text, (_, scored)) in enumerate(rows):
-            text.total = rules.total(np.append(text.total, outputs["logprobs"][row, : len(scored)]))
-            text.tokens += len(scored)
-            for name in _COUNTS:
-                text.counts[name] += int(outputs[name][row, 0])
-        for call in taken:
-            call.passes += int(outputs["forward_passes"][0, 0])
+        return self._start("score_ids", inputs, ["logprobs", "forward_passes", *_COUNTS])

@@ -77,6 +77,7 @@ def test_weights_of_the_same_size_and_mtime_are_not_taken_for_the_old(model, tmp
         ("logits", "trunk.onnx.data", zeroed),
         ("logits", "head.onnx.data", os.remove),
         ("choice_tokenizer", "tokenizer.json", mistyped),
+        ("detokenize_stream", "tokenizer.json", mistyped),
         ("detokenizer", "card.json", mistyped),
         ("scorer", "card.json", cut),
     ],

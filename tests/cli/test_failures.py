@@ -90,6 +90,5 @@ def test_what_stops_a_start_is_named(capsys, tmp_path, monkeypatch, command, cau
 
 
 def test_more_threads_than_a_system_gives_are_refused(capsys):
-    with pytest.raises(SystemExit):
-        main(["score", *ROW, "--model=.", f"--threads={10**12}"])
-    assert "--threads: must be at most 1024" in capsys.readouterr().err
+    assert main(["score", *ROW, "--model=.", f"--threads={10**12}"]) == 1
+    assert "threads must be at most 1024" in capsys.readouterr().err

@@ -14,6 +14,8 @@ pytestmark = pytest.mark.reference
 def test_ids_equal_those_of_transformers(transformers, tmp_path, kind, seed):
     draw = random.Random(f"{kind} {seed}")
     folder = write(kind, draw, tmp_path / "source")
+    settings = json.loads((path := folder / "tokenizer_config.json").read_text())
+    path.write_text(json.dumps(settings | {"split_special_tokens": seed % 8 == 7}))
     theirs, ours = (
         transformers.AutoTokenizer.from_pretrained(folder),
         Nodes(folder, tmp_path / "to"),

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from logitree import InvalidRequestError, Stats
 from logitree.core import answers, generation
+from logitree.core.errors import TooLargeError
 from logitree.core.fields import declared
 from logitree.core.fingerprints import lenient, of_one_model
 from logitree.core.generation import SamplingRequest
@@ -72,8 +73,8 @@ class _Generate(Command):
         calls = (generation.whole(host, request) for request in batch)
         results, stats = [], []
         for at, made in enumerate(await asyncio.gather(*calls, return_exceptions=True)):
-            if isinstance(made, InvalidRequestError):
-                raise InvalidRequestError.about(at, str(made))
+            if isinstance(made, InvalidRequestError | TooLargeError):
+                raise type(made).about(at, str(made))
             if isinstance(made, BaseException):
                 raise made
             names = "text", "finish_reason", "prompt_tokens", "isolated"

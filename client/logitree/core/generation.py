@@ -80,6 +80,7 @@ class Token(Struct, frozen=True, omit_defaults=True):
     logprob: float | None  # The model's own, before any sampling option. None if not finite.
     special: bool
     top_logprobs: list[Candidate] | None = None
+    label: str | None = None  # As a candidate's `token`, where that is not `text`.
 
 
 class Generation(Struct, frozen=True):

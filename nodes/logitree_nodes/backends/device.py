@@ -21,6 +21,8 @@ from logitree_nodes.runtime.node import ModelError
 
 _log = logging.getLogger(__name__)
 
+_MOST_THREADS = 1024  # ONNX Runtime ends the process if the system refuses it one.
+
 _CUDA = "CUDAExecutionProvider"
 _INSTALL = (
     "run `pip uninstall -y onnxruntime onnxruntime-gpu`, "
@@ -55,6 +57,7 @@ class Device:
 
 def choose_device(name: str, threads: int = 0) -> Device:
     check_device(name)
+    check_threads(threads)
     threads = threads or usable_cores()
     gpu = Device("cuda", int(name.partition(":")[2] or 0), threads)
     if name == "cpu":
@@ -101,6 +104,11 @@ def _named_gpu(name: str) -> Device | None:
     if not (parts := re.fullmatch(r"auto|cpu|(cuda)(?::([0-9]{1,4}))?", name)):
         raise ModelError(f"the device must be auto, cpu, cuda or cuda:N, not {name!r}")
     return Device("cuda", int(parts[2] or 0)) if parts[1] else None
+
+
+def check_threads(threads: int) -> None:
+    if threads > _MOST_THREADS:
+        raise ModelError(f"threads must be at most {_MOST_THREADS}, or 0 for one per core")
 
 
 def check_device(name: str) -> None:

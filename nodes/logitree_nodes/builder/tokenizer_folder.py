@@ -82,8 +82,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> FolderTokenizer:
         bos = named.get("bos_token") or _END
         ids_of = [(bos, tokenizer.token_to_id(bos))]
         tokenizer.post_processor = processors.TemplateProcessing([bos, "$A"], special_tokens=ids_of)
-    if settings.split_special_tokens:
-        _log.warning("%s sets split_special_tokens, which is not applied", SETTINGS_FILE)
+    tokenizer.encode_special_tokens = settings.split_special_tokens
     return FolderTokenizer(tokenizer, named)
 
 

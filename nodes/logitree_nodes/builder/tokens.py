@@ -55,6 +55,7 @@ def write_tokenizer(checkpoint: Checkpoint, target: Path) -> Card:
         state_tokens=config.state_tokens,
         chat_template=_chat_template(checkpoint),
         special_tokens={role: token for role, token in named.items() if token},
+        splits_special=tokenizer.encode_special_tokens,
         unapplied=_unapplied(checkpoint),
     )
 

@@ -1,6 +1,5 @@
 """The size and digest of each built file, which are kept beside them and checked as they load."""
 
-import hashlib
 import logging
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +8,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 import msgspec
-import numpy as np
+from xxhash import xxh3_128
 
 from logitree_nodes.runtime.disk import reading, stamp
 from logitree_nodes.runtime.node import ModelError
@@ -18,10 +17,8 @@ _log = logging.getLogger(__name__)
 
 DIGESTS_FILE = "digests.json"
 
-# These three are part of the format.
-_ROW_WORDS = 512
-_BLOCK_BYTES = 1 << 20  # Stays in the processor's cache between its two sums.
-_PIECE_BYTES = 32 << 20  # What one thread takes at a time.
+_PIECE_BYTES = 32 << 20  # What one thread takes at a time. It is part of the format.
+_BLOCK_BYTES = 1 << 20
 _THREADS = 8
 
 
@@ -89,22 +86,14 @@ def _digest(path: Path, _stamp: object) -> str:
     """Remembered, since the cache and then each node of a process ask about the same files."""
     starts = range(0, path.stat().st_size, _PIECE_BYTES)
     with ThreadPoolExecutor(_THREADS) as pool:
-        return hashlib.sha256(b"".join(pool.map(partial(_piece, path), starts))).hexdigest()
+        return xxh3_128(b"".join(pool.map(partial(_piece, path), starts))).hexdigest()
 
 
 def _piece(path: Path, start: int) -> bytes:
-    """SHA-256 of the sums of each block's rows and columns of 64-bit words, and of the last bytes.
-
-    SHA-256 of every byte takes nine times as long as reading it, and CRC-32 four. The sums change
-    with any three words of a block, and with data that has moved. They stop accidents, not forgers.
-    """
-    digest, block = hashlib.sha256(), bytearray(_BLOCK_BYTES)
-    words = np.frombuffer(block, "<u8").reshape(-1, _ROW_WORDS)
+    """It stops accidents, not forgers. SHA-256 would take several times as long as reading."""
+    digest, block = xxh3_128(), memoryview(bytearray(_BLOCK_BYTES))
     with path.open("rb") as file:
         file.seek(start)
         for _ in range(_PIECE_BYTES // _BLOCK_BYTES):
-            if (count := file.readinto(block)) < _BLOCK_BYTES:
-                digest.update(block[:count])
-                break
-            digest.update(words.sum(axis=0).tobytes() + words.sum(axis=1).tobytes())
+            digest.update(block[: file.readinto(block)])
     return digest.digest()

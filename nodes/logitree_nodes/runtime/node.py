@@ -38,6 +38,10 @@ CallModel = Callable[[str, Tensors, Sequence[str]], Tensors]
 """Runs another model of the repository on these inputs, and waits for the named outputs."""
 
 
+StartModel = Callable[[str, Tensors, Sequence[str]], Future[Tensors]]
+"""The same without waiting. Cancelling the future ends the work, where the host can."""
+
+
 def _no_host(model: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
     raise RuntimeError(f"a node needs a host to call {model!r}")
 
@@ -49,6 +53,7 @@ class Setup:
     folder: Path
     parameters: Mapping[str, str] = field(default_factory=dict)
     call: CallModel = _no_host
+    start: StartModel | None = None  # If the host has its own.
 
     def path(self, name: str, default: str = ".") -> Path:
         """A parameter that names a path, absolute or relative to the version folder."""

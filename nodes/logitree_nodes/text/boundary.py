@@ -70,9 +70,10 @@ class PairEncoder:
         """The nodes of one process share it, since a tokenizer takes tens of megabytes."""
         card, path = Card.read(folder), folder / TOKENIZER_FILE
         digest = path.is_file() and hashlib.sha256(path.read_bytes()).digest()
-        key = digest, card.bos_id, card.eos_id
+        key = digest, card.bos_id, card.eos_id, card.splits_special
         if not (encoder := _IN_USE.get(key)):
             encoder = PairEncoder(load_tokenizer(path), bos_id=card.bos_id, eos_id=card.eos_id)
+            encoder.tokenizer.encode_special_tokens = card.splits_special
         return _IN_USE.setdefault(key, encoder)
 
     def encode(

@@ -7,6 +7,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
+from logitree_nodes.runtime import digests
 from logitree_nodes.runtime.card import TOKENIZER_FILE
 from logitree_nodes.runtime.node import ModelError, Setup
 
@@ -15,7 +16,8 @@ def tokenizer_path(setup: Setup) -> Path:
     """A node's own tokenizer, or else the built model's."""
     if setup.parameters.get("model_path"):
         return setup.path("model_path")
-    return setup.path("model_dir") / TOKENIZER_FILE
+    digests.check(folder := setup.path("model_dir"), TOKENIZER_FILE)
+    return folder / TOKENIZER_FILE
 
 
 def load_tokenizer(path: Path) -> Tokenizer:

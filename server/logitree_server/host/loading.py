@@ -5,18 +5,18 @@ import sys
 from pathlib import Path
 
 from logitree_nodes import ModelError, Node, Setup
-from logitree_nodes.runtime.node import CallModel
 from logitree_server.host.config import ModelConfig
+from logitree_server.host.node_calls import NodeCalls
 from logitree_server.host.onnx_node import OnnxNode
 
 _HOW = "must set TritonPythonModel = triton_model(a logitree_nodes.Node class)"
 
 
-def load_node(config: ModelConfig, folder: Path, call: CallModel) -> Node:
+def load_node(config: ModelConfig, folder: Path, calls: NodeCalls) -> Node:
     if config.backend == "python":
         parameters = {name: value.string_value for name, value in config.parameters.items()}
         node_class = _import_node(folder / (config.default_model_filename or "model.py"))
-        return node_class(Setup(folder, parameters, call))
+        return node_class(Setup(folder, parameters, calls.call, calls.start))
     if config.backend == "onnxruntime" or config.platform == "onnxruntime_onnx":
         if config.parameters:
             raise ModelError("the embedded host does not implement parameters for ONNX models")

@@ -1,17 +1,15 @@
 """Loads every model of a repository, and finds them by name."""
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from logitree.core.errors import InvalidRequestError, OverloadedError
-from logitree_nodes import InputError, ModelError, Request, Tensors
-from logitree_nodes.runtime.node import BusyError, CallModel
+from logitree_nodes import ModelError, Request, Tensors
 from logitree_server.host.catalog import Catalog
 from logitree_server.host.config import read_config
 from logitree_server.host.ensemble import Ensemble
 from logitree_server.host.loading import load_node
 from logitree_server.host.model import Model
+from logitree_server.host.node_calls import NodeCalls
 from logitree_server.host.worker import Worker
 
 
@@ -26,7 +24,7 @@ class Repository(Catalog):
         super().__init__()
         self._folder, self._overrides = folder.absolute(), overrides or {}
         self._loading: list[str] = []
-        self._node_loops: list[asyncio.AbstractEventLoop] = []
+        self._calls = NodeCalls(self.infer)
         if not any(folder.glob("*/config.pbtxt")):
             raise ModelError(f"{folder} is not a model repository: it has no */config.pbtxt")
         try:
@@ -47,24 +45,7 @@ class Repository(Catalog):
         for model in self.models.values():
             if isinstance(model, Worker):
                 model.close()
-        for loop in self._node_loops:
-            loop.close()
-
-    def _caller(self) -> CallModel:
-        """A node calls from its own thread and loop, so that it never waits for ours."""
-        self._node_loops.append(loop := asyncio.new_event_loop())
-
-        def call(model: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
-            try:
-                return loop.run_until_complete(self.infer(model, inputs, outputs))
-            except InvalidRequestError as error:
-                refusal = InputError(error.cause)
-                refusal.index = error.index
-                raise refusal from None
-            except OverloadedError as error:
-                raise BusyError(error.cause) from None
-
-        return call
+        self._calls.close()
 
     def _load(self, name: str) -> Model:
         if name in self.models:
@@ -91,4 +72,4 @@ class Repository(Catalog):
         version = max(versions, key=int, default="1")
         if config.platform == "ensemble":
             return Ensemble(config, version, self._load)
-        return Worker(config, version, load_node(config, folder / version, self._caller()))
+        return Worker(config, version, load_node(config, folder / version, self._calls))

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from random import Random
 from typing import NamedTuple
 
@@ -35,8 +35,9 @@ class _Piece(NamedTuple):
 
 class _Prompt(NamedTuple):
     encoded: Encoded
-    text: str  # Only if it is echoed.
+    text: str
     echo: Echo | None
+    is_text: bool
 
 
 class Completer:
@@ -93,7 +94,8 @@ class Completer:
     async def _prompt(self, given: str | list[int]) -> _Prompt:
         infer, context = self._host.infer, self._info.context
         if isinstance(given, str):
-            encoded = await vocabulary.tokenize(infer, given.encode(), add_start=True)
+            ends = self._info.format_version >= 4  # Older repositories lack that output.
+            encoded = await vocabulary.tokenize(infer, given.encode(), add_start=True, ends=ends)
         else:
             encoded = Encoded(given, start_added=False)
         if len(encoded.ids) > context:
@@ -101,14 +103,13 @@ class Completer:
                 f"it has {len(encoded.ids)} tokens, and the model takes {context}"
             )
         text = given if isinstance(given, str) else await vocabulary.detokenize(infer, given)
-        return _Prompt(encoded, text, None)
+        return _Prompt(encoded, text, None, is_text=isinstance(given, str))
 
     async def _choice(self, prompt: _Prompt, number: int) -> AsyncGenerator[_Piece, None]:
         request = self._request
         if request.echo or not self._most:
-            tokens = prompt.echo.tokens[prompt.encoded.start_added :] if prompt.echo else []
-            text = prompt.text if request.echo else ""
-            yield _Piece(text, _joining_to(text, tokens), None if self._most else "length")
+            text, tokens = _echoed(prompt) if request.echo else ("", [])
+            yield _Piece(text, tokens, None if self._most else "length")
         if not self._most:
             return
         if token := self._known_token(prompt):
@@ -154,20 +155,32 @@ class Completer:
         )
 
 
-def _joining_to(text: str, tokens: list[Token]) -> list[Token]:
-    """Without the dummy space that a SentencePiece tokenizer puts before a text."""
-    if tokens and "".join(token.text for token in tokens) == f" {text}":
-        return [replace(tokens[0], text=tokens[0].text[1:]), *tokens[1:]]
-    return tokens
+def _echoed(prompt: _Prompt) -> tuple[str, list[Token]]:
+    """Its text, and tokens whose texts join to it."""
+    (_, start_added, ends), text, echo, is_text = prompt
+    if not echo:
+        return text, []
+    texts = [token.text for token in echo.tokens[start_added:]]
+    if not is_text:
+        text = "".join(texts)
+    elif ends:
+        texts = [text[start:end] for start, end in pairwise([0, *ends[start_added:]])]
+    elif "".join(texts) == f" {text}":  # A dummy space.
+        texts[0] = texts[0][1:]
+    tokens = zip(echo.tokens[start_added:], texts, strict=True)
+    return text, [token if token.text == own else replace(token, text=own) for token, own in tokens]
 
 
 def _by_text(token: Token) -> dict[str, float | None] | None:
     """The alternatives, and the token itself. One whose text is taken goes by its id."""
     if token.logprob is None and not token.top_logprobs:
         return None
+    # An end token has no share of the text, and one that starts a stop string not all of its own.
+    own = token.label if token.label and token.label.startswith(token.text) else token.text
     found: dict[str, float | None] = {}
     for other in token.top_logprobs or ():
-        text = token.text if other.id == token.id else other.token or ""
-        taken = other.id != token.id and (text in found or text == token.text)
-        found[f"token_id:{other.id}" if taken else text] = other.logprob
-    return found | {token.text: token.logprob}
+        text = own if other.id == token.id else other.token
+        if not text or (other.id != token.id and (text in found or text == own)):
+            text = f"token_id:{other.id}"
+        found[text] = other.logprob
+    return found | {own or f"token_id:{token.id}": token.logprob}

@@ -53,9 +53,13 @@ def _shared(before: list[int], ids: list[int]) -> int:
 
 
 def _to_spell(ids: list[int], scores: Tensors) -> Tensors:
-    """All the ids, and one that has no text, after no prompt. Only the scored have alternatives."""
+    """All the ids, and one that has no text, after no prompt. Only the scored have alternatives.
+
+    Each id is its own first alternative, which gives its label.
+    """
     unscored = len(ids) + 1 - len(scores["top_ids"])
-    predicted = np.pad(scores["top_ids"], ((unscored, 0), (1, 0)), constant_values=-1)
+    predicted = np.pad(scores["top_ids"], ((unscored, 0), (2, 0)), constant_values=-1)
+    predicted[unscored:-1, 1] = ids[unscored:]
     return {
         "prompt_ids": to_column([0], np.int64),
         "prompt_lengths": to_column([0], np.int64),
@@ -68,7 +72,7 @@ def _echo(ids: list[int], known: list[Token], scores: Tensors, spelt: Tensors, t
     *texts, cut_short = map(bytes.decode, spelt["tokens"][0].tolist())
     texts[-1] += cut_short
     start = len(known := known or [Token(ids[0], texts[0], None, False, [])])
-    columns = scores["top_ids"], spelt["top_tokens"][0, start:], scores["top_logprobs"]
+    columns = scores["top_ids"], spelt["top_tokens"][0, start:, 1:], scores["top_logprobs"]
     *rows, last = (
         [
             Candidate(id=i, token=t.decode(), logprob=p)
@@ -77,9 +81,10 @@ def _echo(ids: list[int], known: list[Token], scores: Tensors, spelt: Tensors, t
         ]
         for row in zip(*(array.tolist() for array in columns), strict=True)
     )
-    fields = zip(ids[start:], texts[start:], scores["logprobs"][:-1].tolist(), rows, strict=True)
-    tokens = known + [Token(i, text, logprob, False, row[:top]) for i, text, logprob, row in fields]
+    logprobs, labels = scores["logprobs"][:-1].tolist(), spelt["top_tokens"][0, start:-1, 0]
+    fields = zip(ids[start:], texts[start:], logprobs, rows, labels, strict=True)
+    tokens = known + [Token(i, t, p, False, row[:top], x.decode()) for i, t, p, row, x in fields]
     best, label = last[0], last[0].token or ""
     if best.id != scores["argmax"][-1] or "\\x" in label or "\ufffd" in "".join(texts):
         return Echo(tokens, None)
-    return Echo(tokens, Token(best.id, label, best.logprob, False, last[:top]))
+    return Echo(tokens, Token(best.id, label, best.logprob, False, last[:top], label))

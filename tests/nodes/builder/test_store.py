@@ -12,9 +12,7 @@ from tests.support.engine import Engine
 
 PAIR = ([1, 30, 40], [50, 60])
 BUILD = "import sys; from logitree_nodes.builder.store import built_model as b; b(sys.argv[1])"
-DIE_HALF_WAY = (
-    "import os, shutil; shutil.copyfile = lambda *_: os.kill(os.getpid(), 9)\n"  # After the graphs.
-)
+DIE_HALF_WAY = "import os; os.fsync = lambda *_: os.kill(os.getpid(), 9)\n"  # After the graphs.
 
 
 def assert_scores(model, folder):

@@ -14,6 +14,7 @@ def ids(encoder, text):
 
 def test_a_tokenizer_is_shared_until_its_file_changes(llama, tmp_path):
     folder = shutil.copytree(built_model(str(llama)), tmp_path / "copy")
+    (folder / "digests.json").unlink()
     first = PairEncoder.load(built_model(str(llama)))
     assert PairEncoder.load(folder) is first
 
