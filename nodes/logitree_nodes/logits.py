@@ -2,9 +2,11 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from hashlib import sha256
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,14 +14,15 @@ from logitree_nodes.backends.device import choose_device, with_kernels
 from logitree_nodes.backends.export import Export
 from logitree_nodes.backends.padded import PaddedScheduler
 from logitree_nodes.backends.pooled import PooledBackend
+from logitree_nodes.choice.forks import endings
 from logitree_nodes.engine.backlog import Backlog
-from logitree_nodes.engine.blocks import Strand, strands
-from logitree_nodes.engine.job import Job, Order, Question
+from logitree_nodes.engine.job import Job, Order, Question, depth_first
 from logitree_nodes.engine.scheduler import Scheduler
 from logitree_nodes.engine.tree import Scope
 from logitree_nodes.runtime.arrays import Ints
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Monitored, Reply, Request, Setup, Tensors
+from logitree_nodes.runtime.turns import Steps, Turns, finish, full
 from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.summary import Summary
 from logitree_nodes.tensors.pairs import PaddedPairs
@@ -29,13 +32,18 @@ from logitree_nodes.tensors.rows import (
     naming_request,
     read_mask,
     read_spans,
-    to_column,
 )
 
 _log = logging.getLogger(__name__)
 
-_Work = tuple[dict[int, Job], Callable[[], Tensors]]
-"""The jobs by row, and what gives the outputs once they are done."""
+_SMALL_ROWS, _SMALL_CELLS = 512, 1 << 16
+_SHARE_FOR_TURNS = 0.25  # Of a pass's time.
+
+
+class _Work(NamedTuple):
+    jobs: dict[int, Job]  # By row.
+    results: Steps[Tensors]  # To be run once all the jobs are done.
+    extra_jobs: Sequence[tuple[int, Job]] = ()  # Each for a prefix of that row.
 
 
 class Logits(Monitored):
@@ -49,45 +57,63 @@ class Logits(Monitored):
             )
         self._scheduler = _scheduler(setup, self._card)
         self._backlog = Backlog(setup.integer("max_queued_tokens", 1 << 25, least=1))
+        self._turns, self._turn_seconds = Turns(), 0.0
         self._in_doubt = False
 
     def submit(self, request: Request, reply: Reply) -> None:
-        started, inputs = time.perf_counter(), request.inputs
+        inputs = request.inputs
         if ("input_ids" in inputs) == ("prompt_ids" in inputs):
             raise InputError("send either prompt_ids and continuation_ids, or input_ids")
-        jobs, results = self._raw(request) if "input_ids" in inputs else self._summaries(inputs)
-        rows = len(next(iter(inputs.values())))
-
-        def outputs(passes: int) -> Tensors:
-            requested, computed, blocks = np.zeros((3, rows, 1), np.int64)
-            for row, job in jobs.items():
-                requested[row], computed[row] = len(job.tokens), job.tokens_computed
-                blocks[row] = len(job.strands) - 1
-            return results() | {
-                "isolated": blocks > 0,
-                "tokens_requested": requested,
-                "tokens_computed": computed,
-                "forward_passes": to_column([passes] * rows, np.int64),
-                "seconds": to_column([time.perf_counter() - started] * rows, np.float64),
-                "model_fingerprint": to_column([self._card.fingerprint.encode()] * rows, object),
-            }
-
-        self._backlog.enter(jobs.values(), reply)
-        reply.add_done_callback(self._note_failure)
-        if jobs:
-            self._scheduler.add(Order(jobs.values(), reply, outputs))
-        else:
-            reply.send(outputs(0))
+        self._start(self._order(request, reply), inputs, reply)
 
     def step(self) -> bool:
+        """Turns are far shorter than passes, so one for each pass would starve a large call."""
+        end = time.monotonic() + self._turn_seconds
+        while self._turns.step() and time.monotonic() < end:
+            pass
+        started = time.monotonic()
         busy = self._scheduler.step()
+        self._turn_seconds = busy * _SHARE_FOR_TURNS * (time.monotonic() - started)
         if in_doubt := self._in_doubt:
             self._in_doubt = False
             self._probe()
-        return busy or in_doubt
+        return busy or in_doubt or self._turns.busy
 
     def readings(self) -> dict[str, float]:
         return self._backlog.readings() | self._scheduler.readings()
+
+    def _start(self, steps: Steps[None], inputs: Tensors, reply: Reply) -> None:
+        """Small calls never wait for a turn, so those that arrive together share a pass."""
+        arrays = inputs.values()
+        if max(map(len, arrays)) <= _SMALL_ROWS and sum(x.size for x in arrays) <= _SMALL_CELLS:
+            finish(steps)
+        else:
+            self._turns.start(steps, reply)
+
+    def _order(self, request: Request, reply: Reply) -> Steps[None]:
+        started, inputs = time.perf_counter(), request.inputs
+        work = yield from self._raw(request) if "input_ids" in inputs else self._summaries(inputs)
+
+        def send(passes: int) -> Steps[None]:
+            rows = len(next(iter(inputs.values())))
+            outputs = (yield from work.results) | (yield from _counts(work, rows))
+            whole_call = {
+                "forward_passes": np.full((rows, 1), passes, np.int64),
+                "seconds": np.full((rows, 1), time.perf_counter() - started),
+                "model_fingerprint": np.full((rows, 1), self._card.fingerprint.encode(), object),
+            }
+            reply.send(outputs | whole_call)
+
+        def answer(passes: int) -> None:
+            self._start(send(passes), inputs, reply)
+
+        jobs = yield from depth_first([*work.jobs.values(), *(job for _, job in work.extra_jobs)])
+        self._backlog.enter(jobs, sum(job.length for job in work.jobs.values()), reply)
+        reply.add_done_callback(self._note_failure)
+        if jobs:
+            self._scheduler.add(Order(jobs, reply, answer))
+        else:
+            yield from send(0)
 
     def _note_failure(self, reply: Future[Tensors]) -> None:
         if not reply.cancelled() and (reply.exception() or not self.healthy):
@@ -101,52 +127,75 @@ class Logits(Monitored):
 
         ids, row = np.zeros(1, np.int64), np.empty((1, self._card.vocabulary), np.float32)
         (reply := Reply()).add_done_callback(judge)
-        job = Job(ids, self._strands(ids, Scope(owner=reply), None), row)
-        self._scheduler.add(Order([job], reply, lambda _: {}))
+        job = Job(ids, ids[:0], Scope(owner=reply), row)
+        self._scheduler.add(Order([job], reply, lambda _: reply.send({})))
 
-    def _summaries(self, inputs: Tensors) -> _Work:
-        pairs = (padded := PaddedPairs(inputs)).checked(self._card, self._card.vocabulary)
-        scopes, jobs = _scopes(inputs, [b""] * len(pairs)), {}
-        summary = Summary.blank(padded.shape, max(pair.top for pair in pairs))
-        for row, pair in enumerate(pairs):
-            ids = rules.fed_ids(pair.prompt, pair.continuation)
+    def _summaries(self, inputs: Tensors) -> Steps[_Work]:
+        pairs = yield from (padded := PaddedPairs(inputs)).checked(
+            self._card, self._card.vocabulary
+        )
+        summary = yield from Summary.blank_in_steps(padded.shape, max(pair.top for pair in pairs))
+        jobs, rotary = {}, self._card.rotary
+        for row, scope in enumerate(_scopes(inputs, [b""] * len(pairs))):
+            prompt, continuation, options, top, _, scored = pairs[row]
             with naming_request(row):
-                spans = read_spans(inputs, "prompt_spans", row, len(pair.prompt))
-                own = self._strands(ids, scopes[row], spans)
-            if pair.scored:
-                question = Question(pair.continuation, pair.options, pair.top, summary[row])
-                jobs[row] = Job(ids, own, question)
-        return jobs, lambda: vars(summary)
+                spans = self._spans(inputs, "prompt_spans", row, len(prompt))
+            if scored:
+                question = Question(continuation, options, top, summary, row)
+                jobs[row] = Job(prompt, continuation, scope, question, spans, rotary)
+            yield
+        numbers = enumerate(column(inputs, "choice_set", 0, len(pairs)))
+        sets = [number if row in jobs else 0 for row, number in numbers]
+        ends, extra_jobs = (yield from endings(sets, [pair.continuation for pair in pairs])), []
+        for end in ends:
+            job = jobs[end.row]
+            up_to_it = job.continuation[: end.place + 1]
+            extra_jobs.append(
+                (end.row, Job(job.prompt, up_to_it, job.scope, end, job.spans, rotary))
+            )
+            yield
 
-    def _raw(self, request: Request) -> _Work:
+        def results() -> Steps[Tensors]:
+            for end in ends:
+                end.write(summary)
+                yield
+            return vars(summary)
+
+        return _Work(jobs, results(), extra_jobs)
+
+    def _raw(self, request: Request) -> Steps[_Work]:
         """Masked ids are left out, so padding may be on either side. Their rows are NaN."""
         inputs, mask, whole = request.inputs, read_mask(request.inputs), request.wants("logits")
         shape = len(mask), mask.shape[1] if whole else 1, self._card.vocabulary
         check_cells(*shape)
         leases = [name and _digest(name) for name in column(inputs, "lease", b"", len(mask))]
-        logits, jobs = np.full(shape, np.nan, np.float32), {}
+        logits, jobs = (yield from full(shape, np.nan, np.float32)), {}
         for row, scope in enumerate(_scopes(inputs, leases)):
             with naming_request(row):
                 ids = self._fed(inputs["input_ids"][row, mask[row]])
-                own = self._strands(ids, scope, read_spans(inputs, "input_spans", row, len(ids)))
-            jobs[row] = Job(ids, own, logits[row, : len(ids)], leases[row])
+                spans = self._spans(inputs, "input_spans", row, len(ids))
+            output = logits[row, : len(ids)]
+            jobs[row] = Job(ids, ids[:0], scope, output, spans, self._card.rotary, leases[row])
+            yield
 
-        def results() -> Tensors:
+        def results() -> Steps[Tensors]:
             if not whole:
                 return {"last_logits": logits}
-            last = np.stack([logits[row, [len(job.tokens) - 1]] for row, job in jobs.items()])
+            last = np.empty_like(logits[:, :1])
             for row, places in enumerate(map(np.flatnonzero, mask)):
+                last[row] = logits[row, jobs[row].length - 1]
                 if len(places) and places[-1] >= len(places):
                     logits[row, places] = logits[row, : len(places)].copy()
                     logits[row, ~mask[row]] = np.nan
+                yield
             return {"logits": logits, "last_logits": last}
 
-        return jobs, results
+        return _Work(jobs, results())
 
-    def _strands(self, ids: Ints, scope: Scope, spans: Ints | None) -> list[Strand]:
-        if spans is not None:
+    def _spans(self, inputs: Tensors, name: str, row: int, length: int) -> Ints | None:
+        if (spans := read_spans(inputs, name, row, length)) is not None:
             self._card.check_isolation()
-        return strands(ids, scope, spans, rotary=self._card.rotary)
+        return spans
 
     def _fed(self, ids: Ints) -> Ints:
         rules.check_input("input_ids", ids, self._card)
@@ -170,14 +219,26 @@ def _scheduler(setup: Setup, card: Card) -> Scheduler | PaddedScheduler:
     )
 
 
-def _scopes(inputs: Tensors, leases: list[bytes]) -> list[Scope]:
+def _counts(work: _Work, rows: int) -> Steps[Tensors]:
+    requested, computed = np.zeros((2, rows, 1), np.int64)
+    isolated = np.zeros((rows, 1), bool)
+    for row, job in work.jobs.items():
+        requested[row], computed[row] = job.length, job.tokens_computed
+        isolated[row] = job.spans is not None
+        yield
+    for row, job in work.extra_jobs:
+        computed[row] += job.tokens_computed
+        yield
+    return {"isolated": isolated, "tokens_requested": requested, "tokens_computed": computed}
+
+
+def _scopes(inputs: Tensors, leases: list[bytes]) -> Iterator[Scope]:
     """Rows that opt out of the cache share only within their call, or else their lease."""
     call, rows = object(), len(leases)
     options = column(inputs, "cache", True, rows), column(inputs, "cache_salt", b"", rows), leases
-    return [
-        Scope(_digest(salt), None if cache else lease or call)
-        for cache, salt, lease in zip(*options, strict=True)
-    ]
+    for (cache, salt, lease), alike in groupby(zip(*options, strict=True)):
+        scope = Scope(_digest(salt), None if cache else lease or call)
+        yield from (scope for _ in alike)
 
 
 def _digest(name: bytes) -> bytes:

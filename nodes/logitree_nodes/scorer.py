@@ -2,59 +2,53 @@
 
 import numpy as np
 
-from logitree_nodes.runtime.arrays import Floats
+from logitree_nodes.runtime.arrays import Doubles, Floats
 from logitree_nodes.runtime.card import Card
-from logitree_nodes.runtime.node import InputError, Node, Request, Setup, Tensors
+from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
+from logitree_nodes.runtime.turns import STEP_CELLS, Steps, TakingTurns, full
 from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.summary import SUMMARY_NAMES, Summary, summarise
 from logitree_nodes.tensors.pairs import PaddedPairs, Pair
 from logitree_nodes.tensors.rows import naming_request, to_column
 
 
-class Scorer(Node):
-    quick = True
-
+class Scorer(TakingTurns):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._card = Card.read(setup.path("model_dir"))
 
-    def infer(self, request: Request) -> Tensors:
+    def work(self, request: Request) -> Steps[Tensors]:
         inputs = request.inputs
         logits = inputs.get("logits")
         vocabulary = self._card.vocabulary if logits is None else logits.shape[2]
         padded = PaddedPairs(inputs)
-        pairs, shape = padded.checked(self._card, vocabulary), padded.shape
+        pairs, shape = (yield from padded.checked(self._card, vocabulary)), padded.shape
         if logits is None:
             summary = _read_summary(inputs, shape, max(pair.top for pair in pairs))
         elif any(name in inputs for name in SUMMARY_NAMES):
             raise InputError("send logits or a row summary, not both")
         else:
-            summary = _reduce(logits, pairs, shape)
-        return self._score(pairs, summary)
+            summary = yield from _reduce(logits, pairs, shape)
+        return (yield from self._score(pairs, summary))
 
-    def _score(self, pairs: list[Pair], summaries: Summary) -> Tensors:
-        shape = summaries.row_max.shape
-        top_shape = (*shape, max(pair.options.top_k for pair in pairs))
-        logprobs, top_logprobs = np.full(shape, np.nan), np.full(top_shape, np.nan)
-        argmax, top_ids = np.full(shape, -1, np.int64), np.full(top_shape, -1, np.int64)
+    def _score(self, pairs: list[Pair], summaries: Summary) -> Steps[Tensors]:
+        shape, widest = summaries.row_max.shape, max(pair.options.top_k for pair in pairs)
+        logprobs = yield from full(shape, np.nan, np.float64)
+        top_logprobs = yield from full((*shape, widest), np.nan, np.float64)
+        predicted = yield from full((*shape, 1 + widest), -1, np.int64)
+        argmax, top_ids = predicted[:, :, 0], predicted[:, :, 1:]
         sums = np.full((len(pairs), 1), np.nan)
         for row, pair in enumerate(pairs):
             if not pair.scored:
                 continue
             length, top_k = len(pair.continuation), pair.options.top_k
-            summary = summaries[row, :length]
-            # The target first, then the top few: [length, 1 + top_k].
-            logits = np.hstack([summary.target_logits[:, None], summary.top_logits[:, :top_k]])
-            scores = rules.logprobs(
-                logits.astype(np.float64),
-                summary.row_max[:, None].astype(np.float64),
-                summary.row_exp_sum[:, None],
-                pair.options,
-            )
-            logprobs[row, :length], top_logprobs[row, :length, :top_k] = scores[:, 0], scores[:, 1:]
-            top_ids[row, :length, :top_k] = summary.top_ids[:, :top_k]
-            argmax[row, :length] = rules.argmax(summary, self._card.banned_ids)
-            sums[row] = rules.total(scores[:, 0])
+            for at in _pieces(length, summaries.top_ids.shape[2]):
+                scores = _logprobs(summary := summaries[row, at], pair.options)
+                logprobs[row, at], top_logprobs[row, at, :top_k] = scores[:, 0], scores[:, 1:]
+                top_ids[row, at, :top_k] = summary.top_ids[:, :top_k]
+                argmax[row, at] = rules.argmax(summary, self._card.banned_ids)
+                yield
+            sums[row] = rules.total(logprobs[row, :length])
         return {
             "logprobs": logprobs,
             "argmax": argmax,
@@ -62,8 +56,20 @@ class Scorer(Node):
             "over_ctx": to_column([pair.over_ctx for pair in pairs], bool),
             "top_ids": top_ids,
             "top_logprobs": top_logprobs,
-            "predicted_ids": np.concatenate([argmax[:, :, None], top_ids], axis=2),
+            "predicted_ids": predicted,
         }
+
+
+def _pieces(length: int, width: int) -> list[slice]:
+    size = max(STEP_CELLS // width, 1)
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+def _logprobs(summary: Summary, options: rules.RowOptions) -> Doubles:
+    """The target first, then the top few: [entries, 1 + top_k]."""
+    logits = np.hstack([summary.target_logits[:, None], summary.top_logits[:, : options.top_k]])
+    maximum, exp_sum = summary.row_max[:, None].astype(np.float64), summary.row_exp_sum[:, None]
+    return rules.logprobs(logits.astype(np.float64), maximum, exp_sum, options)
 
 
 def _read_summary(inputs: Tensors, shape: tuple[int, ...], top: int) -> Summary:
@@ -78,8 +84,8 @@ def _read_summary(inputs: Tensors, shape: tuple[int, ...], top: int) -> Summary:
     return summary
 
 
-def _reduce(logits: Floats, pairs: list[Pair], shape: tuple[int, ...]) -> Summary:
-    summaries = Summary.blank(shape, max(pair.top for pair in pairs))
+def _reduce(logits: Floats, pairs: list[Pair], shape: tuple[int, ...]) -> Steps[Summary]:
+    summaries = yield from Summary.blank_in_steps(shape, max(pair.top for pair in pairs))
     for row, pair in enumerate(pairs):
         if not pair.scored:
             continue
@@ -88,7 +94,8 @@ def _reduce(logits: Floats, pairs: list[Pair], shape: tuple[int, ...]) -> Summar
         with naming_request(row):
             if positions[-1] >= logits.shape[1]:
                 raise InputError(f"logits has {logits.shape[1]} rows, not {positions[-1] + 1}")
-        entries = pair.options.entries(positions, pair.continuation, pair.top)
-        summary = summarise(logits[row], *entries)
-        summaries[row].put(slice(length), summary, pair.top)
+        for at in _pieces(length, logits.shape[2]):
+            entries = pair.options.entries(positions[at], pair.continuation[at], pair.top)
+            summaries[row].put(at, summarise(logits[row], *entries), pair.top)
+            yield
     return summaries

@@ -4,29 +4,31 @@ import numpy as np
 
 from logitree_nodes.choice.ranking import METHODS, ScoredChoice, winner
 from logitree_nodes.runtime.arrays import Ints
-from logitree_nodes.runtime.node import InputError, Node, Request, Tensors
+from logitree_nodes.runtime.node import InputError, Request, Tensors
+from logitree_nodes.runtime.turns import Steps, TakingTurns, full
 from logitree_nodes.tensors.rows import column, decode_text, to_column
 
 _PER_REQUEST = "choices", "method", "overlap"
 
 
-class Chooser(Node):
-    quick = True
-
-    def infer(self, request: Request) -> Tensors:
+class Chooser(TakingTurns):
+    def work(self, request: Request) -> Steps[Tensors]:
         inputs, choices = request.inputs, request.inputs["choices"]
         methods = column(inputs, "method", b"sum", len(choices))
-        rows = _rows_by_place(inputs, methods)
-        scores, probabilities = np.full((2, *choices.shape), np.nan)
+        rows = yield from _rows_by_place(inputs, methods)
+        scores, probabilities = yield from full((2, *choices.shape), np.nan, np.float64)
         index = np.full((len(choices), 1), -1, np.int64)
         over_ctx = _per_request(inputs, "row_over_ctx") > 0
         for at, method in enumerate(methods):
             count = np.count_nonzero(rows[at, :, 0] >= 0)
             if count and not over_ctx[at]:
-                texts = [inputs["overlap"][at, 0] + choice for choice in choices[at, :count]]
-                options = [_option(inputs, text, *rows[at, n]) for n, text in enumerate(texts)]
-                scores[at, :count] = METHODS[method](options)
+                options = []
+                for choice, own in zip(choices[at, :count], rows[at], strict=False):
+                    options.append(_option(inputs, inputs["overlap"][at, 0] + choice, *own))
+                    yield
+                scores[at, :count] = yield from METHODS[method](options)
                 index[at], probabilities[at, :count] = winner(scores[at, :count])
+            yield
         chosen = [own[n] if n >= 0 else b"" for own, [n] in zip(choices, index, strict=True)]
         return {
             "index": index,
@@ -42,7 +44,7 @@ class Chooser(Node):
         }
 
 
-def _rows_by_place(inputs: Tensors, methods: list[bytes]) -> Ints:
+def _rows_by_place(inputs: Tensors, methods: list[bytes]) -> Steps[Ints]:
     """[B, N, 2]: the row of each choice after its prompt, and alone, or -1."""
     places, shape = inputs["places"], (*inputs["choices"].shape, 2)
     counts = {len(array) for name, array in inputs.items() if name not in _PER_REQUEST}
@@ -50,7 +52,7 @@ def _rows_by_place(inputs: Tensors, methods: list[bytes]) -> Ints:
     alike = len(methods) == len(inputs["overlap"]) == shape[0]
     if not (fits and alike and METHODS.keys() >= set(methods)):
         raise InputError("the inputs are not those of one call to choice_tokenizer and scorer")
-    rows = np.full(shape, -1, np.int64)
+    rows = yield from full(shape, -1, np.int64)
     rows[tuple(places.T)] = np.arange(len(places))
     return rows
 
@@ -65,7 +67,7 @@ def _option(inputs: Tensors, text: bytes, row: int, row_alone: int) -> ScoredCho
     length = inputs["continuation_lengths"][row, 0]
     return ScoredChoice(
         text=decode_text(text, "a choice"),
-        ids=tuple(inputs["continuation_ids"][row, :length].tolist()),
+        ids=inputs["continuation_ids"][row, :length],
         logprobs=inputs["logprobs"][row],
         total=float(inputs["sum"][row, 0]),
         total_alone=float(inputs["sum"][row_alone, 0]) if row_alone >= 0 else np.nan,

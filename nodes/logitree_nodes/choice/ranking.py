@@ -1,18 +1,18 @@
 """The methods of choosing. Each gives one score per option, and the first highest wins."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from logitree_nodes.choice.forks import forks
 from logitree_nodes.runtime.arrays import Doubles, Ints
+from logitree_nodes.runtime.turns import Steps
 
 
-@dataclass(frozen=True)
-class ScoredChoice:
+class ScoredChoice(NamedTuple):
     text: str  # What its tokens spell, the prompt's overlap included.
-    ids: tuple[int, ...]
+    ids: Sequence[int] | Ints
     logprobs: Doubles
     total: float
     total_alone: float  # After an empty prompt, for `pmi`.
@@ -20,27 +20,26 @@ class ScoredChoice:
     top_logprobs: Doubles
 
 
-def _greedy(options: Sequence[ScoredChoice]) -> list[float]:
+_Method = Callable[[Sequence[ScoredChoice]], Steps[list[float]]]
+
+
+def _greedy(options: Sequence[ScoredChoice]) -> Steps[list[float]]:
     """How far each option's steps fall behind the best allowed one, so the greedy path has 0."""
-    steps = defaultdict[tuple[int, ...], dict[int | None, float]](dict)  # By the ids before.
-    through = {}
-    for option in options:
-        for at, token in enumerate(option.ids):
-            steps[option.ids[:at]][token] = float(option.logprobs[at])
-            through[option.ids[:at]] = option
-    for ids in {option.ids for option in options}:
-        steps[ids][None] = _ending(through[ids], len(ids), steps[ids]) if ids in through else 0.0
-    best = {before: max(allowed.values()) for before, allowed in steps.items()}
-    return [
-        sum(
-            steps[option.ids[:at]][token] - best[option.ids[:at]]
-            for at, token in enumerate([*option.ids, None])
-        )
-        for option in options
-    ]
+    scores = [0.0] * len(options)
+    for fork in forks([option.ids for option in options]):
+        place, going_on, ending = fork
+        steps = [(float(options[own[-1]].logprobs[place]), own) for own in going_on.values()]
+        if ending:
+            steps.append((_ending(options[fork.witness], place, going_on), ending))
+        best = max(logprob for logprob, _ in steps)
+        for logprob, own in steps:
+            for at in own:
+                scores[at] += logprob - best
+        yield
+    return scores
 
 
-def _ending(longer: ScoredChoice, at: int, allowed: dict[int | None, float]) -> float:
+def _ending(longer: ScoredChoice, at: int, allowed: Container[int]) -> float:
     """An option ends where a longer one goes on by the best token that continues none."""
     ranked = zip(longer.top_ids[at].tolist(), longer.top_logprobs[at].tolist(), strict=True)
     return next(
@@ -48,11 +47,19 @@ def _ending(longer: ScoredChoice, at: int, allowed: dict[int | None, float]) -> 
     )
 
 
-METHODS: dict[bytes, Callable[[Sequence[ScoredChoice]], list[float]]] = {
-    b"sum": lambda options: [option.total for option in options],
-    b"per_token": lambda options: [option.total / len(option.ids) for option in options],
-    b"per_char": lambda options: [option.total / len(option.text) for option in options],
-    b"pmi": lambda options: [option.total - option.total_alone for option in options],
+def _each(score: Callable[[ScoredChoice], float]) -> _Method:
+    def method(options: Sequence[ScoredChoice]) -> Steps[list[float]]:
+        yield
+        return list(map(score, options))
+
+    return method
+
+
+METHODS: dict[bytes, _Method] = {
+    b"sum": _each(lambda option: option.total),
+    b"per_token": _each(lambda option: option.total / len(option.ids)),
+    b"per_char": _each(lambda option: option.total / len(option.text)),
+    b"pmi": _each(lambda option: option.total - option.total_alone),
     b"greedy": _greedy,
 }
 

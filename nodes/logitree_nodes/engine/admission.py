@@ -99,12 +99,12 @@ class Admission:
         paths, job.paths = job.paths, []
         if paths and job.lease:
             self._leases.renew(job.lease, paths)
-        else:
+        elif paths:
             self._tree.release(*paths)
 
     def _enter(self, order: Order) -> bool:
         spare = self._reserved + order.branch + (self._short if order.longest > self._short else 0)
-        if stem := self._acquire(order.stem, order.jobs[0].chain.scope, spare):
+        if stem := self._acquire(order.stem, order.jobs[0].scope, spare):
             self._stems[order] = stem
             self._reserved += order.branch
             self.start(order.jobs[0])

@@ -6,27 +6,35 @@ from collections.abc import Collection
 from logitree_nodes.engine.job import Job
 from logitree_nodes.runtime.node import BusyError, Reply
 
+_OF_ONE_LARGE_CALL = 1 << 24  # The most that it counts for: half of the default limit.
+
 
 class Backlog:
     def __init__(self, limit: int) -> None:
         self._limit, self._lock = limit, threading.Lock()  # A reply may end on any thread.
-        self._queued = self._requested = self._computed = 0
+        self._queued = self._requested = self._computed = self._excused = 0
 
-    def enter(self, jobs: Collection[Job], reply: Reply) -> None:
-        """A call of any size is taken if none waits, and a generation is never cut off."""
-        size = sum(len(job.tokens) for job in jobs)
+    def enter(self, jobs: Collection[Job], size: int, reply: Reply) -> None:
+        """A call of any size is taken if none waits, and a generation is never cut off.
+
+        One call at a time counts only in part, or the largest would shut out all the others.
+        """
         goes_on = all(job.lease for job in jobs)
         with self._lock:
-            if self._queued and self._queued + size > self._limit and not goes_on:
+            excused = 0 if self._excused else max(size - _OF_ONE_LARGE_CALL, 0)
+            counted = self._queued - self._excused + size - excused
+            if self._queued and counted > self._limit and not goes_on:
                 raise BusyError(
                     f"{self._queued} tokens are queued, and the limit is {self._limit} "
                     "(--max-queued-tokens)"
                 )
             self._queued += size
+            self._excused += excused
 
         def leave(_: object) -> None:
             with self._lock:
                 self._queued -= size
+                self._excused -= excused
                 self._computed += (computed := sum(job.tokens_computed for job in jobs))
                 # Work that was dropped is not saved, nor is a generation's text at each step.
                 self._requested += computed if goes_on or reply.cancelled() else size

@@ -13,6 +13,8 @@ from logitree_nodes.runtime.arrays import Ints
 from logitree_nodes.scoring.summary import Entries
 
 _NO_ENTRIES = Entries(np.empty(0, int), np.empty(0, int), np.empty(0, float), np.empty(0, int))
+_USUAL_BUDGET = 1024
+_LEAST_QUERIES = 16  # Attention takes as long for fewer.
 
 
 class _Wanted(NamedTuple):
@@ -24,11 +26,16 @@ class _Wanted(NamedTuple):
 
 
 class ForwardPass:
-    """Takes what fits of one job after another, then runs once."""
+    """Takes what fits of one job after another, then runs once.
+
+    Others wait for it, so it takes fewer tokens where each attends to many: its cells, which are
+    queries times keys, are at most those of its budget of tokens at twice that depth.
+    """
 
     def __init__(self, backend: Backend, ledger: Ledger, budget: int) -> None:
         self._backend, self._ledger = backend, ledger
-        self._tokens_left = self._rows_left = self._jobs_left = budget
+        self._tokens_left = self._rows_left = self._strands_left = budget
+        self._cells_left = 2 * max(budget, _USUAL_BUDGET) ** 2
         self._runs: list[Run] = []
         self._ids: list[Ints] = []
         self._wanted: list[_Wanted] = []
@@ -37,7 +44,7 @@ class ForwardPass:
 
     @property
     def full(self) -> bool:
-        return not (self._tokens_left and self._rows_left and self._jobs_left)
+        return min(self._tokens_left, self._rows_left, self._strands_left, self._cells_left) <= 0
 
     @property
     def size(self) -> int:
@@ -47,8 +54,9 @@ class ForwardPass:
     def take(self, job: Job) -> None:
         self._before.append((job, job.rows_read, job.tokens_computed))
         self._placements[job] = placement = Placement(job.strands, [p.slots for p in job.paths])
-        self._jobs_left -= 1  # A job that is wholly cached still takes time.
         filled = self._take_tokens(job, placement)
+        self._strands_left -= len(job.strands)  # A job that is wholly cached still takes time.
+        self._cells_left -= job.length
         self._take_rows(job, placement.slots, filled)
 
     def _take_tokens(self, job: Job, placement: Placement) -> int:
@@ -56,14 +64,24 @@ class ForwardPass:
         empty = np.flatnonzero(~self._ledger.filled[placement.slots])
         if len(job.strands) > 1:  # A block may stand twice, or start another.
             empty = np.sort(empty[np.unique(placement.slots[empty], return_index=True)[1]])
-        taken, left = empty[: self._tokens_left], empty[self._tokens_left :]
+        count = self._spend_cells(empty[: self._tokens_left])
+        taken, left = empty[:count], empty[count:]
         if len(taken):
             self._runs += placement.runs(taken)
             self._ids.append(job.tokens[taken])
             self._ledger.filled[placement.slots[taken]] = True  # So that later jobs share them.
             self._tokens_left -= len(taken)
             job.tokens_computed += len(taken)
-        return int(left[0]) if len(left) else len(job.tokens)
+        return int(left[0]) if len(left) else job.length
+
+    def _spend_cells(self, positions: Ints) -> int:
+        """Tells for how many of these tokens there were enough, which is a few at least."""
+        if not len(positions):
+            return 0
+        cells = positions.cumsum()
+        count = min(max(int(cells.searchsorted(self._cells_left)) + 1, _LEAST_QUERIES), len(cells))
+        self._cells_left -= int(max(cells[count - 1], _LEAST_QUERIES * positions[0]))
+        return count
 
     def _take_rows(self, job: Job, path: Ints, filled: int) -> None:
         entries = np.arange(job.rows_read, filled - job.first_row)

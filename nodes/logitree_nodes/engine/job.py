@@ -3,83 +3,138 @@
 The prefix that all of an order's jobs share is its stem, and the rest of a job is a branch.
 """
 
+import heapq
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
-from logitree_nodes.engine.blocks import Strand
-from logitree_nodes.engine.tree import Path, shared_length
+from logitree_nodes.engine.blocks import Strand, strands
+from logitree_nodes.engine.tree import Path, Scope, shared_length
 from logitree_nodes.runtime.arrays import Floats, Ints
-from logitree_nodes.runtime.node import Reply, Tensors
-from logitree_nodes.scoring.rules import RowOptions
+from logitree_nodes.runtime.node import Reply
+from logitree_nodes.runtime.turns import Steps
+from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.summary import Summary
 
+_PIECE_BYTES = 1024
 
-@dataclass(frozen=True)
-class Question:
+
+class Question(NamedTuple):
     """What a score needs of each row."""
 
     targets: Ints  # The id to read from each.
-    options: RowOptions
+    options: rules.RowOptions
     top: int
-    summary: Summary  # Receives one entry per target.
+    summaries: Summary  # The call's.
+    row: int
+
+    @property
+    def summary(self) -> Summary:
+        """Receives one entry per target."""
+        return self.summaries[self.row]
 
 
-@dataclass(eq=False)
+class WholeRows(Protocol):
+    """Receives rows of logits whole, as an array of [rows, vocabulary] does."""
+
+    def __len__(self) -> int: ...
+
+    def __setitem__(self, rows: slice | Ints, logits: Floats, /) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
 class Job:
-    tokens: Ints
-    strands: list[Strand]
-    output: Question | Floats  # Of the last rows. An array receives them whole, [rows, vocabulary].
+    """Until it runs it has only views of its call's tensors, whose rows may share a long prompt."""
+
+    prompt: Ints
+    continuation: Ints  # May be empty.
+    scope: Scope
+    output: Question | WholeRows  # Of the last rows.
+    spans: Ints | None = None
+    rotary: bool = False
     lease: bytes = b""  # With one, its slots stay held for the job that will extend it.
     paths: list[Path] = field(default_factory=list)  # Of the strands, from first pass to last.
     rows_read: int = 0
     tokens_computed: int = 0
+    length: int = field(init=False)
+    first_row: int = field(init=False)
+    _strands: list[Strand] | None = None
+
+    def __post_init__(self) -> None:
+        rows = self.output.targets if isinstance(self.output, Question) else self.output
+        self.length = len(self.prompt) + max(len(self.continuation) - 1, 0)
+        self.first_row = self.length - len(rows)
+
+    @property
+    def tokens(self) -> Ints:
+        return rules.fed_ids(self.prompt, self.continuation)
+
+    @property
+    def strands(self) -> list[Strand]:
+        if self._strands is None:
+            self._strands = strands(self.tokens, self.scope, self.spans, rotary=self.rotary)
+        return self._strands
 
     @property
     def chain(self) -> Strand:
         return self.strands[0]
 
     @property
-    def first_row(self) -> int:
-        rows = self.output.targets if isinstance(self.output, Question) else self.output
-        return len(self.tokens) - len(rows)
-
-    @property
     def done(self) -> bool:
-        return self.first_row + self.rows_read == len(self.tokens)
+        return self.first_row + self.rows_read == self.length
+
+    def drop_strands(self) -> None:
+        self._strands = None
 
 
 class Order:
-    def __init__(
-        self, jobs: Iterable[Job], reply: Reply, outputs: Callable[[int], Tensors]
-    ) -> None:
-        # Sorting walks the call's prefix tree depth first: all that a job shares with later ones
-        # is on the next one's path, so no token is computed twice however small the cache.
-        self.jobs = deque(sorted(jobs, key=_depth_first))
-        self.reply = reply
+    def __init__(self, jobs: Sequence[Job], reply: Reply, answer: Callable[[int], None]) -> None:
+        """The jobs are `depth_first`. Once they are done, `answer` is told the passes."""
+        self.jobs, self.reply, self._answer = deque(jobs), reply, answer
         self.passes = 0
-        self._outputs = outputs
-        self.stem = _shared(self.jobs[0], self.jobs[-1])
-        self.longest = max(len(job.tokens) for job in self.jobs)
+        self.stem = _shared(jobs[0], jobs[-1])
+        self.longest = max(lengths := [job.length for job in jobs])
         self.branch = self.longest - len(self.stem)
+        self.most_tokens = sum(lengths) - (len(jobs) - 1) * len(self.stem)
 
     def pop_finished(self) -> list[Job]:
         """The jobs that are done, or all if the order was cancelled or failed."""
-        finished = []
-        while self.jobs and (self.jobs[0].done or self.reply.done()):
-            finished.append(self.jobs.popleft())
+        finished, ended = [], self.reply.done()
+        while self.jobs and (ended or self.jobs[0].done):
+            finished.append(job := self.jobs.popleft())
+            job.drop_strands()
         return finished
 
     def finish(self) -> None:
-        self.reply.send(self._outputs(self.passes))
+        if not self.reply.done():
+            self._answer(self.passes)
+
+
+def depth_first(jobs: Sequence[Job]) -> Steps[Sequence[Job]]:
+    """The order in which no token is computed twice, however small the cache.
+
+    It walks the prefix tree: all that a job shares with later ones is on the next one's path.
+    """
+    if len(jobs) == 1:
+        return jobs
+    heap: list[tuple[bytes, bool, tuple[bytes, ...], int]] = []  # `sorted` could not give way.
+    pieces: dict[bytes, bytes] = {}  # Equal pieces of the keys are kept once.
+    for at, job in enumerate(jobs):
+        keys = (job.tokens if job.spans is None else job.chain.keys).tobytes()
+        job.drop_strands()
+        own = [keys[start : start + _PIECE_BYTES] for start in range(0, len(keys), _PIECE_BYTES)]
+        key = tuple(map(pieces.setdefault, own, own))
+        heapq.heappush(heap, (job.scope.salt, job.scope.owner is None, key, at))
+        yield
+    ordered = []
+    while heap:
+        ordered.append(jobs[heapq.heappop(heap)[-1]])
+        yield
+    return ordered
 
 
 def _shared(first: Job, last: Job) -> Ints:
     """The prefix that these two share, and so all the jobs that sort between them."""
     ours, theirs = first.chain, last.chain
     return ours.keys[: shared_length(ours.keys, theirs.keys) if ours.scope == theirs.scope else 0]
-
-
-def _depth_first(job: Job) -> tuple[bytes, bool, bytes]:
-    keys, scope, _ = job.chain
-    return scope.salt, scope.owner is None, keys.tobytes()

@@ -1,6 +1,7 @@
 """Orders take turns to fill a pass."""
 
 from collections import deque
+from itertools import filterfalse
 
 from logitree_nodes.engine.admission import Admission, capacity
 from logitree_nodes.engine.backend import Backend
@@ -20,17 +21,22 @@ class Scheduler:
         self._admission = Admission(context=context, cache_slots=cache_slots, short=short)
         self._turns: deque[Order] = deque()
         self._served: list[Order] = []
+        self._after_large = False
 
     def add(self, order: Order) -> None:
         self._admission.add(order)
 
     def step(self) -> bool:
         """Run one pass, and tell whether any order is left."""
+        arrived = self._admission.admit()
+        brief = deque(filter(self._goes_first, arrived))
         # The last pass's orders queue behind those that arrived while it ran.
-        self._turns.extend(self._admission.admit() + self._served)
-        served = self._pass(self._turns)
+        self._turns.extend([*filterfalse(self._goes_first, arrived), *self._served])
+        served = self._pass(brief or self._turns)
+        self._turns.extendleft(reversed(brief))
         self._admission.settle(served)
         self._served = [order for order in served if order.jobs]
+        self._after_large = any(order.most_tokens > self._pass_tokens for order in self._served)
         for order in served:
             if not order.jobs:
                 order.finish()
@@ -38,6 +44,10 @@ class Scheduler:
 
     def readings(self) -> dict[str, float]:
         return {"cache_tokens": self._admission.used, "cache_capacity_tokens": self._cache_slots}
+
+    def _goes_first(self, order: Order) -> bool:
+        """After a large order's pass, brief ones get their own, and do not sit through another."""
+        return self._after_large and order.most_tokens <= self._pass_tokens // 4
 
     def _pass(self, turns: deque[Order]) -> list[Order]:
         """Takes orders while there is room. If that fails, each is tried alone."""

@@ -5,6 +5,10 @@ from collections import deque
 from collections.abc import Generator
 from typing import TypeVar
 
+import numpy as np
+from numpy.typing import DTypeLike
+
+from logitree_nodes.runtime.arrays import Array
 from logitree_nodes.runtime.node import Node, Reply, Request, Setup, Tensors
 
 T = TypeVar("T")
@@ -13,6 +17,8 @@ Steps = Generator[None, None, T]
 """Work that yields wherever it may be set aside, at least every few milliseconds."""
 
 TURN_SECONDS = 0.01
+STEP_CELLS = 1 << 18
+"""How many elements of an array to go through between two yields."""
 
 
 def finish(steps: Steps[T]) -> T:
@@ -24,11 +30,25 @@ def finish(steps: Steps[T]) -> T:
         return result
 
 
+def full(shape: tuple[int, ...], filler: object, dtype: DTypeLike) -> Steps[Array]:
+    """As `np.full`, which takes most of a second to touch the pages of the largest tensor."""
+    cells = (array := np.empty(shape, dtype)).reshape(-1)
+    for start in range(0, len(cells), STEP_CELLS):
+        if start:
+            yield
+        cells[start : start + STEP_CELLS] = filler
+    return array
+
+
 class Turns:
     """Unfinished work, each piece for one reply, which receives what it raises."""
 
     def __init__(self) -> None:
         self._waiting = deque[tuple[Steps[None], Reply]]()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting)
 
     def start(self, steps: Steps[None], reply: Reply) -> None:
         """The first turn is at once, and is all that a small call needs."""
@@ -47,7 +67,7 @@ class Turns:
             steps, reply = self._waiting.popleft()
             if reply.awaited():
                 self.start(steps, reply)
-        return bool(self._waiting)
+        return self.busy
 
 
 class TakingTurns(Node):

@@ -73,7 +73,7 @@ def check(prompt: Ints, continuation: Ints, vocabulary: int, state: StateTokens 
     check_range("prompt_ids", prompt, vocabulary + (state.count if state else 0))
     check_range("continuation_ids", continuation, vocabulary)
     if state:
-        _check_state_blocks(prompt.tolist() + continuation.tolist(), vocabulary, state)
+        _check_state_blocks(np.concatenate([prompt, continuation]), vocabulary, state)
 
 
 def check_input(name: str, ids: Ints, card: Card) -> None:
@@ -83,7 +83,7 @@ def check_input(name: str, ids: Ints, card: Card) -> None:
     state = card.state_tokens
     check_range(name, ids, card.vocabulary + (state.count if state else 0))
     if state:
-        _check_state_blocks(ids.tolist(), card.vocabulary, state)
+        _check_state_blocks(ids, card.vocabulary, state)
 
 
 def check_range(name: str, ids: Ints, limit: int) -> None:
@@ -92,16 +92,19 @@ def check_range(name: str, ids: Ints, limit: int) -> None:
         raise InputError(f"{name}[{at}] is {ids[at]}, outside [0, {limit})")
 
 
-def _check_state_blocks(ids: list[int], vocabulary: int, state: StateTokens) -> None:
+def _check_state_blocks(ids: Ints, vocabulary: int, state: StateTokens) -> None:
     """Rule 9: state ids stand as one whole block, right after the end token that closes a reply."""
     block = list(range(vocabulary, vocabulary + state.count))
     in_turn = in_reply = False
     block_start = block_end = 0  # Where the latest closing allows a block.
-    for at, token in enumerate(ids):
+    marks = ids >= vocabulary
+    for marker in state.end_id, state.user_id, state.assistant_id:
+        marks |= ids == marker
+    for at, token in zip(np.flatnonzero(marks).tolist(), ids[marks].tolist(), strict=True):
         if token >= vocabulary:
             if not block_start <= at < block_end or ids[block_start] < vocabulary:
                 raise InputError(f"the state id at position {at} does not follow a closed reply")
-            if at == block_start and ids[at:block_end] != block:
+            if at == block_start and ids[at:block_end].tolist() != block:
                 raise InputError(
                     f"the state block at position {at} is not the ids "
                     f"{block[0]} to {block[-1]} in order"

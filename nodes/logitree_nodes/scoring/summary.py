@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from logitree_nodes.runtime.arrays import Array, Doubles, Floats, Ints
+from logitree_nodes.runtime.turns import Steps, full
 from logitree_nodes.scoring.portable_math import exp_sum
 
 Index = int | slice | Array | tuple[int, slice]
@@ -37,19 +38,19 @@ class Summary:
 
     @staticmethod
     def blank(shape: tuple[int, ...], top: int) -> "Summary":
-        return Summary(
-            np.full(shape, np.nan, np.float32),
-            np.full(shape, np.nan, np.float64),
-            np.full(shape, np.nan, np.float32),
-            np.full((*shape, top), -1, np.int64),
-            np.full((*shape, top), np.nan, np.float32),
-        )
+        return Summary(*(np.full(*field) for field in _blanks(shape, top)))
+
+    @staticmethod
+    def blank_in_steps(shape: tuple[int, ...], top: int) -> Steps["Summary"]:
+        arrays = []
+        for field in _blanks(shape, top):
+            arrays.append((yield from full(*field)))
+        return Summary(*arrays)
 
     @staticmethod
     def reserved(count: int, top: int) -> "Summary":
         """Entries that are written before they are read, and take no memory until then."""
-        entry = vars(Summary.blank((), top)).values()
-        return Summary(*(np.empty((count, *field.shape), field.dtype) for field in entry))
+        return Summary(*(np.empty(shape, dtype) for shape, _, dtype in _blanks((count,), top)))
 
     def __getitem__(self, index: Index) -> "Summary":
         return Summary(*(array[index] for array in vars(self).values()))
@@ -64,6 +65,16 @@ class Summary:
 
 
 SUMMARY_NAMES = [field.name for field in fields(Summary)]
+
+
+def _blanks(shape: tuple[int, ...], top: int) -> list[tuple[tuple[int, ...], float, type]]:
+    return [
+        (shape, np.nan, np.float32),
+        (shape, np.nan, np.float64),
+        (shape, np.nan, np.float32),
+        ((*shape, top), -1, np.int64),
+        ((*shape, top), np.nan, np.float32),
+    ]
 
 
 def summarise(

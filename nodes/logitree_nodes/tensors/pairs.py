@@ -6,6 +6,7 @@ from typing import NamedTuple
 from logitree_nodes.runtime.arrays import Ints
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import Tensors
+from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.scoring import rules
 from logitree_nodes.tensors import rows
 
@@ -35,7 +36,7 @@ class PaddedPairs:
         inputs = self._inputs
         return rows.unpad(inputs, "prompt", row), rows.unpad(inputs, "continuation", row)
 
-    def checked(self, card: Card, vocabulary: int) -> list[Pair]:
+    def checked(self, card: Card, vocabulary: int) -> Steps[list[Pair]]:
         """Raises for the first bad row, so that nothing runs unless all can."""
         pairs, defaults = [], rules.RowOptions._field_defaults
         for row, values in enumerate(rows.columns(self._inputs, self.shape[0], **defaults)):
@@ -48,5 +49,6 @@ class PaddedPairs:
             top = max(options.top_k, len(card.banned_ids) + 1)
             scored = not (over_ctx or options.dry_run)
             pairs.append(Pair(prompt, continuation, options, top, over_ctx, scored))
+            yield
         rows.check_cells(*self.shape, max(pair.top for pair in pairs))
         return pairs

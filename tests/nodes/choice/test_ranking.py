@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from logitree_nodes.choice.ranking import METHODS, ScoredChoice, winner
+from logitree_nodes.runtime.turns import finish
 
 
 def choose(method, table, *texts):
@@ -21,7 +22,7 @@ def choose(method, table, *texts):
         top = [np.log(sorted(row.values(), reverse=True)) for row in rows]
         ids = tuple(map(words.index, own))
         options.append(ScoredChoice(text, ids, logprobs, logprobs.sum(), math.nan, top_ids, top))
-    index, probabilities = winner(np.array(METHODS[method.encode()](options)))
+    index, probabilities = winner(np.array(finish(METHODS[method.encode()](options))))
     return index, probabilities.tolist()
 
 
