@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from logitree_nodes.choice.forks import greedy_top_k
 from logitree_nodes.choice.ranking import METHODS
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
@@ -26,6 +27,7 @@ class _Row:
     place: tuple[int, int, int]  # The request, the choice, and 1 if it is scored with no prompt.
     split: Split
     top_k: int = 0
+    choice_set: int = 0
 
 
 class ChoiceTokenizer(TakingTurns):
@@ -39,7 +41,9 @@ class ChoiceTokenizer(TakingTurns):
         count = len((inputs := request.inputs)["choices"])
         if any(len(array) != count for array in inputs.values()):
             raise InputError("the inputs differ in batch size")
-        outputs = yield from self._dry_runs.recall(inputs, self._encode(inputs))
+        outputs = yield from self._dry_runs.recall(
+            inputs, self._encode(inputs, request.wants("choice_set"))
+        )
         owners = outputs["places"][:, 0]
         outputs["model_fingerprint"] = to_column([self._card.fingerprint.encode()] * count, object)
         return outputs | {
@@ -47,24 +51,26 @@ class ChoiceTokenizer(TakingTurns):
             for name, default, dtype in _PASSED_ON
         }
 
-    def _encode(self, inputs: Tensors) -> Steps[Tensors]:
+    def _encode(self, inputs: Tensors, has_sets: bool) -> Steps[Tensors]:
         rows, firsts = list[_Row](), []
         for at, method in enumerate(column(inputs, "method", b"sum", len(inputs["choices"]))):
             with naming_request(at):
-                own = self._choices(inputs, at, method, room=MAX_ROWS - len(rows))
+                own = yield from self._choices(inputs, at, method, MAX_ROWS - len(rows), has_sets)
             rows += own
             firsts.append(own[0].split)
             yield
         return PaddedPairs.write((row.split.prompt, row.split.continuation) for row in rows) | {
             "prompt_spans": pad([row.split.spans for row in rows], 0),
             "top_k": to_column([row.top_k for row in rows], np.int64),
-            "choice_set": to_column([0] * len(rows), np.int64),
+            "choice_set": to_column([row.choice_set for row in rows], np.int64),
             "places": np.array([row.place for row in rows], np.int64),
             "prompt_overlap": to_column([split.overlap.encode() for split in firsts], object),
             "isolated": to_column([any(split.spans) for split in firsts], bool),
         }
 
-    def _choices(self, inputs: Tensors, at: int, method: bytes, room: int) -> list[_Row]:
+    def _choices(
+        self, inputs: Tensors, at: int, method: bytes, room: int, has_sets: bool
+    ) -> Steps[list[_Row]]:
         if method not in METHODS:
             raise InputError(f"method must be one of {b', '.join(METHODS).decode()}")
         choices = [decode_text(choice, "a choice") for choice in inputs["choices"][at]]
@@ -79,17 +85,13 @@ class ChoiceTokenizer(TakingTurns):
         for split in splits:
             ids = np.array(split.prompt), np.array(split.continuation)
             rules.check(*ids, self._card.vocabulary, self._card.state_tokens)
-        top_k = _top_k(splits) if method == b"greedy" else 0
-        rows = [_Row((at, choice, 0), split, top_k) for choice, split in enumerate(splits)]
+        top_k, number = [0] * len(splits), 0
+        if method == b"greedy":
+            top_k = yield from greedy_top_k([split.continuation for split in splits], has_sets)
+            number = at + 1
+        rows = [_Row((at, n, 0), split, top_k[n], number) for n, split in enumerate(splits)]
         if method == b"pmi":
             start = self._encoder.encode_prompt("").prompt
             alone = [Split(start, split.continuation, "") for split in splits]
             rows += [_Row((at, choice, 1), split) for choice, split in enumerate(alone)]
         return rows
-
-
-def _top_k(splits: list[Split]) -> int:
-    """Where one option starts others, enough top ids that one of them continues none."""
-    options = {tuple(split.continuation) for split in splits}
-    going_on = {ids[: at + 1] for ids in options for at in range(len(ids)) if ids[:at] in options}
-    return min(len(going_on) + 1, rules.MAX_TOP_K) if going_on else 0
