@@ -19,13 +19,15 @@ _CALLS = {route.request: route for route in ROUTES}
 
 def cut(requests: Sequence[Request]) -> Iterator[Call[Any]]:
     """As few calls as padding allows."""
-    start, so_far = 0, Extent(0, 0, 0, 0)
+    start, so_far, widest = 0, Extent(0, 0, 0, 0), 0
     for at, request in enumerate(requests):
         own = _CALLS[type(request)].extent(request)
         so_far = Extent(so_far.rows + own.rows, *map(max, so_far[1:], own[1:]))
-        crowded = so_far.rows > _MAX_ROWS or so_far.cells > _MAX_CELLS
+        widest = max(widest, own.rows)  # Each request's choices are padded to the most of any.
+        cells = max(so_far.cells, (at + 1 - start) * widest)
+        crowded = so_far.rows > _MAX_ROWS or cells > _MAX_CELLS
         if at > start and (crowded or type(request) is not type(requests[start])):
             yield _CALLS[type(requests[start])](start, requests[start:at])
-            start, so_far = at, own
+            start, so_far, widest = at, own, own.rows
     if requests:
         yield _CALLS[type(requests[start])](start, requests[start:])

@@ -61,7 +61,9 @@ class ChoiceCall(Call[ChoiceRequest]):
     @staticmethod
     def extent(request: ChoiceRequest) -> Extent:
         count, longest = len(request.choices), max(len(x.encode()) for x in request.choices)
-        rows, top = count * (1 + (request.method == "pmi")), count * (request.method == "greedy")
+        rows = count * (1 + (request.method == "pmi"))
+        # An older repository's top is up to the count wide, and may fill 16 times a call's cells.
+        top = -(-min(count, 1024) // 16) * (request.method == "greedy")
         return Extent(rows, len(request.form[1]), longest, max(top, 1))
 
     def _fields(self, outputs: Tensors, row: int, length: int = 0) -> dict[str, Any]:
