@@ -1,11 +1,15 @@
 """Forced choice on both hosts."""
 
 import math
+from collections import defaultdict
+from functools import cache
 
 import numpy as np
 import pytest
 
 from logitree import Client, InvalidRequestError
+from logitree.core.routes import cut
+from logitree.core.routes.choose import ChoiceRequest
 from tests.support import oracle, tokenizers
 from tests.support.checkpoints import CONTEXT
 from tests.support.kserve import connect, strings
@@ -77,6 +81,38 @@ def test_greedy_goes_on_only_where_the_model_would(client, llama):
                 assert result.index == (token == best)
                 outcomes.add(result.index)
     assert outcomes == {0, 1}
+
+
+def test_greedy_among_many_choices_that_start_each_other(host, llama):
+    """With the top 1,024 of every row, the long one would pad these past the limit."""
+    choices = [f" {number}" for number in range(1200)] + [" yes" * 60]
+    prompt = TOKENIZER.encode(PROMPT).ids
+    options = {tuple(TOKENIZER.encode(PROMPT + x).ids[len(prompt) :]): x for x in choices}
+    following = defaultdict(set)
+    for ids in options:
+        for at, token in enumerate(ids):
+            following[ids[:at]].add(token)
+
+    @cache
+    def steps(before):
+        if not (going_on := following[before]):
+            return {None: 0}
+        logits = oracle.forward(llama, [*prompt, *before])[-1]
+        allowed = {token: logits[token] for token in going_on}
+        if before in options:
+            allowed[None] = np.delete(logits, list(allowed)).max()
+        return {token: logit - max(allowed.values()) for token, logit in allowed.items()}
+
+    with Client(host.url()) as client:
+        scores = client.choose(PROMPT, choices, method="greedy").scores
+    expected = [sum(steps(ids[:at])[x] for at, x in enumerate([*ids, None])) for ids in options]
+    assert scores == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_request_with_many_choices_does_not_widen_thousands_of_others():
+    few, many = ({"prompt": "", "choices": ["a"] * count} for count in (1, 8000))
+    calls = cut([*map(ChoiceRequest.parse, [*[few] * 1000, many])])
+    assert [call.inputs()["choices"].shape for call in calls] == [(1000, 1), (1, 8000)]
 
 
 def test_a_batch_of_different_widths_and_methods(client):

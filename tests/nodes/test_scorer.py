@@ -5,6 +5,7 @@ import pytest
 
 from logitree_nodes import InputError, Request, Setup
 from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.node import Reply
 from logitree_nodes.scorer import Scorer
 from tests.support import oracle
 from tests.support.engine import id_tensors
@@ -92,6 +93,26 @@ def test_each_token_is_read_from_the_row_before_it(scorer):
     expected = [first["logprobs"], [*second["logprobs"], NAN, NAN]]
     np.testing.assert_allclose(ours["logprobs"], expected, atol=1e-12)
     assert ours["argmax"][1, 1:].tolist() == [-1, -1]
+
+
+def test_a_large_call_gives_way_and_ends_with_its_caller(scorer):
+    large, tiny = Reply(), Reply()
+    for rows, reply in (65_536, large), (1, tiny):
+        ids = dict.fromkeys(["prompt_ids", "continuation_ids"], np.ones((rows, 1), np.int64))
+        scorer.submit(Request(ids | {"logits": np.zeros((rows, 1, 7), np.float32)}), reply)
+    while not tiny.done():
+        scorer.step()
+    assert tiny.result(0)["sum"] == pytest.approx(-math.log(7)) and large.cancel()
+    assert not scorer.step()
+
+
+def test_a_row_that_is_scored_in_several_steps(scorer):
+    rows = np.random.default_rng(0).normal(size=(300, 1030)).astype(np.float32)
+    ours = score(scorer, rows, list(range(300)), top_k=1024)
+    expected = oracle.score(rows, range(300), BANNED)
+    assert ours["argmax"].tolist() == expected["argmax"]
+    assert ours["sum"][0] == pytest.approx(expected["sum"], abs=1e-9)
+    assert (ours["top_ids"] == np.argsort(-rows, kind="stable")[:, :1024]).all()
 
 
 @pytest.mark.parametrize(
