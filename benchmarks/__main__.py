@@ -11,7 +11,9 @@ from benchmarks import (
     cold,
     contenders,
     detokenizer,
+    fairness,
     generation,
+    growth,
     large_build,
     memory,
     processor,
@@ -23,6 +25,7 @@ from benchmarks import (
     workloads,
 )
 from benchmarks.arguments import parse
+from benchmarks.calls import Calls
 from benchmarks.release import Release
 from benchmarks.subject import CACHE_MB, Subject
 from benchmarks.worker import run_peer
@@ -51,6 +54,12 @@ def main(arguments: Namespace) -> None:
         detokenizer.report()
     if sections & {"serving", "spans", "harness"}:
         _on_one_server(subject, arguments)
+    if "growth" in sections:
+        growth.report(Calls(subject, arguments.precisions[0]), arguments.matching)
+    if "fairness" in sections:
+        fairness.report(
+            Calls(subject, arguments.precisions[0]), arguments.matching, arguments.watch
+        )
 
 
 def _workloads(subject: Subject, arguments: Namespace) -> list[workloads.Workload]:

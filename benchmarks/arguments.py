@@ -8,7 +8,7 @@ from benchmarks.contenders import PEERS
 from benchmarks.workloads import BUILT_IN
 
 _USUAL = ["speed", "memory", "generation"]
-_SECTIONS = [*_USUAL, "detokenizer", "serving", "spans", "harness", "build"]
+_SECTIONS = [*_USUAL, "detokenizer", "serving", "spans", "harness", "build", "growth", "fairness"]
 _TARGETS_RELEASE = "0e082e7"
 _SAMPLE = 2048
 
@@ -49,7 +49,7 @@ def _parser(description: str | None) -> argparse.ArgumentParser:
         nargs="+",
         metavar="NAME",
         help="logitree's own (default: float32 and int16 on a CPU, and float32 on a GPU). "
-        "The sections serving, spans and harness use only the first",
+        "The sections serving, spans, harness, growth and fairness use only the first",
     )
     add(
         "--against",
@@ -66,6 +66,19 @@ def _parser(description: str | None) -> argparse.ArgumentParser:
         f"(default: {_SAMPLE} on a CPU, and all on a GPU)",
     )
     add("--repeats", type=_positive(int), default=2, help="rounds: the best counts (default: 2)")
+    add(
+        "--matching",
+        default="",
+        metavar="TEXT",
+        help="of growth and fairness, only the rows whose names have this text",
+    )
+    add(
+        "--watch",
+        type=_positive(float),
+        default=8,
+        metavar="SECONDS",
+        help="how long fairness lets each large call run (default: %(default)s)",
+    )
     add("--out", type=Path, default=Path("build/bench"), help="for results and converted models")
     return parser
 

@@ -33,6 +33,12 @@ def held(server: servers.Server, field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024
 
 
+def forget_peak(server: servers.Server) -> int:
+    """Linux counts VmHWM anew from what the process now holds, which is returned."""
+    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
+    return held(server, "VmRSS")
+
+
 def _resident(*arguments: object) -> int:
     with servers.embedded(*arguments):  # A first start may build, which is not what is measured.
         pass

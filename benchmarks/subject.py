@@ -57,6 +57,7 @@ class Subject:
         self.tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
         config = json.loads((self.folder / "config.json").read_text())
         self.end_id, self.arithmetic = config["eos_token_id"], Arithmetic.of_llama(config)
+        self.context = config["max_position_embeddings"]
         self.checkpoint_bytes = (self.folder / "model.safetensors").stat().st_size
         hidden = config["hidden_size"]
         kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
