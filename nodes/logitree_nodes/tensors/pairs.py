@@ -28,7 +28,7 @@ class PaddedPairs:
         self._inputs, self.shape = inputs, inputs["continuation_ids"].shape
 
     @staticmethod
-    def write(pairs: Iterable[tuple[Sequence[int], Sequence[int]]]) -> Tensors:
+    def write(pairs: Iterable[tuple[Sequence[int] | Ints, Sequence[int] | Ints]]) -> Tensors:
         prompts, continuations = zip(*pairs, strict=True)
         return rows.pad_side("prompt", prompts) | rows.pad_side("continuation", continuations)
 

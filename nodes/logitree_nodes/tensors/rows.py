@@ -55,7 +55,7 @@ def to_column(values: Sequence[Any], dtype: DTypeLike) -> Array:
     return np.array(values, dtype=dtype).reshape(-1, 1)
 
 
-def pad_side(side: str, rows: Sequence[Sequence[int]]) -> Tensors:
+def pad_side(side: str, rows: Sequence[Sequence[int] | Ints]) -> Tensors:
     return {f"{side}_ids": pad(rows), f"{side}_lengths": to_column([*map(len, rows)], np.int64)}
 
 
@@ -92,6 +92,8 @@ def read_mask(inputs: Tensors) -> Bools:
 def pad(rows: Sequence[Sequence[int] | Ints], filler: int = -1) -> Ints:
     shape = len(rows), max(1, *map(len, rows))
     check_cells(*shape)
+    if len(rows) > 1 and all(row is rows[0] for row in rows):  # As the prompt of many choices.
+        return np.broadcast_to(pad(rows[:1], filler), shape)
     padded = np.full(shape, filler, np.int64)
     for target, row in zip(padded, rows, strict=True):
         target[: len(row)] = row

@@ -28,10 +28,13 @@ def after_one_prompt(engine, rows, length, last=5):
     return reply
 
 
-def until_queued(engine, reply):
+def queued(engine, rows, length):
+    """The reply of a call, once it is in the queue or refused."""
     before = engine.logits.readings()["queued_tokens"]
+    reply = after_one_prompt(engine, rows, length)
     while engine.logits.readings()["queued_tokens"] == before and not reply.done():
         engine.logits.step()
+    return reply
 
 
 def test_a_tiny_call_is_answered_while_a_large_one_is_checked(llama):
@@ -58,9 +61,7 @@ def test_a_call_that_took_turns_is_scored_or_refused_as_any_other(llama):
 def test_waiting_rows_keep_no_copy_of_their_prompt(deep):
     engine, rows, length = Engine(deep, cache_mb=0, pass_tokens=16), 600, 8000
     tracemalloc.start()
-    reply = after_one_prompt(engine, rows, length)
-    while not engine.logits.readings()["queued_tokens"]:
-        engine.logits.step()
+    reply = queued(engine, rows, length)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert not reply.done() and peak < 8 * rows * length / 5
@@ -68,13 +69,12 @@ def test_waiting_rows_keep_no_copy_of_their_prompt(deep):
 
 def test_the_largest_call_leaves_room_in_the_queue_for_small_ones_only(deep):
     engine = Engine(deep, cache_mb=0, pass_tokens=16)
-    until_queued(engine, first := after_one_prompt(engine, 4200, 8000))
+    first = queued(engine, 4200, 8000)
     assert engine.logits.readings()["queued_tokens"] > 2**25
     tiny, _ = engine.submit(TINY)
     engine.logits.step()
     assert tiny.result(0) and not first.done()
-    until_queued(engine, second := after_one_prompt(engine, 2100, 8000))
-    assert isinstance(second.exception(0), BusyError)
+    assert isinstance(queued(engine, 2100, 8000).exception(0), BusyError)
 
 
 def test_behind_a_large_call_brief_ones_get_every_second_pass_to_themselves(llama):
