@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from logitree.core.call import Call, Extent
+from logitree.core.offload import while_awaited
 from logitree.core.requests import Request
 from logitree.core.routes.choose import ChoiceCall
 from logitree.core.routes.perplexity import PerplexityCall
@@ -20,7 +21,7 @@ _CALLS = {route.request: route for route in ROUTES}
 def cut(requests: Sequence[Request]) -> Iterator[Call[Any]]:
     """As few calls as padding allows."""
     start, so_far, widest = 0, Extent(0, 0, 0, 0), 0
-    for at, request in enumerate(requests):
+    for at, request in enumerate(while_awaited(requests)):
         own = _CALLS[type(request)].extent(request)
         so_far = Extent(so_far.rows + own.rows, *map(max, so_far[1:], own[1:]))
         widest = max(widest, own.rows)  # Each request's choices are padded to the most of any.
