@@ -75,7 +75,7 @@ def _parser(description: str | None) -> argparse.ArgumentParser:
     add(
         "--watch",
         type=_positive(float),
-        default=8,
+        default=10,
         metavar="SECONDS",
         help="how long fairness lets each large call run (default: %(default)s)",
     )

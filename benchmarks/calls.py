@@ -2,7 +2,7 @@
 
 import random
 import time
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from http.client import HTTPConnection
 from typing import Any, NamedTuple
 
@@ -26,11 +26,14 @@ class Call(NamedTuple):
         while reply.read(1 << 20):
             pass
 
-    def seconds(self, server: servers.Server) -> float:
-        with closing(HTTPConnection(server.http)) as connection:
-            started = time.perf_counter()
+    def seconds(self, server: servers.Server, most: float | None = None) -> float:
+        started = time.perf_counter()
+        with (
+            closing(HTTPConnection(server.http, timeout=most)) as connection,
+            suppress(TimeoutError),
+        ):
             self.send(connection)
-            return time.perf_counter() - started
+        return time.perf_counter() - started
 
 
 class Calls:

@@ -25,7 +25,7 @@ from tests.support.servers import Server
 _TARGET = 2
 _PASS_TOKENS = 1024
 _IDLE_SHARE, _IDLE_SECONDS = 0.1, 0.3  # Of one core, over this long.
-_PATIENCE = 5  # Passes, for a server to go idle.
+_PATIENCE = 10  # Passes, after which a wait is given up.
 
 _Shape = tuple[str, Callable[[], Call], Callable[[], Call]]
 """A name, the large call, and a tiny one of its route."""
@@ -36,8 +36,8 @@ def report(calls: Calls, matching: str, watch: float) -> None:
         one_pass = calls.score(prompt=1, continuation=_PASS_TOKENS)
         unit = statistics.median(one_pass.seconds(server) for _ in range(3))
     print(
-        f"\nA pass of {_PASS_TOKENS:,} scored tokens takes {unit:.2f} s. A large call that is not "
-        f"answered in {watch:g} s is hung up on.\n\n{HEADER}"
+        f"\nA pass of {_PASS_TOKENS:,} scored tokens takes {unit:.2f} s. A large call's caller "
+        f"leaves after {watch:g} s.\n\n{HEADER}"
     )
     for name, large, tiny in _shapes(calls):
         if matching in name:
@@ -125,18 +125,23 @@ def _measure(calls: Calls, large: Call, tiny: Call, watch: float, unit: float) -
         for call, seconds in cycle(alone):
             if sent.done() or time.monotonic() > end:
                 break
-            waits.append((call.seconds(server) - seconds) / unit)
+            waits.append((call.seconds(server, _PATIENCE * unit + seconds) - seconds) / unit)
         if sent.done():
             sent.result()
             ending, passes = "answered", 0.0
         else:
+            queued = server.metrics()["logitree_queued_tokens", "logits"]
             connection.sock.shutdown(socket.SHUT_RDWR)
             passes = _seconds_until_idle(server, _PATIENCE * unit) / unit
-            ending = f"{'idle' if passes < _PATIENCE else 'still busy'} after {passes:.1f}"
+            ending = f"left {'in' if queued else 'outside'} the model, idle after {_shown(passes)}"
         peak = memory.held(server, "VmHWM")
         server.process.kill()  # It would wait for work that outlives its caller.
-    result = f"waits {max(waits):.1f}, {ending}, at most {peak / 1e9:.1f} GB"
+    result = f"waits {_shown(max(waits))}, {ending}, at most {peak / 1e9:.1f} GB"
     return result, max(*waits, passes)
+
+
+def _shown(passes: float) -> str:
+    return f"{passes:.1f}" if passes < _PATIENCE else f"more than {_PATIENCE}"
 
 
 def _seconds_until_idle(server: Server, most: float) -> float:
