@@ -14,7 +14,7 @@ from logitree_nodes.scoring.summary import Entries
 
 _NO_ENTRIES = Entries(np.empty(0, int), np.empty(0, int), np.empty(0, float), np.empty(0, int))
 _USUAL_BUDGET = 1024
-_LEAST_QUERIES = 16  # Attention takes as long for fewer.
+_LEAST_QUERIES = 4  # To read the keys for fewer takes as long.
 
 
 class _Wanted(NamedTuple):

@@ -88,9 +88,9 @@ def test_behind_a_large_call_brief_ones_get_every_second_pass_to_themselves(llam
     assert engine.logits.readings()["tokens_computed_total"] == 64 + 4
 
 
-@pytest.mark.parametrize(("length", "passes"), [(100, 1), (4000, 13)])
+@pytest.mark.parametrize(("length", "passes"), [(100, 1), (4000, 4)])
 def test_a_pass_takes_fewer_branches_of_a_long_prompt(deep, length, passes):
-    """A branch counts as 16 queries, and a pass has 2**21 cells, so 4,000 keys allow 31."""
+    """A branch counts as 5 queries, and a pass has 2**21 cells, so 4,000 keys allow 105."""
     engine = Engine(deep)
     engine.score([((np.arange(length) % 400).tolist(), [0])])
     reply = after_one_prompt(engine, 400, length)
