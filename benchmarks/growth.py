@@ -75,7 +75,9 @@ def _measure(calls: Calls, case: _Case) -> tuple[str, float]:
     """In words, and the worse of the two ratios."""
     seconds, grown = [], []
     with calls.server() as server:
-        calls.score_text().seconds(server)  # The weights are mapped, and count once they are read.
+        # What a first call reads or builds, such as the mapped weights, belongs to the idle state.
+        for tiny in calls.score_text, calls.choose, calls.perplexity, calls.generate, calls.echo:
+            tiny().seconds(server)
         idle = memory.forget_peak(server)
         for size in case.usual, 10 * case.usual:
             rounds = [case.call(size).seconds(server)]
