@@ -1,10 +1,10 @@
 """The choice_tokenizer node: from B prompts with their choices to one row of ids per choice."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from logitree_nodes.choice.forks import greedy_top_k
 from logitree_nodes.choice.ranking import METHODS
 from logitree_nodes.runtime.arrays import Ints
 from logitree_nodes.runtime.card import Card
@@ -36,6 +36,7 @@ class _Row(NamedTuple):
     continuation: Ints
     spans: Ints = NO_IDS
     top_k: int = 0
+    choice_set: int = 0
 
 
 class ChoiceTokenizer(TakingTurns):
@@ -49,7 +50,9 @@ class ChoiceTokenizer(TakingTurns):
         count = len((inputs := request.inputs)["choices"])
         if any(len(array) != count for array in inputs.values()):
             raise InputError("the inputs differ in batch size")
-        outputs = yield from self._dry_runs.recall(inputs, self._encode(inputs))
+        outputs = yield from self._dry_runs.recall(
+            inputs, self._encode(inputs, request.wants("choice_set"))
+        )
         owners = outputs["places"][:, 0]
         outputs["model_fingerprint"] = to_column([self._card.fingerprint.encode()] * count, object)
         return outputs | {
@@ -57,16 +60,16 @@ class ChoiceTokenizer(TakingTurns):
             for name, default, dtype in _PASSED_ON
         }
 
-    def _encode(self, inputs: Tensors) -> Steps[Tensors]:
+    def _encode(self, inputs: Tensors, has_sets: bool) -> Steps[Tensors]:
         rows, splits = list[_Row](), []
         for at, method in enumerate(column(inputs, "method", b"sum", len(inputs["choices"]))):
             with naming_request(at):
                 splits.append((yield from self._split(inputs, at, method, MAX_ROWS - len(rows))))
-                rows += self._rows(splits[-1], at, method)
+                rows += yield from self._rows(splits[-1], at, method, has_sets)
         return PaddedPairs.write((row.prompt, row.continuation) for row in rows) | {
             "prompt_spans": pad([row.spans for row in rows], 0),
             "top_k": to_column([row.top_k for row in rows], np.int64),
-            "choice_set": to_column([0] * len(rows), np.int64),
+            "choice_set": to_column([row.choice_set for row in rows], np.int64),
             "places": np.array([row.place for row in rows], np.int64),
             "prompt_overlap": to_column([split.overlap.encode() for split in splits], object),
             "isolated": to_column([split.spans.any() for split in splits], bool),
@@ -90,21 +93,16 @@ class ChoiceTokenizer(TakingTurns):
             yield
         return split
 
-    def _rows(self, split: Split, at: int, method: bytes) -> list[_Row]:
+    def _rows(self, split: Split, at: int, method: bytes, has_sets: bool) -> Steps[list[_Row]]:
         prompt, spans, choices, *_ = split
         if not rules.fits(prompt, longest := max(choices, key=len), self._card.context):
             return [_Row((at, 0, 0), prompt, longest, spans)]  # Enough to say so.
         check_cells(len(choices), len(prompt))
-        top_k = _top_k(choices) if method == b"greedy" else 0
-        rows = [_Row((at, n, 0), prompt, ids, spans, top_k) for n, ids in enumerate(choices)]
+        top_k, number = [0] * len(choices), 0
+        if method == b"greedy":
+            top_k, number = (yield from greedy_top_k(choices, has_sets)), at + 1
+        rows = [_Row((at, n, 0), prompt, x, spans, top_k[n], number) for n, x in enumerate(choices)]
         if method == b"pmi":
             start = self._encoder.with_start(NO_IDS)
             rows += [_Row((at, n, 1), start, ids) for n, ids in enumerate(choices)]
         return rows
-
-
-def _top_k(choices: Sequence[Ints]) -> int:
-    """Where one option starts others, enough top ids that one of them continues none."""
-    options = {tuple(ids.tolist()) for ids in choices}
-    going_on = {ids[: at + 1] for ids in options for at in range(len(ids)) if ids[:at] in options}
-    return min(len(going_on) + 1, rules.MAX_TOP_K) if going_on else 0
