@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -83,7 +82,8 @@ class Perplexity(Node):
         super().__init__(setup)
         self._card = Card.read(setup.path("model_dir"))
         self._encoder = PairEncoder.load(setup.path("model_dir"))
-        self._start = setup.start or partial(ThreadPoolExecutor(_THREADS).submit, setup.call)
+        threads = ThreadPoolExecutor(_THREADS)
+        self._start = setup.start or (lambda *call: threads.submit(setup.call, *call))
         self._turns = Turns()
         self._calls: dict[Future[Tensors], _Caller] = {}
 

@@ -14,7 +14,7 @@ from logitree.core.errors import InvalidRequestError, NotFoundError
 from logitree.core.fingerprints import lenient
 from logitree.core.host import Infer
 from logitree.core.offload import offload
-from logitree.core.results import Stats
+from logitree.core.results import Candidate, Reply, Stats
 from logitree.core.routes import ROUTES
 from logitree.core.vocabulary import model_info
 from logitree_server.protocol.bodies import (
@@ -44,11 +44,28 @@ def json_routes(infer: Infer) -> list[Route]:
             if beside:
                 ignored = tuple(sorted(beside.union(reply.ignored_fields)))
                 reply = msgspec.structs.replace(reply, ignored_fields=ignored)
-            return await respond(request, msgspec.json.encode(reply))
+            size = len(body) + sum(len(x) * len(x[0]) for x in map(_top, reply.results) if x)
+            return await respond(request, await offload(size, lambda: _encode(reply)))
 
         return Route(call.path, endpoint, methods=["POST"])
 
     return list(map(route, ROUTES))
+
+
+def _top(result: object) -> list[list[Candidate]]:
+    return getattr(result, "top_logprobs", None) or []
+
+
+def _encode(reply: Reply[Any]) -> bytes:
+    """In pieces, since one call would keep other threads out for seconds."""
+
+    def raw(value: Any) -> msgspec.Raw:
+        if top := _top(value):
+            value = msgspec.structs.replace(value, top_logprobs=[raw(place) for place in top])
+        return msgspec.Raw(msgspec.json.encode(value))
+
+    results = [raw(result) for result in reply.results]
+    return msgspec.json.encode(msgspec.structs.replace(reply, results=results))
 
 
 async def _no_work(infer: Infer) -> Stats:

@@ -12,7 +12,7 @@ from logitree.core.call import Call, read_stats
 from logitree.core.errors import InvalidRequestError, TooLargeError
 from logitree.core.fingerprints import of_one_model
 from logitree.core.host import Infer, Tensors
-from logitree.core.offload import offload
+from logitree.core.offload import offload, while_awaited
 from logitree.core.requests import Continued, Request
 from logitree.core.results import Reply, Stats, Verification
 from logitree.core.routes import cut
@@ -27,7 +27,7 @@ async def answer(
     requests: list[Request] = []
     size = sum(len(item) if isinstance(item, msgspec.Raw) else 512 for item in items)
     try:
-        await offload(size, lambda: requests.extend(map(parse, items)))
+        await offload(size, lambda: requests.extend(map(parse, while_awaited(items))))
     except InvalidRequestError as error:
         await check(infer, requests)  # The nodes may refuse an earlier one.
         raise InvalidRequestError.about(len(requests), str(error)) from None

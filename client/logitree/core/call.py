@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 from logitree.core.fields import ANY, FLAG, IDS, TEXT, TEXTS, Field, declared
 from logitree.core.fingerprints import FINGERPRINT
 from logitree.core.host import Tensors
+from logitree.core.offload import while_awaited
 from logitree.core.requests import Prompted, Request
 from logitree.core.results import Reply, Result, Stats
 
@@ -80,7 +81,7 @@ class Call(ABC, Generic[R]):
     def results(self, outputs: Tensors) -> list[Any]:
         return [
             self.result(i=self.start + row, key=request.key, **self._fields(outputs, row))
-            for row, request in enumerate(self.requests)
+            for row, request in enumerate(while_awaited(self.requests))
         ]
 
     def _fields(self, outputs: Tensors, row: int, length: int = 0) -> dict[str, Any]:

@@ -10,7 +10,8 @@ import msgspec
 from msgspec import UNSET, Meta, Struct
 
 from logitree.core.errors import InvalidRequestError
-from logitree.core.fields import TEXT, about, declared, plain
+from logitree.core.fields import IDS, TEXT, about, declared, plain
+from logitree.core.long_ids import long_ids
 
 Count = Annotated[int, Meta(ge=0)]
 Text = Annotated[str, Meta(min_length=1)]
@@ -48,7 +49,9 @@ class Request(Struct, kw_only=True, dict=True):
 
         def read(names: Iterable[str]) -> Iterator[tuple[str, Any]]:
             for name in names:
-                if (value := plain(name, given.get(name))) is not None or (name,) in required:
+                if known[name].kind is IDS and (ids := long_ids(given.get(name))):
+                    yield name, ids
+                elif (value := plain(name, given.get(name))) is not None or (name,) in required:
                     yield name, known[name].kind.read(name, value)
 
         subject = dict(read(chain(*required)))

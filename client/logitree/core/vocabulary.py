@@ -66,5 +66,5 @@ async def split_pairs(
 async def detokenize(infer: Infer, ids: Sequence[int] | NDArray[np.int64]) -> str:
     if not len(ids):
         return ""
-    outputs = await infer("vocabulary", {"text_ids": np.array([ids], np.int64)}, ["text"])
+    outputs = await infer("vocabulary", {"text_ids": np.asarray(ids, np.int64)[None]}, ["text"])
     return str(outputs["text"][0, 0].decode())

@@ -77,7 +77,7 @@ class PaddedScheduler:
 
     def _read(self, job: Job, logits: OrtValue, start: int) -> None:
         reducer, limit = self._export.reducer, self._export.head_rows
-        rows = start + np.arange(job.first_row, len(job.tokens))
+        rows = start + np.arange(job.first_row, job.length)
         for part in (slice(at, min(at + limit, len(rows))) for at in range(0, len(rows), limit)):
             if isinstance(output := job.output, Question):
                 entries = output.options.entries(rows[part], output.targets[part], output.top)
@@ -91,8 +91,8 @@ def _rows(order: Order) -> deque[_Row]:
     """Longest first. An order's jobs are sorted, so one that starts another comes just before."""
     rows: list[_Row] = []
     for job in reversed(order.jobs):
-        same_scope = rows and rows[-1].jobs[0].chain.scope == job.chain.scope
-        if same_scope and shared_length(job.tokens, rows[-1].tokens) == len(job.tokens):
+        same_scope = rows and rows[-1].jobs[0].scope == job.scope
+        if same_scope and shared_length(job.tokens, rows[-1].tokens) == job.length:
             rows[-1].jobs.append(job)
         else:
             rows.append(_Row(order, job.tokens, [job]))

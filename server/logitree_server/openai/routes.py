@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import TypeVar
@@ -15,6 +15,7 @@ from starlette.routing import Route
 from logitree.core import vocabulary
 from logitree.core.errors import LogitreeError
 from logitree.core.host import Host
+from logitree.core.long_ids import long_ids
 from logitree.core.offload import offload
 from logitree.core.vocabulary import ModelInfo
 from logitree_server.openai import messages
@@ -30,6 +31,7 @@ from logitree_server.protocol.bodies import (
     respond,
     unless_abandoned,
 )
+from logitree_server.settings import Limits
 
 T = TypeVar("T")
 
@@ -85,7 +87,8 @@ class OpenAIRoutes:
         return json_response(messages.Tokenized(ids, len(ids), (await self._info()).context))
 
     async def _detokenize(self, request: Request) -> Response:
-        ids = (await _read(request, messages.DetokenizeRequest)).tokens
+        body = await read_body(request)
+        ids = await offload(len(body), lambda: _tokens(body, limits_of(request)))
         text = await unless_abandoned(request, vocabulary.detokenize(self._host.infer, ids))
         return json_response(messages.Detokenized(text))
 
@@ -103,6 +106,14 @@ async def _read(request: Request, kind: type[T]) -> T:
     return await offload(
         len(body), lambda: decode_json(body, decoder, limits_of(request), messages.RULES)
     )
+
+
+def _tokens(body: bytes, limits: Limits) -> Sequence[int]:
+    fields = decode_json(body, msgspec.json.Decoder(dict[str, msgspec.Raw]), limits)
+    if ids := long_ids(fields.get("tokens")):  # The node checks their range.
+        body = msgspec.json.encode(fields | {"tokens": []})
+    decoder = msgspec.json.Decoder(messages.DetokenizeRequest)
+    return decode_json(body, decoder, limits, messages.RULES).tokens or ids or []
 
 
 async def _joined(pieces: AsyncGenerator[CompletionChoice, None]) -> list[CompletionChoice]:

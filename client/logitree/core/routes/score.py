@@ -10,6 +10,7 @@ from logitree.core.call import Call, Extent
 from logitree.core.errors import InvalidRequestError
 from logitree.core.fields import about
 from logitree.core.host import Tensors
+from logitree.core.offload import while_awaited
 from logitree.core.requests import Continued, ContinuedOptions, Count, Request, Text, fields_of
 from logitree.core.results import Candidate, Floats, Reply, Result, Verification
 
@@ -91,7 +92,8 @@ class _ScoreCall(Call[R]):
         if fields["over_ctx"]:
             return fields | dict.fromkeys(["logprobs", "argmax", "sum", "argmax_text"])
         if self.requests[row].top_k:
-            fields["top_logprobs"] = [_candidates(outputs, row, at) for at in range(length)]
+            places = while_awaited(range(length))
+            fields["top_logprobs"] = [_candidates(outputs, row, at) for at in places]
         return fields
 
 
