@@ -56,6 +56,9 @@ def _shapes(calls: Calls) -> list[_Shape]:
     def many_ids(count: int) -> msgspec.Raw:
         return msgspec.Raw(b"[%b99]" % (b"99," * (count - 1)))
 
+    def as_json(name: str, count: int) -> dict[str, object]:
+        return {"name": name, "datatype": "INT64", "shape": [1, count], "data": many_ids(count)}
+
     def longest_texts() -> Call:
         request = {"prompt": calls.text_of_bytes(MAX_TEXT_BYTES), "continuation": " a"}
         return post("/score/text", requests=[request] * (body // MAX_TEXT_BYTES))
@@ -70,6 +73,10 @@ def _shapes(calls: Calls) -> list[_Shape]:
         },
         ("`score_ids`", calls.score_tensors): {
             "most rows": lambda: calls.score_tensors(MAX_ROWS, body // 8 // MAX_ROWS - 1),
+            "most ids as JSON": lambda: post(
+                "/v2/models/score_ids/infer",
+                inputs=[as_json("prompt_ids", MAX_CELLS - 1), as_json("continuation_ids", 1)],
+            ),
         },
         ("`/score/text`", calls.score_text): {
             "most requests": lambda: calls.score_text(most, prompt=50, continuation=10),
@@ -97,6 +104,9 @@ def _shapes(calls: Calls) -> list[_Shape]:
         ("`/v1/completions` with echo", calls.echo): {
             "most prompts": lambda: calls.echo(most, prompt=50),
             "widest top": lambda: calls.echo(prompt=context - 1, logprobs=MAX_TOP_K),
+            "most ids": lambda: post(
+                "/v1/completions", prompt=[many_ids(context - 1)] * (body // 3 // context - 1)
+            ),
             "most samples": lambda: calls.echo(most // 128, tokens=100, n=128),
         },
         ("`/tokenize`", calls.tokenize): {"longest text": lambda: calls.tokenize(MAX_TEXT_BYTES)},

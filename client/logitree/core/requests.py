@@ -11,7 +11,7 @@ from msgspec import UNSET, Meta, Struct
 
 from logitree.core.errors import InvalidRequestError
 from logitree.core.fields import IDS, TEXT, about, declared, plain
-from logitree.core.long_ids import long_ids
+from logitree.core.long_lists import long_ids
 
 Count = Annotated[int, Meta(ge=0)]
 Text = Annotated[str, Meta(min_length=1)]

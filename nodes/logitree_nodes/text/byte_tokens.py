@@ -1,6 +1,7 @@
 """The two ways in which a token's name stands for raw bytes."""
 
 import re
+from functools import lru_cache
 
 from tokenizers.pre_tokenizers import ByteLevel
 
@@ -13,6 +14,7 @@ _BYTE_OF = dict(zip(_LETTERS, _BYTES, strict=True))
 _LETTER_OF = dict(zip(_BYTES, _LETTERS, strict=True))
 
 
+@lru_cache(maxsize=1 << 16)
 def byte_level(name: str) -> bytes:
     """A name with a letter from outside the alphabet stands for itself."""
     try:

@@ -77,14 +77,14 @@ def resumed(
 def pushed(stream: IncrementalDetokenizer, ids: Sequence[int] | Ints) -> Steps[str]:
     pieces = []
     for start in range(0, len(ids), _STEP_IDS):
-        pieces.append(stream.push(ids[start : start + _STEP_IDS]))
+        pieces.append(stream.push(map(int, ids[start : start + _STEP_IDS])))
         yield
     return "".join(pieces)
 
 
 def _run(stages: list[Stage], tokens: list[str], *, final: bool) -> str:
     for stage in stages:
-        tokens = [out for token in tokens for out in stage.push(token)]
+        tokens = stage.push_all(tokens)
         tokens += stage.flush() if final else []
     return "".join(tokens)
 

@@ -22,7 +22,6 @@ from logitree_nodes.text.names import Names
 CONTEXT_TOKENS = 3  # A character has at most three bytes before its last one.
 
 _STEP_TOKENS = 2048
-_AT_ONCE = 1 << 16  # The library decodes ten times as fast as a stream, but cannot be set aside.
 
 
 def ends_in_source(tokens: Tokens, length: int) -> Ints:
@@ -70,8 +69,6 @@ class Speller:
 
     def text(self, ids: Ints) -> Steps[str]:
         """With the special tokens, and without the ids that have no name."""
-        if len(ids) <= _AT_ONCE:
-            return self._names.decode(ids.tolist())
         stream = IncrementalDetokenizer(self._tokenizer)
         return (yield from pushed(stream, ids)) + stream.flush()
 

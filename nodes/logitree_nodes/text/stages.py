@@ -26,6 +26,9 @@ class Stage:
     def push(self, token: str) -> list[str]:
         raise NotImplementedError
 
+    def push_all(self, tokens: list[str]) -> list[str]:
+        return [out for token in tokens for out in self.push(token)]
+
     def flush(self) -> list[str]:
         return []
 
@@ -162,7 +165,10 @@ class _ByteLevel(Stage):
         self._utf8 = _Utf8("replace")
 
     def push(self, token: str) -> list[str]:
-        return [self._utf8.feed(byte_level(token))]
+        return self.push_all([token])
+
+    def push_all(self, tokens: list[str]) -> list[str]:
+        return [self._utf8.feed(b"".join(map(byte_level, tokens)))]
 
     def flush(self) -> list[str]:
         return [self._utf8.feed(b"", final=True)]

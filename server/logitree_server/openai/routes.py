@@ -15,7 +15,7 @@ from starlette.routing import Route
 from logitree.core import vocabulary
 from logitree.core.errors import LogitreeError
 from logitree.core.host import Host
-from logitree.core.long_ids import long_ids
+from logitree.core.long_lists import long_ids
 from logitree.core.offload import offload
 from logitree.core.vocabulary import ModelInfo
 from logitree_server.openai import messages

@@ -41,7 +41,7 @@ def decode(message: Any, limits: Limits) -> Request:
             if raw:
                 inputs[name] = tensors.from_raw(raw[at], datatype, shape)
             else:
-                values = list(next(iter(typed.values()), ()))
+                values = next(iter(typed.values()), ())
                 inputs[name] = tensors.from_values(values, datatype, shape)
     parameters = {
         name: value

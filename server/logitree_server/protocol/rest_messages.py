@@ -14,6 +14,8 @@ from logitree_server.settings import Limits
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
 
+_NULL = msgspec.Raw(b"null")
+
 _Parameters = dict[str, str | int | float | bool]
 
 
@@ -21,7 +23,7 @@ class _Input(msgspec.Struct):
     name: str
     datatype: str
     shape: list[int]
-    data: list[Any] | None = None
+    data: msgspec.Raw = _NULL
     parameters: _Parameters = {}
 
 
@@ -50,10 +52,11 @@ def decode(body: bytes, json_length: str | None, limits: Limits) -> tuple[Messag
     for tensor in message.inputs:
         with tensors.reading_input(inputs, tensor.name, tensor.datatype, tensor.shape, limits):
             size = tensor.parameters.get("binary_data_size")
-            if (size is None) == (tensor.data is None):
+            if (size is None) == (tensor.data == _NULL):
                 raise InvalidRequestError("it needs either data or binary_data_size")
-            if tensor.data is not None:
-                inputs[tensor.name] = tensors.from_json(tensor.data, tensor.datatype, tensor.shape)
+            if size is None:
+                array = tensors.from_json_text(tensor.data, tensor.datatype, tensor.shape)
+                inputs[tensor.name] = array
             elif type(size) is int and 0 <= size <= len(body) - at:
                 raw, at = body[at : at + size], at + size
                 inputs[tensor.name] = tensors.from_raw(raw, tensor.datatype, tensor.shape)
@@ -81,7 +84,7 @@ def encode(model: Model, message: Message, outputs: Tensors) -> tuple[bytes, dic
             binary.append(tensors.to_raw(array))
             tensor["parameters"] = {"binary_data_size": len(binary[-1])}
         else:
-            tensor["data"] = tensors.to_json(array)
+            tensor["data"] = tensors.to_json_text(array)
         described.append(tensor)
     response = {"model_name": model.name, "model_version": model.version, "outputs": described}
     head = msgspec.json.encode({"id": message.id} | response if message.id else response)

@@ -8,9 +8,12 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from logitree.core.errors import InvalidRequestError
+from logitree.core.long_lists import LONG_BYTES, pieces
+from logitree.core.offload import while_awaited
 from logitree_nodes import Tensors
 from logitree_nodes.runtime.arrays import Array
 from logitree_server.host.datatypes import DTYPES
@@ -26,6 +29,9 @@ _JSON_TYPES: dict[str, set[type]] = {
 }
 _MAX_RANK = 32
 _MAX_ELEMENTS = 1 << 40
+_STEP = 1 << 16  # Values in one library call, during which no other thread runs.
+_NOT_MARKS = bytes(set(range(256)) - set(b"[],"))
+_list_decoder = msgspec.json.Decoder(list[Any])
 
 
 @contextmanager
@@ -77,35 +83,36 @@ def to_raw(array: Array) -> bytes:
 
 def from_values(values: Sequence[Any], datatype: str, shape: Sequence[int]) -> Array:
     """From a flat list of the right Python type."""
-    dtype = DTYPES[datatype]
-    if len(values) != math.prod(shape):
-        raise InvalidRequestError(
-            f"the shape {list(shape)} takes {math.prod(shape)} elements, not {len(values)}"
-        )
-    if dtype.kind in "iu" and values:
-        for extreme in (min(values), max(values)):
-            if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
-                raise InvalidRequestError(f"{reprlib.repr(extreme)} is out of {datatype}'s range")
-    try:
-        with np.errstate(over="raise"):
-            return np.array(values, dtype).reshape(shape)
-    except (FloatingPointError, OverflowError):
-        raise InvalidRequestError(f"a number is out of {datatype}'s range") from None
+    _check_count(len(values), shape)
+    array = np.empty(len(values), DTYPES[datatype])
+    for at in while_awaited(range(0, len(values), _STEP)):
+        array[at : at + _STEP] = _converted(values[at : at + _STEP], datatype)
+    return array.reshape(shape)
 
 
 def from_json(data: list[Any], datatype: str, shape: Sequence[int]) -> Array:
     """From a list that is flat, or nested exactly as the shape says."""
     values = _flatten(data, shape) if data and isinstance(data[0], list) else data
-    kind, types = DTYPES[datatype].kind, set(map(type, values))
-    if kind in "iu" and float in types:
-        values = [int(x) if isinstance(x, float) and x.is_integer() else x for x in values]
-    elif kind == "f" and type(None) in types:
-        values = [math.nan if x is None else x for x in values]  # As we write it.
-    allowed = _JSON_TYPES[kind]
-    if not set(map(type, values)) <= allowed:
-        at = next(at for at, value in enumerate(values) if type(value) not in allowed)
-        raise InvalidRequestError(f"element {at} is {reprlib.repr(values[at])}, not {datatype}")
-    return from_values([x.encode() for x in values] if kind == "O" else values, datatype, shape)
+    return from_values(_typed(values, datatype), datatype, shape)
+
+
+def from_json_text(text: msgspec.Raw, datatype: str, shape: Sequence[int]) -> Array:
+    """The same from valid JSON. Many numbers are read in pieces, so that other threads run."""
+    try:
+        if len(text) < LONG_BYTES or datatype == "BYTES" or 0 in shape:
+            return from_json(_list_decoder.decode(text), datatype, shape)
+        arrays, marks, count = [], [], 0
+        for piece in pieces(memoryview(text)):
+            marks.append(piece.translate(None, _NOT_MARKS))
+            flat = _list_decoder.decode(b"[%b]" % piece.translate(None, b"[]").removesuffix(b","))
+            arrays.append(_converted(_typed(flat, datatype, count), datatype))
+            count += len(flat)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidRequestError(f"data must be a list of {datatype}: {error}") from None
+    _check_count(count, shape)
+    if b"".join(marks) not in (_marks([count]), _marks(shape)):
+        raise InvalidRequestError(f"the nesting of data is not the shape {list(shape)}")
+    return np.concatenate(arrays).reshape(shape)
 
 
 def to_json(array: Array) -> list[Any]:
@@ -116,6 +123,50 @@ def to_json(array: Array) -> list[Any]:
         return [item if isinstance(item, str) else item.decode() for item in values]
     except UnicodeDecodeError:
         raise InvalidRequestError("an output is not UTF-8: ask for it as binary_data") from None
+
+
+def to_json_text(array: Array) -> msgspec.Raw:
+    flat, starts = array.ravel(), while_awaited(range(0, array.size, _STEP))
+    parts = (msgspec.json.encode(to_json(flat[at : at + _STEP]))[1:-1] for at in starts)
+    return msgspec.Raw(b"[%b]" % b",".join(parts))
+
+
+def _check_count(count: int, shape: Sequence[int]) -> None:
+    if count != math.prod(shape):
+        raise InvalidRequestError(
+            f"the shape {list(shape)} takes {math.prod(shape)} elements, not {count}"
+        )
+
+
+def _converted(values: Sequence[Any], datatype: str) -> Array:
+    if (dtype := DTYPES[datatype]).kind in "iu" and values:
+        for extreme in (min(values), max(values)):
+            if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
+                raise InvalidRequestError(f"{reprlib.repr(extreme)} is out of {datatype}'s range")
+    try:
+        with np.errstate(over="raise"):
+            return np.array(values, dtype)
+    except (FloatingPointError, OverflowError):
+        raise InvalidRequestError(f"a number is out of {datatype}'s range") from None
+
+
+def _typed(values: list[Any], datatype: str, first: int = 0) -> list[Any]:
+    kind, types = DTYPES[datatype].kind, set(map(type, values))
+    if kind in "iu" and float in types:
+        values = [int(x) if isinstance(x, float) and x.is_integer() else x for x in values]
+    elif kind == "f" and type(None) in types:
+        values = [math.nan if x is None else x for x in values]  # As we write it.
+    allowed = _JSON_TYPES[kind]
+    if not set(map(type, values)) <= allowed:
+        at = next(at for at, value in enumerate(values) if type(value) not in allowed)
+        shown = reprlib.repr(values[at])
+        raise InvalidRequestError(f"element {first + at} is {shown}, not {datatype}")
+    return [x.encode() for x in values] if kind == "O" else values
+
+
+def _marks(shape: Sequence[int]) -> bytes:
+    """The brackets and commas of a list of this shape."""
+    return b"[%b]" % ((_marks(shape[1:]) + b",") * shape[0])[:-1] if shape else b""
 
 
 def _flatten(data: list[Any], shape: Sequence[int]) -> list[Any]:

@@ -56,6 +56,24 @@ def test_nothing_is_coerced(datatype, shape, data, cause):
         rest_messages.decode(json.dumps(body).encode(), None, Limits())
 
 
+@pytest.mark.parametrize("datatype", ["INT64", "FP32"])
+def test_a_long_list_is_read_as_a_short_one(datatype):
+    def read(data, shape=(3, 100_000)):
+        body = {"inputs": [{"name": "x", "datatype": datatype, "shape": shape, "data": data}]}
+        return rest_messages.decode(json.dumps(body).encode(), None, Limits())[1]["x"].tolist()
+
+    a, b, c = rows = np.arange(300_000).reshape(3, -1).tolist()
+    assert read(rows) == read([*a, *b, *c[:-1], 299_999.0]) == rows
+    for data, cause in [
+        ([a[1:], [0, *b], c], "nesting"),
+        ([a, b], "elements, not 200000"),
+        ([a, b, [*c[:-1], True]], "element 299999 is True"),
+        ([a, b, [*c[:-1], "[1]"]], "element 299999"),
+    ]:
+        with pytest.raises(InvalidRequestError, match=cause):
+            read(data)
+
+
 def test_a_damaged_body_is_read_or_refused_and_never_crashes():
     draw, refused = random.Random(0), 0
     arrays = np.array([[b"ab", b""], [b"c", b"def"]], object), np.arange(6).reshape(2, 3)
