@@ -31,7 +31,7 @@ test: .venv/ready
 	.venv/bin/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-thorough: .venv/ready
-	.venv/bin/pytest -n 2 --dist worksteal -m thorough tests/nodes $(ARGS)
+	.venv/bin/pytest -n 2 --dist worksteal -m "thorough and not triton" $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check

@@ -20,7 +20,10 @@ def run(arguments: Namespace) -> None:
     def load(pretrained: str, **settings: Any) -> InProcess:
         flags = Namespace(**{name: settings.pop(name, None) for name in hosting.FLAGS})
         if settings:
-            raise ModelError(f"{min(settings)} is not a model argument of logitree")
+            raise ModelError(
+                f"{min(settings)} is not a model argument of logitree: leave it out, or pass it "
+                "in --gen_kwargs if it concerns generation"
+            )
         return InProcess(hosting.load(flags, str(pretrained)))
 
     LogitreeLM.load = load

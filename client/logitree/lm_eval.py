@@ -15,7 +15,9 @@ from tqdm import tqdm
 from logitree.async_client import DEFAULT_URL, AsyncClient
 from logitree.blocking import LoopThread
 from logitree.core import vocabulary
+from logitree.core.errors import InvalidRequestError
 from logitree.core.fingerprints import of_one_model
+from logitree.core.generation import GenerationOptions
 from logitree.core.host import Host
 from logitree.core.results import Stats
 from logitree.lazy.prompts import Span
@@ -23,10 +25,11 @@ from logitree.transport.remote import Transport
 
 T = TypeVar("T")
 _Arguments = dict[str, Any]
+_Pair = tuple[str, str]
 
 _log = logging.getLogger(__name__)
 
-_TEXTS_PER_CALL, _ROWS_PER_CALL, _GENERATIONS_AT_ONCE = 128, 512, 64
+_CHARACTERS_PER_CALL, _ROWS_PER_CALL, _GENERATIONS_AT_ONCE = 1 << 20, 512, 64
 
 # Arguments of the harness's other models, with the values that ask for what we do anyway.
 _ANY_FLAG = True, False
@@ -37,9 +40,12 @@ _USUAL_FOR_MODEL: dict[str, tuple[object, ...]] = {
     "parallelize": (False,),
     "truncation": (False,),
     "backend": ("default", "causal"),
-    "dtype": ("auto",),
+    "attn_implementation": ("sdpa", "eager", "flash_attention_2"),
+    "load_in_4bit": (False,),
+    "load_in_8bit": (False,),
     "revision": ("main",),
 }
+_OF_THE_HARNESS = "do_sample", "max_gen_toks", "until"
 _USUAL_FOR_GENERATION: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["num_beams", "num_return_sequences", "n", "best_of", "typical_p"], (1,)),
     **dict.fromkeys(["repetition_penalty", "length_penalty"], (1,)),
@@ -69,18 +75,23 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         **model: Any,
     ) -> None:
         super().__init__()
+        dtype = str(model.pop("dtype", "auto")).removeprefix("torch.")
         if "pretrained" in model:
-            model = _in_our_names(model)
-        model = _less_the_usual(model, _USUAL_FOR_MODEL)
-        if model and not (LogitreeLM.load and "pretrained" in model):
-            raise ValueError(
-                f"{min(model)} needs `logitree eval` and pretrained=MODEL: or pass url"
-            )
+            if not LogitreeLM.load:
+                raise ValueError("pretrained needs `logitree eval`: or serve it, and pass url")
+            model |= {} if dtype == "auto" else {"precision": dtype}
+            if (revision := model.pop("revision", "main")) != "main":
+                model["pretrained"] = f"{model['pretrained']}@{revision}"
+        model = _less_the_usual(model, _USUAL_FOR_MODEL | _USUAL_FOR_GENERATION)
+        if model and "pretrained" not in model:
+            raise ValueError(f"{min(model)} is not a model argument with url: leave it out")
         self._host = LogitreeLM.load(**model) if model and LogitreeLM.load else Transport(url)
         self._client, self._loop = AsyncClient.over(self._host), LoopThread(self._host.close)
         self._info = self._loop.wait(vocabulary.model_info(self._host.infer))
         self.max_length = min(max_length or self._info.context, self._info.context)
         self.max_gen_toks, self._add_bos = max_new_tokens or max_gen_toks, add_bos_token
+        if dtype not in ("auto", self._info.precision):
+            raise ValueError(f"dtype is {dtype}, but the server has {self._info.precision}")
         if add_bos_token and self._info.bos_id is None:
             raise ValueError("add_bos_token is set, but this model has no BOS token")
 
@@ -111,11 +122,12 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         self, requests: list[Any], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
         pairs = [_moving_spaces(*request.args) for request in requests]
-        ids, infer = dict[tuple[str, str], tuple[list[int], list[int]]](), self._host.infer
+        ids: dict[_Pair, tuple[list[int], list[int]]] = {}
         distinct = [pair for pair in dict.fromkeys(pairs) if pair[1]]
-        for batch in _batches(distinct, _TEXTS_PER_CALL, "Tokenizing inputs", disable_tqdm):
-            found = self._loop.wait(vocabulary.split_pairs(infer, batch, add_bos=self._add_bos))
-            ids |= dict(zip(batch, found, strict=True))
+        longest = max((len(context) + len(rest) for context, rest in distinct), default=1)
+        size = max(min(_CHARACTERS_PER_CALL // longest, _ROWS_PER_CALL), 1)
+        for batch in _batches(distinct, size, "Tokenizing inputs", disable_tqdm):
+            ids |= dict(zip(batch, self._loop.wait(self._split(batch)), strict=True))
         rows = [(r.args, *ids.get(pair, ([], []))) for r, pair in zip(requests, pairs, strict=True)]
         return self._loglikelihood_tokens(rows, disable_tqdm)
 
@@ -168,6 +180,8 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         options = _less_the_usual(options, _USUAL_FOR_GENERATION)
         if options.get("top_k") == -1:  # vLLM's word for all.
             del options["top_k"]
+        if unknown := options.keys() - {*GenerationOptions.__annotations__, *_OF_THE_HARNESS}:
+            raise ValueError(f"logitree cannot honour the generation argument {min(unknown)}")
         most, stops = options.pop("max_gen_toks"), options.pop("until")
         temperature = options.pop("temperature", 1.0)
         if most >= self.max_length:
@@ -190,6 +204,16 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         if stats.model_fingerprint:
             of_one_model([Stats(model_fingerprint=self._info.fingerprint), stats])
 
+    async def _split(self, pairs: Sequence[_Pair]) -> list[tuple[list[int], list[int]]]:
+        try:
+            return await vocabulary.split_pairs(self._host.infer, pairs, add_bos=self._add_bos)
+        except InvalidRequestError as error:
+            if error.index is None:
+                raise
+            context, continuation = pairs[error.index]
+            shown = f"{continuation[:80]!r} after {context[-80:]!r}"
+            raise InvalidRequestError(f"cannot score {shown}: {error.cause}") from None
+
     async def _ids(self, text: str, add_bos: bool | None) -> list[int]:
         automatic = add_bos is None
         found = await vocabulary.tokenize(self._host.infer, text.encode(), add_start=automatic)
@@ -204,14 +228,6 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         return {"prompt_ids": prompt[-room:], "continuation_ids": continuation, "top_k": 1}
 
 
-def _in_our_names(model: _Arguments) -> _Arguments:
-    if (dtype := str(model.pop("dtype", "auto")).removeprefix("torch.")) != "auto":
-        model.setdefault("precision", "float32" if dtype == "float" else dtype)
-    if (revision := model.pop("revision", "main")) != "main":
-        model["pretrained"] = f"{model['pretrained']}@{revision}"
-    return model
-
-
 def _less_the_usual(given: _Arguments, usual: dict[str, tuple[object, ...]]) -> _Arguments:
     for name in given.keys() & usual.keys():
         if given[name] not in (*usual[name], None):
@@ -219,7 +235,7 @@ def _less_the_usual(given: _Arguments, usual: dict[str, tuple[object, ...]]) -> 
     return {name: value for name, value in given.items() if name not in usual}
 
 
-def _moving_spaces(context: str, continuation: str) -> tuple[str, str]:
+def _moving_spaces(context: str, continuation: str) -> _Pair:
     """The harness scores the white space that ends a context."""
     return context.rstrip(), context[len(context.rstrip()) :] + continuation
 

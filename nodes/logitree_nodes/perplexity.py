@@ -138,6 +138,7 @@ class Perplexity(Node):
         for text, window in rows:  # Here, since score_ids would name the window's row.
             with naming_request(text.row):
                 prompt, ids = map(np.array, window)
+                self._encoder.check(ids)
                 rules.check(prompt, ids, self._card.vocabulary, self._card.state_tokens)
         inputs = PaddedPairs.write(window for _, window in rows) | {
             "cache": to_column([text.cache for text, _ in rows], bool),

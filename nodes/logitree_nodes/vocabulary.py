@@ -27,7 +27,7 @@ class Vocabulary(TakingTurns):
         card = Card.read(setup.path("model_dir"))
         self._encoder = PairEncoder.load(setup.path("model_dir"))
         self._speller = Speller(self._encoder.tokenizer)
-        self._limit = card.vocabulary + (card.state_tokens.count if card.state_tokens else 0)
+        self._limit = card.embeddings
         self._card = msgspec.json.encode(card)
 
     def work(self, request: Request) -> Steps[Tensors]:

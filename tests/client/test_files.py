@@ -213,7 +213,9 @@ def test_parquet_with_times_from_pandas():
 
 @pytest.mark.parametrize("delimiter", ",;|")
 def test_a_stray_quote_that_joins_rows_gets_a_notice_and_a_text_of_lines_none(delimiter):
-    for rows, count in ('1,"He said\n2,fine\n3,a nail 5"', 1), ('1,"Well, yes\nand no"', 0):
+    joined = [f'1,"He said\n{line}\n3,a nail 5"' for line in ("2,fine", "2,fine, yes", "", "2")]
+    prose = ['1,"Well, yes\nand no"', '1,"Well, yes\nand, no"']
+    for rows, count in [*((x, 1) for x in joined), *((x, 0) for x in prose)]:
         data, notices = f"prompt,continuation\n{rows}\n".replace(",", delimiter), []
         assert len(read(data, notice=notices.append)) == 1
         assert ["row 2" in x and "--no-quoting" in x for x in notices] == [True] * count

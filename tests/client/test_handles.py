@@ -105,6 +105,7 @@ def test_cancelling(tmp_path):
         abandoned.result(timeout=5)
 
 
+@pytest.mark.thorough
 def test_long_chains_and_deep_prompts_need_no_stack(client):
     good, bad = client.lazy_choose("Hi", ["a"]), client.lazy_choose("Hi", [])
     deep = "Hi"

@@ -1,3 +1,5 @@
+from concurrent.futures import Future
+
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
@@ -22,5 +24,29 @@ def test_a_text_that_the_model_cannot_read_is_named_after_one_of_several_windows
     offer(node, Request({"text": texts, "window": np.full((2, 1), 2)}), reply := Reply())
     while node.step():
         pass
-    with pytest.raises(InputError, match=f"^request 1: .* is {size}, outside"):
+    with pytest.raises(InputError, match=f"^request 1: the text has '<new>', .* is {size},"):
         reply.result(timeout=0)
+
+
+def test_a_caller_neither_waits_for_anothers_windows_nor_leaves_its_own_running(llama):
+    calls, text = [], np.array([[b"The capital is Paris"]], object)
+
+    def start(model, inputs, outputs):
+        calls.append(Future())
+        return calls[-1]
+
+    node = Perplexity(Setup(built_model(str(llama)), start=start))
+    offer(node, Request({"text": text * 2000}), long := Reply())
+    while not calls:
+        node.step()
+    offer(node, Request({"text": text}), short := Reply())
+    while len(calls) < 2:
+        node.step()
+    counts = dict.fromkeys(
+        ["forward_passes", "tokens_requested", "tokens_computed"], np.ones((1, 1))
+    )
+    calls[1].set_result(counts | {"logprobs": np.full((1, 4), -0.5)})
+    long.cancel()
+    while node.step():
+        pass
+    assert (short.result(timeout=0)["sum"], calls[0].cancelled(), len(calls)) == (-2, True, 2)

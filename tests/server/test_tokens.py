@@ -83,9 +83,13 @@ def test_a_setting_that_generation_does_not_apply_is_named(marked):
 
 def test_an_added_token_keeps_its_accents(tmp_path):
     folder, tokenizer = checkpoints.write_gpt2(tmp_path), tokenizers.byte_level()
-    tokenizer.add_tokens(["größe"])
+    tokenizer.add_tokens(
+        ["größe", "é"]
+    )  # The second takes the id of the byte E9, which 面 has too.
     tokenizer.save(str(folder / "tokenizer.json"))
     token = tokenizer.token_to_id("größe")
     with servers.embedded(folder) as server, Client(server.url()) as client:
         assert complete(server, [token], echo=True, max_tokens=0)["text"] == "größe"
         assert client.generate("Hi", logit_bias={token: 100}, max_tokens=2).text == "größe" * 2
+        assert complete(server, tokenizer.encode("面").ids, echo=True, max_tokens=0)["text"] == "面"
+        assert "".join(client.score("Hi", " é 面").tokens) == " é 面"

@@ -40,6 +40,8 @@ def write(kind, draw, folder):
     size, named = tokenizer.get_vocab_size(), {"additional_special_tokens": names[4:]}
     settings |= {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     if draw.random() < 0.6:
+        if draw.random() < 0.3:
+            named["extra_special_tokens"] = {"image_token": "cab"}
         own = {at: x.__getstate__() for at, x in tokenizer.get_added_tokens_decoder().items()}
         settings |= named | {"added_tokens_decoder": own | dict(enumerate(tokens[2:4], size))}
     else:
@@ -75,7 +77,7 @@ def _byte_level(draw):
     if draw.random() < 0.5:
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         return tokenizer, {
-            "tokenizer_class": "GPT2Tokenizer",
+            "tokenizer_class": draw.choice(["GPT2Tokenizer", "CodeGenTokenizer"]),
             "add_prefix_space": draw.random() < 0.5,
         }
     words = Regex(r" ?\p{L}+|\p{N}{1,3}|\s*\n|\s+(?!\S)|\s+")
@@ -115,8 +117,8 @@ class Nodes:
         target.mkdir()
         card = write_tokenizer(Checkpoint(source), target)
         replace(card, vocabulary=999, context=9999).write(target)
-        self.library = Tokenizer.from_file(str(target / "tokenizer.json"))
-        self.library.post_processor = None
+        self.stock = Tokenizer.from_file(str(target / "tokenizer.json"))
+        self.stock.post_processor = None
         kinds = TokenizerNode, Detokenizer, ChoiceTokenizer, Vocabulary
         self._pairs, self._spell, self._choices, self._whole = (x(Setup(target)) for x in kinds)
 

@@ -105,5 +105,6 @@ def _number(gold: object) -> int | None:
 def _refusal(gold: object, numbers: Sequence[int]) -> InvalidRequestError:
     return InvalidRequestError(
         f"gold is {str(gold)[:100]!r}, and must be a choice's text, its letter, or its number "
-        f"from {numbers[0]} to {numbers[-1]}. --gold-from 0 or 1 sets the first choice's number"
+        f"from {numbers[0]} to {numbers[-1]}. If the first choice is {int(not numbers[0])}, pass "
+        f"--gold-from {int(not numbers[0])}"
     )

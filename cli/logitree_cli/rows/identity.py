@@ -18,6 +18,7 @@ class Identity(NamedTuple):
     words: str = ""  # As records without a fingerprint have them, to the letter.
     context: int = 0
     fingerprint: str = ""
+    source: str = ""  # Its --model, since two folders may have one name.
 
     @classmethod
     async def of(cls, host: Host) -> Self:
@@ -35,7 +36,8 @@ class Identity(NamedTuple):
 
     def __str__(self) -> str:
         known = f"fingerprint {self.fingerprint}" if self.fingerprint else "no fingerprint"
-        return f"{self.words or 'a model'} ({known})"
+        source = self.source and f"--model {self.source}, "
+        return f"{self.words or 'a model'} ({source}{known})"
 
 
 class Watch:

@@ -107,6 +107,7 @@ class _Record(msgspec.Struct):
     run: str = ""  # The command, and the model's words.
     context: int = 0
     fingerprint: str = ""
+    source: str = ""
     may_replace: bool = False
     size: int = 0
     input_crc: int = 0
@@ -143,7 +144,7 @@ class _File(Output):
         if not self._resumed:
             return
         first_command, _, words = self._record.run.partition(" ")
-        first = Identity(words, self._record.context, self._record.fingerprint)
+        first = Identity(words, self._record.context, self._record.fingerprint, self._record.source)
         if first_command != command:
             raise FileExistsError(
                 f"{self._path} was begun by `{first_command}`, not `{command}`: {_AFRESH}"
@@ -213,6 +214,7 @@ class _File(Output):
             run=f"{self._command} {self.model.words}",
             context=self.model.context,
             fingerprint=self.model.fingerprint,
+            source=self.model.source,
         )
         # Opened only now, so that a run that cannot start destroys nothing.
         if not (file := self._file):

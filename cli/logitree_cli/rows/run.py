@@ -1,6 +1,7 @@
 """`logitree score`, `choose`, `perplexity` and `generate`: a result for each row, in order."""
 
 import asyncio
+import os
 import sys
 import time
 from argparse import Namespace
@@ -34,7 +35,8 @@ def run(arguments: Namespace) -> None:
         runner = stack.enter_context(asyncio.Runner())
         host = connect(arguments.model, arguments)
         stack.callback(lambda: runner.run(host.close()))
-        output.begin(arguments.command, runner.run(Identity.of(host)))
+        typed = os.fsencode(arguments.model or "").decode(errors="replace")
+        output.begin(arguments.command, runner.run(Identity.of(host))._replace(source=typed))
         for batch in source.batches(output.skip_done(source.items())) if total else ():
             with _naming_rows(batch):
                 runner.run(command.check(host, [item.request for item in batch]))

@@ -94,7 +94,9 @@ class DependencyError(LogitreeError):
 def with_remedy(message: str) -> str:
     """For an error that a newer build would not give. A host itself knows only what is missing."""
     is_outdated = _OUTDATED.search(message[:300])
-    return message + _BUILD_AGAIN if is_outdated and _BUILD_AGAIN not in message else message
+    if not is_outdated or _BUILD_AGAIN in message:
+        return message
+    return message.partition(": there are")[0] + _BUILD_AGAIN
 
 
 def from_status(status: str, message: str) -> LogitreeError:

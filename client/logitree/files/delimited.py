@@ -74,10 +74,7 @@ def _noting_doubts(records: _Records, delimiter: str, reading: Reading) -> _Reco
     width, noted = sum(bool(name.strip()) for name in header[1]), set[str]()
     for place, cells in records:
         doubt = None
-        # Texts often have both commas and line breaks, so each line must also look like a row.
-        counts = {line.count(delimiter) + 1 for line in delimiter.join(cells).split("\n")}
-        is_odd = delimiter == "\t" or counts == {len(header[1])}
-        if is_odd and any(delimiter in cell and "\n" in cell for cell in cells):
+        if _holds_rows(cells, delimiter, len(header[1])):
             doubt = "a quoted cell seems to hold several rows. If it does, pass --no-quoting"
         elif len(cells) < width and "".join(cells).strip():
             doubt = "it has fewer cells than the header, so its last columns are read as empty"
@@ -85,3 +82,14 @@ def _noting_doubts(records: _Records, delimiter: str, reading: Reading) -> _Reco
             noted.add(doubt)
             reading.notice(f"{place}: {doubt}")
         yield place, cells
+
+
+def _holds_rows(cells: list[str], delimiter: str, width: int) -> bool:
+    """Texts often have both commas and line breaks, so the lines must also look like rows."""
+    if not any(delimiter in cell and "\n" in cell for cell in cells):
+        return False
+    lines = delimiter.join(cells).split("\n")
+    # In prose, a space follows a comma.
+    ends = [line.count(delimiter) - line.count(f"{delimiter} ") for line in (lines[0], lines[-1])]
+    alike = {line.count(delimiter) + 1 for line in lines} == {width}
+    return delimiter == "\t" or alike or min(ends) >= max(width - 1, 1)

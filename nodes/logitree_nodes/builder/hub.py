@@ -26,6 +26,7 @@ from logitree_nodes.runtime.node import ModelError
 _BY_STATUS = {
     403: "accept its terms on huggingface.co, and set HF_TOKEN to a token that may read it",
     429: "it has had too many requests, so wait a few minutes, or set HF_TOKEN for a higher limit",
+    **dict.fromkeys([500, 502, 503, 504], "it is out of service, so try again later"),
 }
 _OF_THE_DISK = [
     *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES),

@@ -93,7 +93,7 @@ def _class(checkpoint: Checkpoint, settings: _Settings) -> str:
         return ""
     if family == "qwen2" or not isinstance(name, str):
         return _CLASS_OF.get(family, "")
-    return name.removesuffix("Fast").removesuffix("Tokenizer")
+    return name.removesuffix("Fast").removesuffix("Tokenizer").replace("CodeGen", "GPT2")
 
 
 def _base(checkpoint: Checkpoint, kind: str) -> Tokenizer:
@@ -135,15 +135,16 @@ def _apply_class(tokenizer: Tokenizer, kind: str, settings: _Settings) -> None:
 
 def _special_tokens(stored: dict[str, Any]) -> tuple[dict[str, str | None], list[_Token]]:
     """The names by role, and all special tokens in the order in which new ones get their ids."""
-    extra = stored.get("extra_special_tokens") or stored.get("additional_special_tokens") or []
+    extra, older = stored.get("extra_special_tokens"), stored.get("additional_special_tokens")
     roles = {
         role: stored[role]
         for role in (*_ROLES, *stored)
         if role.endswith("_token") and isinstance(stored.get(role, False), str | dict | None)
     }
     if isinstance(extra, dict):
-        roles, extra = roles | extra, []
-    given = _typed([*filter(None, roles.values()), *extra], list[str | _Token], "a special token")
+        roles, extra = roles | extra, None
+    listed = _typed(extra or older or [], list[Any], "the list of special tokens")
+    given = _typed([*filter(None, roles.values()), *listed], list[str | _Token], "a special token")
     special = [_Token(token) if isinstance(token, str) else token for token in given]
     named = {role: x["content"] if isinstance(x, dict) else x for role, x in roles.items()}
     return named, [replace(token, special=True) for token in special]

@@ -62,6 +62,11 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
         """What stands for an empty prompt."""
         return self.eos_id if self.bos_id is None else self.bos_id
 
+    @property
+    def embeddings(self) -> int:
+        """How many ids it can be fed."""
+        return self.vocabulary + (self.state_tokens.count if self.state_tokens else 0)
+
     def check_isolation(self) -> None:
         if self.padded:
             raise InputError("an ONNX export cannot isolate a part: serve the model's safetensors")

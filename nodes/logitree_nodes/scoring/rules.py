@@ -80,9 +80,8 @@ def check_input(name: str, ids: Ints, card: Card) -> None:
     """Rules 5, 7 and 9, for ids that are only fed. Here too many is an error."""
     if len(ids) > card.context:
         raise InputError(f"{name} has {len(ids)} tokens, and the model takes {card.context}")
-    state = card.state_tokens
-    check_range(name, ids, card.vocabulary + (state.count if state else 0))
-    if state:
+    check_range(name, ids, card.embeddings)
+    if state := card.state_tokens:
         _check_state_blocks(ids, card.vocabulary, state)
 
 

@@ -1,6 +1,7 @@
 """Where a prompt's ids end and its continuation's begin, and what stands before them."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, TypedDict
@@ -61,7 +62,7 @@ class PairEncoder:
         self.adds_bos = automatic is not None
         self._bos_id = bos_id if automatic is None else automatic
         self._start_id = eos_id if self._bos_id is None else self._bos_id
-        self.tokenizer = tokenizer
+        self.tokenizer, self.embeddings = tokenizer, math.inf
         # It adds the special tokens, which is done here, and trims spaces out of the offsets.
         self.tokenizer.post_processor = None
 
@@ -70,10 +71,11 @@ class PairEncoder:
         """The nodes of one process share it, since a tokenizer takes tens of megabytes."""
         card, path = Card.read(folder), folder / TOKENIZER_FILE
         digest = path.is_file() and hashlib.sha256(path.read_bytes()).digest()
-        key = digest, card.bos_id, card.eos_id, card.splits_special
+        key = digest, card.bos_id, card.eos_id, card.splits_special, card.embeddings
         if not (encoder := _IN_USE.get(key)):
             encoder = PairEncoder(load_tokenizer(path), bos_id=card.bos_id, eos_id=card.eos_id)
             encoder.tokenizer.encode_special_tokens = card.splits_special
+            encoder.embeddings = card.embeddings
         return _IN_USE.setdefault(key, encoder)
 
     def encode(
@@ -111,10 +113,21 @@ class PairEncoder:
             overlap,
             np.maximum(ends - (len(text) - len(overlap)), 0),
         )
+        self.check(np.concatenate([split.prompt, *split.continuations]))
         return self._started(split, add_bos)
 
     def encode_prompt(self, parts: Sequence[Part], *, add_bos: bool | None) -> Steps[Split]:
-        return self._started(Split(*(yield from self._parts(parts))), add_bos)
+        self.check((split := Split(*(yield from self._parts(parts)))).prompt)
+        return self._started(split, add_bos)
+
+    def check(self, ids: Ints) -> None:
+        """A tokenizer may have gained tokens that its model has not."""
+        last = int(ids.max(initial=0))
+        if self.embeddings <= last < 1 << 32 and (name := self.tokenizer.id_to_token(last)):
+            raise InputError(
+                f"the text has {name!r}, whose id is {last}, outside the model's "
+                f"[0, {self.embeddings}): leave it out, or resize the model's embeddings"
+            )
 
     def tokens(self, text: str) -> Steps[Tokens]:
         return encoding.encode(self.tokenizer, text)

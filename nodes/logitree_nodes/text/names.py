@@ -13,7 +13,9 @@ class Names:
         self._tokenizer = tokenizer
         self.decoders = {config["type"] for config in decoders_of(tokenizer) or ()}
         # An added token is stored as plain text, whose ö a ByteLevel decoder would take for a byte.
-        self._plain = tokenizer.get_added_tokens_decoder() if "ByteLevel" in self.decoders else {}
+        # A lone letter is that byte too, since it has taken the byte's id.
+        added = tokenizer.get_added_tokens_decoder() if "ByteLevel" in self.decoders else {}
+        self._plain = {token for token, entry in added.items() if len(entry.content) > 1}
 
     def __call__(self, token: int) -> str | None:
         """Logits may be wider than the vocabulary, so an id may have no name."""

@@ -31,12 +31,15 @@ def ends_in_source(tokens: Tokens, length: int) -> Ints:
 
 
 def as_in_source(texts: list[str], source: str, ends: Ints) -> list[str]:
-    """Ids cannot tell of a dummy space, or of white space that a marker swallowed.
+    """Ids cannot tell of a dummy space, of white space that a marker swallowed, or of an added
+    letter that has a byte's id. Then the texts are the source's.
 
-    If that is all the difference, the texts are the source's. Any other is the normaliser's doing,
-    and shows.
+    Any other difference is the normaliser's doing, and shows.
     """
-    if (whole := "".join(texts)) == source or "".join(whole.split()) != "".join(source.split()):
+    if (whole := "".join(texts)) == source:
+        return texts
+    is_garbled = whole.count("\ufffd") > source.count("\ufffd")
+    if not is_garbled and "".join(whole.split()) != "".join(source.split()):
         return texts
     return [source[start:end] for start, end in pairwise([0, *ends.tolist()])]
 

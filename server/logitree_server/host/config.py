@@ -41,7 +41,7 @@ def read_config(folder: Path) -> ModelConfig:
     except UnicodeDecodeError:
         raise ModelError(f"cannot read {path}: save it as UTF-8") from None
     except text_format.ParseError as error:
-        raise ModelError(f"cannot read {path}, at line {error}") from None
+        raise ModelError(f"cannot read {path}, at line {error} Mend it, or build again") from None
     if config.name not in ("", folder.name):
         raise ModelError(f"its name is {config.name!r}, which is not its folder's")
     config.name = folder.name

@@ -18,7 +18,7 @@ Reason = Literal["length", "stop"]
 _FIXED = "This limit is fixed"
 _ONLY = "or be left out: no other value is implemented"
 RULES = {
-    "n": f"must be an integer from 1 to 128. {_FIXED}: send several requests for more",
+    "n": f"must be an integer from 1 to 128. {_FIXED}",
     "logprobs": f"must be an integer from 0 to 1024. {_FIXED}",
     "stop": f"must be a string of 1 to 1024 characters, or a list of up to 256. {_FIXED}",
     "logit_bias": 'must be an object from ids to numbers, such as {"464": -100}',

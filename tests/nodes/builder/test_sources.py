@@ -126,7 +126,7 @@ def not_cached(cause):
         (not_cached(refusal(errors.HfHubHTTPError, 403)), "accept its terms"),
         (refusal(errors.HfHubHTTPError, 429), "wait a few minutes"),
         (not_cached(refusal(errors.HfHubHTTPError, 429)), "wait a few minutes"),
-        (not_cached(refusal(errors.HfHubHTTPError, 500)), "cannot be fetched"),
+        (not_cached(refusal(errors.HfHubHTTPError, 500)), "try again later"),
         (refusal(errors.RepositoryNotFoundError, 404), "check the name"),
         (refusal(errors.RevisionNotFoundError, 404), "names a revision"),
         (OSError(errno.ENOSPC, "No space left on device"), "set HF_HUB_CACHE"),

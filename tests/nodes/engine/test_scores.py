@@ -48,7 +48,7 @@ def test_packed_scores_are_those_of_fresh_passes(request, lowering, family):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (3, 4, 5))]
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(1, 6))]
 )
 @pytest.mark.parametrize(
     ("family", "longest"), [("llama", 300), ("gpt2", 300), ("real_sized", 700), ("wide_heads", 150)]

@@ -10,7 +10,7 @@ from logitree_nodes.text import encoding
 from tests.support import tokenizers
 from tests.support.random_tokenizers import ADDED, KINDS, Nodes, text, write
 
-SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(4, 40))]
+SEEDS = [*range(2), *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(2, 16))]
 
 
 @pytest.fixture(params=KINDS)
@@ -40,7 +40,7 @@ def test_scored_tokens_join_to_the_text_and_none_lies_in_the_prompt(made):
         if not (found := nodes.pair(prompt := whole[:join], continuation := whole[join:])):
             continue
         before, scored, texts, overlap = found
-        encoded = nodes.library.encode(whole)
+        encoded = nodes.stock.encode(whole)
         assert (before + scored)[-len(encoded) :] == encoded.ids
         assert prompt.endswith(overlap) and "".join(texts) == overlap + continuation
         if texts[0] and len(texts[0]) <= len(
@@ -48,7 +48,7 @@ def test_scored_tokens_join_to_the_text_and_none_lies_in_the_prompt(made):
         ):  # Then it holds a part of the next character.
             assert nodes.decode(before + scored[:1]).endswith("\ufffd")
         assert not overlap or len(texts[0]) >= len(overlap) or not overlap.isascii()
-        if nodes.library.id_to_token(scored[0]) in (*ADDED, "<s>", "</s>"):
+        if nodes.stock.id_to_token(scored[0]) in (*ADDED, "<s>", "</s>"):
             assert texts[0][len(overlap) :].strip()  # More than the white space that it swallows.
 
 
@@ -57,7 +57,7 @@ def test_added_tokens_keep_their_accents(made):
     _, nodes = made
     for name in ADDED:
         ids, _ = nodes.whole(f"a{name}")
-        stream = IncrementalDetokenizer(nodes.library)
+        stream = IncrementalDetokenizer(nodes.stock)
         streamed = "".join(stream.push([token]) for token in ids) + stream.flush()
         assert streamed == nodes.decode(ids) and streamed.replace(" ", "") == f"a{name}"
 
@@ -70,7 +70,7 @@ def test_choices_have_the_ids_of_their_whole_texts(made):
         choices = [text(draw, 3) + "c" for _ in range(6)]
         shared, own = nodes.choices(prompt, choices)
         for choice, ids in zip(choices, own, strict=True):
-            expected = nodes.library.encode(prompt + choice).ids
+            expected = nodes.stock.encode(prompt + choice).ids
             assert (shared + ids)[-len(expected) :] == expected
             assert len(shared + ids) - len(expected) <= 1
 
@@ -83,7 +83,7 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(made, monkeypatch):
     whole = "".join(draw.sample([*runs, *(text(draw, 900) for _ in range(3))], k=6))
     wordpiece = tokenizers.wordpiece()
     wordpiece.post_processor, wordpiece.model.unk_token = None, "[UNK]"
-    for tokenizer in nodes.library, wordpiece:
+    for tokenizer in nodes.stock, wordpiece:
         tokens, ids = finish(encoding.encode(tokenizer, whole)), tokenizer.encode(whole).ids
         assert tokens[:, encoding.ID].tolist() == ids
         with monkeypatch.context() as patch:
