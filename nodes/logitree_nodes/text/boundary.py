@@ -99,8 +99,9 @@ class PairEncoder:
         for at, continuation in enumerate(continuations):
             tokens, first = cut = yield from self._cut(text, known, continuation, name.format(at))
             if not at:
-                leader = cut
-            shared = _shared(leader.tokens[: leader.first, ID], tokens[:first, ID])
+                leader, shared = cut, first
+            else:
+                shared = _shared(leader.tokens[: leader.first, ID], tokens[:first, ID])
             rests.append((shared, tokens[shared:, ID].copy(), tokens[shared, START]))
         shared, _, start = min(rests, key=lambda rest: (rest[0], rest[2]))
         ids, overlap = leader.tokens[:, ID], text[start:]

@@ -49,6 +49,9 @@ _NO_PREFIX = Prefix()
 
 def encode(tokenizer: Tokenizer, ending: str, prefix: Prefix = _NO_PREFIX) -> Steps[Tokens]:
     """The tokens of a text, or those of a prefix and its ending that follow the settled ones."""
+    if prefix is _NO_PREFIX and len(ending) <= PIECE:  # Most texts, which need none of the rest.
+        yield
+        return _tokens(tokenizer, ending, 0)
     found = []
     for piece in pieces(tokenizer, ending, prefix):
         found.append(piece)
@@ -116,7 +119,8 @@ def _tokens(tokenizer: Tokenizer, text: str, origin: int) -> Tokens:
     tokens[:, START:] = offsets.reshape(-1, 2)
     if isinstance(tokenizer.model, Unigram):
         _place_bytes(tokens, text)
-    tokens[:, START:] += origin
+    if origin:
+        tokens[:, START:] += origin
     return tokens
 
 

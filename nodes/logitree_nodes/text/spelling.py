@@ -26,7 +26,8 @@ _STEP_TOKENS = 2048
 
 def ends_in_source(tokens: Tokens, length: int) -> Ints:
     """Where each token ends in the text that was encoded. What no token covers goes to the next."""
-    ends = np.append(np.minimum(tokens[:-1, END], tokens[1:, START]), length)[: len(tokens)]
+    ends = np.empty(len(tokens), np.int64)
+    ends[:-1], ends[-1:] = np.minimum(tokens[:-1, END], tokens[1:, START]), length
     return np.maximum.accumulate(ends)
 
 
