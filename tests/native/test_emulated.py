@@ -86,7 +86,7 @@ def test_arm_gives_the_bits_of_x86(tmp_path, work):
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-compile", "--no-deps"]
     pip += ["--only-binary=:all:", "--python-version=3.11", "-c", ROOT / "constraints.txt"]
     pip += [f"--platform=manylinux{glibc}_aarch64" for glibc in ("2014", "_2_28")]
-    pip += ["--target", packages, "msgspec", "numpy", "onnxruntime", "tokenizers"]
+    pip += ["--target", packages, "msgspec", "numpy", "onnxruntime", "tokenizers", "xxhash"]
     subprocess.run(pip, check=True)
     compile_library(kernels, "aarch64-linux-gnu.2.17", ["-Werror"])
 
