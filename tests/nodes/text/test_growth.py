@@ -29,10 +29,15 @@ class Counting:
 
 @pytest.fixture
 def counted(llama, monkeypatch):
-    """The nodes of a process share one tokenizer."""
-    encoder = Vocabulary(setup := Setup(built_model(str(llama))))._encoder
-    monkeypatch.setattr(encoder, "tokenizer", counting := Counting(encoder.tokenizer))
-    return setup, counting
+    """Makes a node, and counts what its own tokenizer is given."""
+
+    def make(kind):
+        node = kind(Setup(built_model(str(llama))))
+        encoder = (node._encode if kind is Tokenizer else node)._encoder
+        monkeypatch.setattr(encoder, "tokenizer", counting := Counting(encoder.tokenizer))
+        return node, counting
+
+    return make
 
 
 def request(**texts):
@@ -40,10 +45,10 @@ def request(**texts):
 
 
 def test_a_prompt_is_encoded_once_for_all_its_choices(counted):
-    setup, counting = counted
+    node, counting = counted(ChoiceTokenizer)
     choices = [b" %d" % number for number in range(200)]
-    outputs = ChoiceTokenizer(setup).infer(request(prompt=[LONG[:100_000]], choices=choices))
-    assert counting.characters < 200_000 and outputs["prompt_ids"].size < 100_000
+    outputs = node.infer(request(prompt=[LONG[:100_000]], choices=choices))
+    assert 100_000 <= counting.characters < 200_000 and outputs["prompt_ids"].size < 100_000
 
 
 @pytest.mark.parametrize(
@@ -58,8 +63,8 @@ def test_a_prompt_is_encoded_once_for_all_its_choices(counted):
     ids=range(5),
 )
 def test_a_long_text_is_set_aside_and_ends_with_its_caller(counted, kind, texts):
-    setup, counting = counted
-    (node := kind(setup)).submit(request(**texts), reply := Reply())
+    node, counting = counted(kind)
+    node.submit(request(**texts), reply := Reply())
     assert reply.cancel()
     while node.step():
         pass
