@@ -16,7 +16,7 @@ from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.reducer import Reductions, make_reducer
 from logitree_nodes.backends.session import Session
 from logitree_nodes.backends.tiles import Tiling, layout, one_by_one
-from logitree_nodes.engine.backend import Run
+from logitree_nodes.engine.backend import Results, Run, Work
 from logitree_nodes.runtime import digests
 from logitree_nodes.runtime.arrays import Array, Floats, Ints
 from logitree_nodes.runtime.card import GRAPH_FILES, HEAD_FILE, TRUNK_FILE, Card
@@ -29,6 +29,8 @@ class PooledBackend:
 
     `device.isa` says whether the kernels run the graphs' operators, or their standard bodies do.
     """
+
+    overlaps = False
 
     def __init__(self, folder: Path, card: Card, device: Device) -> None:
         digests.check(folder, *GRAPH_FILES)
@@ -58,6 +60,11 @@ class PooledBackend:
                 f"{self._device} has no room for the {slots * self.slot_bytes / 1e9:.1f} GB that "
                 "the cache and one full context take: lower --cache-mb or --context"
             ) from None
+
+    def start(self, work: Work) -> Results:
+        if work.runs:
+            self.fill(work.runs, work.ids)
+        return (self.read(each.runs(), each.whole, each.entries) for each in work.readings)
 
     def fill(self, runs: Sequence[Run], ids: Ints) -> None:
         if np.isnan(self._fill(runs, ids)):

@@ -1,6 +1,6 @@
 """All that the engine asks of a model. It knows no graph, device or runtime."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from logitree_nodes.runtime.arrays import Floats, Ints
@@ -16,17 +16,36 @@ class Run(NamedTuple):
     offset: int = 0  # Is added to the positions that a model has learned.
 
 
+class Reading(NamedTuple):
+    """Some filled tokens, each of which is a row of logits, and what is wanted of those rows."""
+
+    slots: Ints
+    runs: Callable[[], Sequence[Run]]  # The same tokens, for a back end whose head attends.
+    whole: Ints  # The rows that come back whole.
+    entries: Entries
+
+
+class Work(NamedTuple):
+    """One pass. The ancestors of the runs' tokens are filled, or are in the runs before them."""
+
+    runs: Sequence[Run]  # To be filled. There may be none.
+    ids: Ints
+    readings: Sequence[Reading]
+
+
+Results = Iterator[tuple[Floats, Summary]]
+"""For each reading, its whole rows and its summary. The pass is over once this is exhausted."""
+
+
 class Backend(Protocol):
     """A model with a pool. A slot holds whatever the model must keep of one token."""
 
     slot_bytes: int
-    head_rows: int  # The most tokens that one `read` takes.
+    head_rows: int  # The most tokens in one reading.
+    overlaps: bool  # It computes while Python goes on, so the next pass may be started meanwhile.
 
     def allocate(self, slots: int) -> None:
         """All at once, so that a pool that cannot fit fails now, and not amid users' calls."""
 
-    def fill(self, runs: Sequence[Run], ids: Ints) -> None:
-        """Compute the runs' slots. Their ancestors must be filled, or be among the runs."""
-
-    def read(self, runs: Sequence[Run], whole: Ints, entries: Entries) -> tuple[Floats, Summary]:
-        """Each filled token of the runs is a row. Gives the `whole` rows' logits, and a summary."""
+    def start(self, work: Work) -> Results:
+        """Passes run in the order of these calls. Either this or the results may raise."""

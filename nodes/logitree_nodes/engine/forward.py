@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitree_nodes.engine.backend import Backend, Run
+from logitree_nodes.engine.backend import Backend, Reading, Run, Work
 from logitree_nodes.engine.blocks import Placement
 from logitree_nodes.engine.job import Job, Question
 from logitree_nodes.engine.ledger import Ledger
-from logitree_nodes.runtime.arrays import Ints
-from logitree_nodes.scoring.summary import Entries
+from logitree_nodes.runtime.arrays import Floats, Ints
+from logitree_nodes.scoring.summary import Entries, Summary
 
 _NO_ENTRIES = Entries(np.empty(0, int), np.empty(0, int), np.empty(0, float), np.empty(0, int))
 _USUAL_BUDGET = 1024
@@ -99,10 +99,11 @@ class ForwardPass:
         job.rows_read += int(left[0]) if len(left) else len(entries)
 
     def run(self) -> None:
-        if self._runs:
-            self._backend.fill(self._runs, np.concatenate(self._ids))
-        for chunk in self._chunks():
-            self._read(chunk)
+        chunks = list(self._chunks())
+        ids = np.concatenate([np.empty(0, np.int64), *self._ids])
+        results = self._backend.start(Work(self._runs, ids, list(map(self._reading, chunks))))
+        for chunk, (logits, summary) in zip(chunks, results, strict=True):
+            self._hand_out(chunk, logits, summary)
 
     def undo(self) -> None:
         """After a failure, so that no later job trusts the slots that this pass was to fill."""
@@ -127,7 +128,7 @@ class ForwardPass:
         if chunk:
             yield chunk
 
-    def _read(self, chunk: list[_Wanted]) -> None:
+    def _reading(self, chunk: list[_Wanted]) -> Reading:
         row_of: dict[int, int] = {}  # A slot that several jobs read is projected once.
         runs: list[Run] = []
         for job, entries, slots in chunk:
@@ -138,21 +139,22 @@ class ForwardPass:
                     new.append(entry)
             if new:
                 runs += self._placements[job].runs(job.first_row + np.array(new))
-        asked, whole, parts, whole_rows = [], [], [_NO_ENTRIES], []
+        parts, whole = [_NO_ENTRIES], []
         for job, entries, slots in chunk:
             rows = [row_of[slot] for slot in slots.tolist()]
             if isinstance(question := job.output, Question):
-                asked.append((question, entries, slots))
                 targets = question.targets[entries]
                 parts.append(question.options.entries(np.array(rows), targets, question.top))
             else:
-                whole.append((question, entries))
-                whole_rows += rows
+                whole += rows
         joined = Entries(*map(np.concatenate, zip(*parts, strict=True)))
-        logits, summary = self._backend.read(runs, np.array(whole_rows, np.int64), joined)
-        for output, entries in whole:
-            output[entries], logits = logits[: len(entries)], logits[len(entries) :]
-        for question, entries, slots in asked:
-            part, summary = summary[: len(entries)], summary[len(entries) :]
-            question.summary.put(entries, part, question.top)
-            self._ledger.keep(slots, question.targets[entries], question, part)
+        return Reading(np.array(list(row_of)), lambda: runs, np.array(whole, np.int64), joined)
+
+    def _hand_out(self, chunk: list[_Wanted], logits: Floats, summary: Summary) -> None:
+        for job, entries, slots in chunk:
+            if isinstance(question := job.output, Question):
+                part, summary = summary[: len(entries)], summary[len(entries) :]
+                question.summary.put(entries, part, question.top)
+                self._ledger.keep(slots, question.targets[entries], question, part)
+            else:
+                question[entries], logits = logits[: len(entries)], logits[len(entries) :]
