@@ -1,7 +1,7 @@
 """Shares the pool's slots between orders, so that none gets stuck or loses its prefix."""
 
-from collections.abc import Sequence
-from itertools import islice, takewhile
+from collections.abc import Collection, Sequence
+from itertools import takewhile
 
 from logitree_nodes.engine.job import Job, Order
 from logitree_nodes.engine.leases import Leases
@@ -79,18 +79,32 @@ class Admission:
             finished = order.pop_finished()
             if order.jobs:
                 prefixes += self._hold_prefixes(order.jobs[0])
-            # Only a pass that failed leaves more than one job begun.
-            ahead = takewhile(lambda job: job.paths, islice(order.jobs, 1, None))
-            for job in [*finished, *ahead]:
+            for job in finished:
                 self._let_go(job)
             if not order.jobs:
-                self._tree.release(self._stems.pop(order))
-                self._reserved -= order.branch
+                self._leave(order)
         for order in orders:
             if order.jobs:
                 self.start(order.jobs[0])
         self._tree.release(*prefixes)
         self._tree.trim(self._cache_slots)
+
+    def start_over(self, orders: Collection[Order]) -> None:
+        """After a failure: these go to the head of the line, with every job that is not done.
+
+        Nothing is trimmed before they are admitted again, so they find what they had computed.
+        """
+        for order in orders:
+            for job in takewhile(lambda job: job.paths, order.jobs):
+                self._let_go(job)
+            if order in self._stems:
+                self._leave(order)
+            order.reopen()
+        self._line = [*orders, *(order for order in self._line if order not in orders)]
+
+    def _leave(self, order: Order) -> None:
+        self._tree.release(self._stems.pop(order))
+        self._reserved -= order.branch
 
     def _hold_prefixes(self, job: Job) -> list[Path]:
         return [self._tree.hold_prefix(keys, scope) for keys, scope, _ in job.strands]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitree_nodes.engine.backend import Backend, Reading, Run, Work
+from logitree_nodes.engine.backend import Backend, Reading, Results, Run, Work
 from logitree_nodes.engine.blocks import Placement
 from logitree_nodes.engine.job import Job, Question
 from logitree_nodes.engine.ledger import Ledger
@@ -41,6 +41,9 @@ class ForwardPass:
         self._wanted: list[_Wanted] = []
         self._before: list[tuple[Job, int, int]] = []
         self._placements: dict[Job, Placement] = {}
+        self._asked: list[list[_Wanted]] = []
+        self._asked_at = 0
+        self._results: Results = iter(())
 
     @property
     def full(self) -> bool:
@@ -98,11 +101,16 @@ class ForwardPass:
             self._rows_left -= len(taken)
         job.rows_read += int(left[0]) if len(left) else len(entries)
 
-    def run(self) -> None:
-        chunks = list(self._chunks())
-        ids = np.concatenate([np.empty(0, np.int64), *self._ids])
-        results = self._backend.start(Work(self._runs, ids, list(map(self._reading, chunks))))
-        for chunk, (logits, summary) in zip(chunks, results, strict=True):
+    def start(self) -> None:
+        if self.size:
+            self._asked, self._asked_at = list(self._chunks()), self._ledger.clock
+            ids = np.concatenate([np.empty(0, np.int64), *self._ids])
+            readings = list(map(self._reading, self._asked))
+            self._results = self._backend.start(Work(self._runs, ids, readings))
+
+    def hand_out(self) -> None:
+        """Waits for the back end."""
+        for chunk, (logits, summary) in zip(self._asked, self._results, strict=True):
             self._hand_out(chunk, logits, summary)
 
     def undo(self) -> None:
@@ -155,6 +163,6 @@ class ForwardPass:
             if isinstance(question := job.output, Question):
                 part, summary = summary[: len(entries)], summary[len(entries) :]
                 question.summary.put(entries, part, question.top)
-                self._ledger.keep(slots, question.targets[entries], question, part)
+                self._ledger.keep(slots, question.targets[entries], question, part, self._asked_at)
             else:
                 question[entries], logits = logits[: len(entries)], logits[len(entries) :]

@@ -82,6 +82,7 @@ class Job:
 
     @property
     def done(self) -> bool:
+        """Passes have taken all of its rows. The last of them may still be running."""
         return self.first_row + self.rows_read == self.length
 
     def drop_strands(self) -> None:
@@ -92,7 +93,9 @@ class Order:
     def __init__(self, jobs: Sequence[Job], reply: Reply, answer: Callable[[int], None]) -> None:
         """The jobs are `depth_first`. Once they are done, `answer` is told the passes."""
         self.jobs, self.reply, self._answer = deque(jobs), reply, answer
+        self._all_jobs = jobs
         self.passes = 0
+        self.alone = False  # It was in a pass that failed, so it shares no other.
         self.stem = _shared(jobs[0], jobs[-1])
         self.longest = max(lengths := [job.length for job in jobs])
         self.branch = self.longest - len(self.stem)
@@ -105,6 +108,10 @@ class Order:
             finished.append(job := self.jobs.popleft())
             job.drop_strands()
         return finished
+
+    def reopen(self) -> None:
+        """Takes back the jobs whose passes were undone."""
+        self.jobs = deque(job for job in self._all_jobs if not job.done)
 
     def finish(self) -> None:
         if not self.reply.done():

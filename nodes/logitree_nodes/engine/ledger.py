@@ -16,8 +16,12 @@ class Ledger:
         self._targets = np.zeros(slots, np.int64)
         self._temperatures = np.zeros(slots, np.float64)
         self._tops = np.zeros(slots, np.int64)  # 0 where no summary is kept.
+        self._cleared_at = np.zeros(slots, np.int64)
+        self.clock = 0
 
     def clear(self, slots: Ints) -> None:
+        self.clock += 1
+        self._cleared_at[slots] = self.clock
         self.filled[slots] = False
         self._tops[slots] = 0
 
@@ -30,7 +34,12 @@ class Ledger:
         )
         return answered
 
-    def keep(self, slots: Ints, targets: Ints, question: Question, summary: Summary) -> None:
+    def keep(
+        self, slots: Ints, targets: Ints, question: Question, summary: Summary, asked_at: int
+    ) -> None:
+        """A slot that has gone to another token since the clock read `asked_at` is left out."""
+        same = self._cleared_at[slots] <= asked_at
+        slots, targets, summary = slots[same], targets[same], summary[same]
         top = min(question.top, _KEPT_TOP)
         self.summaries.put(slots, summary, top)
         self._targets[slots], self._temperatures[slots] = targets, question.options.temperature

@@ -2,6 +2,7 @@
 
 from collections import deque
 from itertools import filterfalse
+from typing import NamedTuple
 
 from logitree_nodes.engine.admission import Admission, capacity
 from logitree_nodes.engine.backend import Backend
@@ -11,7 +12,19 @@ from logitree_nodes.engine.job import Order
 _LONGEST_SHORT_ORDER = 1024  # The pool keeps room for three times this.
 
 
+class _Started(NamedTuple):
+    forward: ForwardPass
+    served: list[Order]
+    last_of: list[Order]  # These need no later pass.
+
+
 class Scheduler:
+    """A pass is settled once it has started, since the back end runs passes in order.
+
+    So the next one can be prepared while it runs. If it fails after all, its orders start over
+    from what they had before it, and so do those of the next, which may have trusted its slots.
+    """
+
     def __init__(
         self, backend: Backend, *, context: int, cache_slots: int, pass_tokens: int
     ) -> None:
@@ -22,52 +35,69 @@ class Scheduler:
         self._turns: deque[Order] = deque()
         self._served: list[Order] = []
         self._after_large = False
+        self._running: deque[_Started] = deque()
 
     def add(self, order: Order) -> None:
         self._admission.add(order)
 
     def step(self) -> bool:
-        """Run one pass, and tell whether any order is left."""
-        arrived = self._admission.admit()
-        brief = deque(filter(self._goes_first, arrived))
-        # The last pass's orders queue behind those that arrived while it ran.
-        self._turns.extend([*filterfalse(self._goes_first, arrived), *self._served])
-        served = self._pass(brief or self._turns)
-        self._turns.extendleft(reversed(brief))
-        self._admission.settle(served)
-        self._served = [order for order in served if order.jobs]
-        self._after_large = any(order.most_tokens > self._pass_tokens for order in self._served)
-        for order in served:
-            if not order.jobs:
-                order.finish()
-        return not self._admission.idle
+        """Start a pass and end one, and tell whether any order is left.
+
+        If the back end overlaps, the one that ends is that of the step before.
+        """
+        is_due = bool(self._running) or not self._backend.overlaps
+        self._start_pass()
+        if is_due and self._running:
+            self._end_pass()
+        return bool(self._running) or not self._admission.idle
 
     def readings(self) -> dict[str, float]:
         return {"cache_tokens": self._admission.used, "cache_capacity_tokens": self._cache_slots}
 
-    def _goes_first(self, order: Order) -> bool:
-        """After a large order's pass, brief ones get their own, and do not sit through another."""
-        return self._after_large and order.most_tokens <= self._pass_tokens // 4
-
-    def _pass(self, turns: deque[Order]) -> list[Order]:
-        """Takes orders while there is room. If that fails, each is tried alone."""
+    def _start_pass(self) -> None:
+        turns, brief = self._line_up()
         forward = ForwardPass(self._backend, self._admission.ledger, self._pass_tokens)
-        served = []
+        served: list[Order] = []
         try:
-            while turns and not forward.full:
+            while turns and not forward.full and _may_join(turns[0], served):
                 served.append(order := turns.popleft())
                 if not order.reply.done():
                     self._offer(order, forward)
-            forward.run()
-            return served
+            forward.start()
         except Exception as error:
-            forward.undo()
-            if len(served) == 1:
-                served[0].reply.fail(error)
-                return served
-        for order in served:  # Here, once the failure has let go of its memory.
-            self._pass(deque([order]))
-        return served
+            self._turns.extendleft(reversed(brief))
+            self._take_back([_Started(forward, served, [])], error)
+            return
+        self._turns.extendleft(reversed(brief))
+        self._admission.settle(served)
+        self._served = [order for order in served if order.jobs]
+        self._after_large = any(order.most_tokens > self._pass_tokens for order in self._served)
+        if served:
+            self._running.append(_Started(forward, served, [o for o in served if not o.jobs]))
+
+    def _end_pass(self) -> None:
+        oldest = self._running.popleft()
+        try:
+            oldest.forward.hand_out()
+        except Exception as error:
+            self._take_back([oldest, *self._running], error)
+            self._running.clear()
+            return
+        for order in oldest.last_of:
+            order.finish()
+
+    def _line_up(self) -> tuple[deque[Order], deque[Order]]:
+        """The orders that the next pass is filled from, and those that go before the others."""
+        arrived = self._admission.admit()
+        brief = deque(filter(self._goes_first, arrived))
+        # The last pass's orders queue behind those that arrived while it ran.
+        self._turns.extend([*filterfalse(self._goes_first, arrived), *self._served])
+        self._served = []
+        return brief or self._turns, brief
+
+    def _goes_first(self, order: Order) -> bool:
+        """After a large order's pass, brief ones get their own, and do not sit through another."""
+        return self._after_large and order.most_tokens <= self._pass_tokens // 4
 
     def _offer(self, order: Order, forward: ForwardPass) -> None:
         size = forward.size
@@ -76,3 +106,21 @@ class Scheduler:
                 break
             forward.take(job)
         order.passes += forward.size > size
+
+    def _take_back(self, passes: list[_Started], error: Exception) -> None:
+        """The first of these has failed. If several orders shared it, each is tried alone."""
+        for started in reversed(passes):
+            started.forward.undo()
+        suspects = passes[0].served
+        if len(suspects) == 1:
+            suspects[0].reply.fail(error)
+        for order in suspects:
+            order.alone = True
+        orders = dict.fromkeys(order for started in passes for order in started.served)
+        self._turns = deque(filterfalse(orders.__contains__, self._turns))
+        self._served = list(filterfalse(orders.__contains__, self._served))
+        self._admission.start_over(orders)
+
+
+def _may_join(order: Order, served: list[Order]) -> bool:
+    return not served or not (order.alone or served[0].alone)
