@@ -135,14 +135,14 @@ class Logits(Monitored):
             self._card, self._card.vocabulary
         )
         summary = yield from Summary.blank_in_steps(padded.shape, max(pair.top for pair in pairs))
-        jobs, rotary = {}, self._card.rotary
-        for row, scope in enumerate(_scopes(inputs, [b""] * len(pairs))):
+        jobs, rotary, leases = {}, self._card.rotary, _leases(inputs, len(pairs))
+        for row, scope in enumerate(_scopes(inputs, leases)):
             prompt, continuation, options, top, _, scored = pairs[row]
             with naming_request(row):
                 spans = self._spans(inputs, "prompt_spans", row, len(prompt))
             if scored:
                 question = Question(continuation, options, top, summary, row)
-                jobs[row] = Job(prompt, continuation, scope, question, spans, rotary)
+                jobs[row] = Job(prompt, continuation, scope, question, spans, rotary, leases[row])
             yield
         numbers = enumerate(column(inputs, "choice_set", 0, len(pairs)))
         sets = [number if row in jobs else 0 for row, number in numbers]
@@ -168,7 +168,7 @@ class Logits(Monitored):
         inputs, mask, whole = request.inputs, read_mask(request.inputs), request.wants("logits")
         shape = len(mask), mask.shape[1] if whole else 1, self._card.vocabulary
         check_cells(*shape)
-        leases = [name and _digest(name) for name in column(inputs, "lease", b"", len(mask))]
+        leases = _leases(inputs, len(mask))
         logits, jobs = (yield from full(shape, np.nan, np.float32)), {}
         for row, scope in enumerate(_scopes(inputs, leases)):
             with naming_request(row):
@@ -230,6 +230,10 @@ def _counts(work: _Work, rows: int) -> Steps[Tensors]:
         computed[row] += job.tokens_computed
         yield
     return {"isolated": isolated, "tokens_requested": requested, "tokens_computed": computed}
+
+
+def _leases(inputs: Tensors, rows: int) -> list[bytes]:
+    return [name and _digest(name) for name in column(inputs, "lease", b"", rows)]
 
 
 def _scopes(inputs: Tensors, leases: list[bytes]) -> Iterator[Scope]:
