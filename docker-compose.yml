@@ -61,7 +61,7 @@ services:
       MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       PRECISION: ${PRECISION:-float32}
       BUILD_ARGS: ${BUILD_ARGS:-}
-      CACHE_MB: ${CACHE_MB:-1024}
+      CACHE_MB: ${CACHE_MB:-auto}
     volumes: [models:/models]
     shm_size: 4gb  # Its Python nodes pass tensors through shared memory.
     deploy: *first-gpu

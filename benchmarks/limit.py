@@ -8,7 +8,8 @@ import numpy as np
 from onnx import parser
 from onnxruntime import OrtValue
 
-from logitree_nodes.backends.device import Device, choose_device
+from logitree_nodes.backends.device import Device
+from logitree_nodes.backends.selection import choose_device
 from logitree_nodes.backends.session import Session
 from logitree_nodes.kernels.loader import choose_isa, library
 

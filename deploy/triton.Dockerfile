@@ -17,5 +17,5 @@ HEALTHCHECK --interval=10s --timeout=10s --start-period=30m \
     CMD ["/opt/logitree/bin/python", "-m", "logitree_cli.health", "8000"]
 CMD rm -rf /tmp/repository \
     && logitree build "$MODEL" --precision "$PRECISION" $BUILD_ARGS --out /tmp/repository \
-    && sed -i "/\"cache_mb\"/s/1024/$CACHE_MB/" /tmp/repository/logits/config.pbtxt \
+    && sed -i "/\"cache_mb\"/s/auto/$CACHE_MB/" /tmp/repository/logits/config.pbtxt \
     && exec tritonserver --model-repository /tmp/repository

@@ -210,8 +210,9 @@ def _add_row_options(command: argparse.ArgumentParser) -> None:
 def _add_build_options(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--precision",
-        choices=["float32", "float16", "int16"],
-        help="of the weight products: float16 is for a GPU, int16 for a CPU (default: float32)",
+        choices=["float32", "bfloat16", "float16", "int16"],
+        help="of the weight products: bfloat16 and float16 are for a GPU, int16 for a CPU "
+        "(default: float32)",
     )
     command.add_argument(
         "--weights",
@@ -225,13 +226,15 @@ def _add_build_options(command: argparse.ArgumentParser) -> None:
 
 def _add_engine_options(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "--device", metavar="auto|cpu|cuda[:N]", help="default: the first GPU, if one can be used"
+        "--device",
+        metavar="auto|cpu|cuda[:N]|webgpu[:N]",
+        help="default: the first CUDA GPU, if one can be used",
     )
     command.add_argument(
         "--cache-mb",
         type=_count,
         metavar="N",
-        help="size of the prefix cache (default: 1024; 0: off)",
+        help="size of the prefix cache (default: 1024, or half of what is free on a CUDA GPU; 0: off)",
     )
     command.add_argument(
         "--threads",

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from logitree_nodes import ModelError
-from logitree_nodes.backends.device import check_device, check_threads, means_gpu
+from logitree_nodes.backends.selection import check_device, check_threads, means_gpu
 from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.builder.store import built_model
 from logitree_nodes.runtime.disk import reading

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitree_nodes.backends.device import choose_device, with_kernels
 from logitree_nodes.backends.export import Export
+from logitree_nodes.backends.loading import auto_cache_slots, load_backend
 from logitree_nodes.backends.padded import PaddedScheduler
-from logitree_nodes.backends.pooled import PooledBackend
+from logitree_nodes.backends.selection import choose_device
 from logitree_nodes.choice.forks import endings
 from logitree_nodes.engine.backlog import Backlog
 from logitree_nodes.engine.job import Job, Order, Question, depth_first
@@ -212,8 +212,12 @@ def _scheduler(setup: Setup, card: Card) -> Scheduler | PaddedScheduler:
     pass_tokens = setup.integer("pass_tokens", 0) or device.plan.pass_tokens
     if card.padded:
         return PaddedScheduler(Export(folder, device), pass_tokens=pass_tokens)
-    backend = PooledBackend(folder, card, with_kernels(device, card))
-    cache_slots = (setup.integer("cache_mb", 1024) << 20) // backend.slot_bytes
+    is_auto = setup.parameters.get("cache_mb", "auto") == "auto"
+    cache_bytes = 0 if is_auto else setup.integer("cache_mb", 0) << 20
+    backend = load_backend(folder, card, device)
+    cache_slots = cache_bytes // backend.slot_bytes
+    if is_auto:
+        cache_slots = auto_cache_slots(backend, card, device)
     return Scheduler(
         backend, context=card.context, cache_slots=cache_slots, pass_tokens=pass_tokens
     )

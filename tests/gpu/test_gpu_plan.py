@@ -6,8 +6,8 @@ import pytest
 
 from logitree import Client
 from logitree_nodes import ModelError
-from logitree_nodes.backends.device import choose_device
 from logitree_nodes.backends.reducer import make_reducer
+from logitree_nodes.backends.selection import choose_device
 from logitree_nodes.backends.session import Session
 from logitree_nodes.scoring.summary import Entries
 from tests.support import checkpoints, exports, oracle, servers, tokenizers

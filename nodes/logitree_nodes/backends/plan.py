@@ -1,4 +1,4 @@
-"""All that a back end does differently on a CPU and on a GPU. Either plan runs on either."""
+"""All that a back end does differently on each kind of device. Any plan runs on a CPU."""
 
 from typing import NamedTuple
 
@@ -6,32 +6,53 @@ from typing import NamedTuple
 class Plan(NamedTuple):
     pass_tokens: int
     logits_bytes: int  # Of one chunk of the head's rows.
+    reduce_in_graph: bool
+    overlaps: bool  # Python goes on while the device computes.
+    # For a model in float32 or int16.
+    kernels: bool  # Ours run the operators where they can. The groups concern the standard bodies.
     group_cells: int  # Queries times keys, over the tiles that attend at once.
     group_bytes: int  # Of the keys and values that those tiles gather.
     doubling: bool  # Tiles are padded to powers of two, which makes fewer and larger groups.
-    reduce_in_graph: bool
-    kernels: bool  # Ours run the operators where they can. The groups concern the standard bodies.
+    # For a model in float16 or bfloat16.
+    fused: bool  # ONNX Runtime's fused operators are tried.
+    page_tokens: int | None  # None for what CUDA's Flash kernel needs.
 
+
+# Each group costs kernel launches in every layer.
+_CUDA = Plan(
+    pass_tokens=8192,
+    logits_bytes=512 << 20,
+    reduce_in_graph=True,
+    overlaps=True,
+    kernels=False,
+    group_cells=1 << 22,
+    group_bytes=512 << 20,
+    doubling=True,
+    fused=True,
+    page_tokens=None,
+)
 
 PLANS = {
     # A group's attention scores stay within the processor's cache.
     "cpu": Plan(
         pass_tokens=1024,
         logits_bytes=64 << 20,
+        reduce_in_graph=False,
+        overlaps=False,
+        kernels=True,
         group_cells=1 << 16,
         group_bytes=256 << 20,
         doubling=False,
-        reduce_in_graph=False,
-        kernels=True,
+        fused=False,
+        page_tokens=16,
     ),
-    # Each group costs kernel launches in every layer.
-    "cuda": Plan(
-        pass_tokens=4096,
-        logits_bytes=128 << 20,
-        group_cells=1 << 22,
-        group_bytes=512 << 20,
-        doubling=True,
-        reduce_in_graph=True,
-        kernels=False,
+    "cuda": _CUDA,
+    # No buffer is promised more than 128 MiB.
+    "webgpu": _CUDA._replace(
+        pass_tokens=1024,
+        logits_bytes=64 << 20,
+        overlaps=False,
+        group_bytes=64 << 20,
+        page_tokens=16,
     ),
 }

@@ -1,4 +1,4 @@
-"""The `Backend` of a built model: two graphs, and the pool that they share.
+"""The `Backend` of a model in float32 or int16: two graphs, and the pool that they share.
 
 The trunk computes new tokens. It stops at the last layer's keys and values, and leaves that
 layer's input in the pool beside them. The head finishes any token from there, then or later, so
@@ -10,17 +10,16 @@ from pathlib import Path
 from typing import cast
 
 import numpy as np
-from onnxruntime import OrtValue
 
 from logitree_nodes.backends.device import Device
+from logitree_nodes.backends.memory import Memory, no_room
 from logitree_nodes.backends.reducer import Reductions, make_reducer
-from logitree_nodes.backends.session import Session
+from logitree_nodes.backends.session import Session, Tensor, in_place
 from logitree_nodes.backends.tiles import Tiling, layout, one_by_one
 from logitree_nodes.engine.backend import Results, Run, Work
 from logitree_nodes.runtime import digests
 from logitree_nodes.runtime.arrays import Array, Floats, Ints
 from logitree_nodes.runtime.card import GRAPH_FILES, HEAD_FILE, TRUNK_FILE, Card
-from logitree_nodes.runtime.node import ModelError
 from logitree_nodes.scoring.summary import SUMMARY_NAMES, Entries, Summary
 
 
@@ -42,24 +41,25 @@ class PooledBackend:
             for name, port in self._trunk.inputs.items()
             if name.startswith("pool.")
         }
-        self._pool: dict[str, OrtValue] = {}
+        self._pool: dict[str, Tensor] = {}
         kv_bytes = 2 * 4 * self._slot["pool.keys.0"][0]
         self._tiling = None if device.isa else Tiling(device.plan, card.head_size, kv_bytes)
-        # An older head cannot reduce. A standard one can, but with bits that move with the batch.
-        reduces = "row_max" in self._head.outputs and (device.isa or device.plan.reduce_in_graph)
+        # The standard body of a head's own reducer is slow, and its bits move with the batch.
+        reduces = "row_max" in self._head.outputs and device.isa
         self._reducer = None if reduces else make_reducer(device, "float32")
         self.slot_bytes = sum(width * dtype.itemsize for width, dtype in self._slot.values())
         self.head_rows = max(device.plan.logits_bytes // (4 * card.vocabulary), 1)
 
+    def pool_bytes(self, slots: int) -> int:
+        return slots * self.slot_bytes
+
     def allocate(self, slots: int) -> None:
+        memory = Memory(self._device)
         try:
             for name, (width, dtype) in self._slot.items():
-                self._pool[name] = self._device.empty((slots, width), dtype)
+                self._pool[name] = memory.zeros((slots, width), dtype.name)
         except Exception:  # ONNX Runtime's errors have no common base.
-            raise ModelError(
-                f"{self._device} has no room for the {slots * self.slot_bytes / 1e9:.1f} GB that "
-                "the cache and one full context take: lower --cache-mb or --context"
-            ) from None
+            raise no_room(self._device, self.pool_bytes(slots)) from None
 
     def start(self, work: Work) -> Results:
         if work.runs:
@@ -72,31 +72,27 @@ class PooledBackend:
 
     def read(self, runs: Sequence[Run], whole: Ints, entries: Entries) -> tuple[Floats, Summary]:
         logits, summary = self._read(runs, whole, entries)
-        if np.isnan(logits[:, 0]).any() or np.isnan(summary.row_max).any():
+        if np.isnan(logits[:, 0]).any() or np.isnan(summary.row_exp_sum).any():
             return self._read(one_by_one(runs), whole, entries)
         return logits, summary
 
     def _fill(self, runs: Sequence[Run], ids: Ints) -> float:
-        inputs = self._inputs(self._trunk, runs, {"ids": ids})
-        # The same tensor in and out makes the trunk's scatter write in place.
-        updated = {f"{name}.out": tensor for name, tensor in self._pool.items()}
-        [checksum] = self._trunk.run(inputs, "checksum", into=updated)
+        inputs = self._inputs(runs, {"ids": ids})
+        [checksum] = self._trunk.run(inputs, "checksum", into=in_place(self._pool))
         return float(checksum[0])
 
     def _read(self, runs: Sequence[Run], whole: Ints, entries: Entries) -> tuple[Floats, Summary]:
         if self._reducer:
             every_row = np.arange(sum(len(run.positions) for run in runs))
-            asked = Reductions.least().inputs | {"whole_rows": every_row}
-            held = self._head.run_on_device(self._inputs(self._head, runs, asked), "logits")
-            return self._reducer.take(held, whole), self._reducer.summarise(held, entries)
+            inputs = self._inputs(runs, Reductions.least().inputs | {"whole_rows": every_row})
+            return self._reducer.run(self._head.run_on_device(inputs, "logits"), whole, entries)
         reductions = Reductions(entries, self._vocabulary)
-        inputs = self._inputs(self._head, runs, reductions.inputs | {"whole_rows": whole})
+        inputs = self._inputs(runs, reductions.inputs | {"whole_rows": whole})
         logits, *reduced = self._head.run(inputs, "logits", *SUMMARY_NAMES)
         return logits, reductions.summary(*reduced)
 
     def _inputs(
-        self, graph: Session, runs: Sequence[Run], others: Mapping[str, Array]
-    ) -> dict[str, Array | OrtValue]:
-        """What a graph takes depends on its family, and on the format that it was built in."""
-        offered = {**layout(runs, self._tiling), **self._pool, **others}
-        return {name: tensor for name, tensor in offered.items() if name in graph.inputs}
+        self, runs: Sequence[Run], others: Mapping[str, Array]
+    ) -> dict[str, Array | Tensor]:
+        """Which of them a graph takes depends on its family, and on the format of its build."""
+        return {**layout(runs, self._tiling), **self._pool, **others}

@@ -16,10 +16,12 @@ from logitree_nodes.builder.source import chosen_export, file_names
 from logitree_nodes.builder.tokens import write_tokenizer
 from logitree_nodes.graphs import skeleton
 from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
-from logitree_nodes.graphs.decoder import Size
+from logitree_nodes.graphs.decoder import Decoder, Rotary, Size
 from logitree_nodes.graphs.families import family_of
+from logitree_nodes.graphs.graph import Graph
+from logitree_nodes.graphs.paged import skeleton as paged
 from logitree_nodes.runtime import digests
-from logitree_nodes.runtime.card import HEAD_FILE, TRUNK_FILE, Card
+from logitree_nodes.runtime.card import HEAD_FILE, TRUNK_FILE, Card, Paging
 from logitree_nodes.runtime.node import ModelError
 
 _log = logging.getLogger(__name__)
@@ -55,10 +57,7 @@ def _write_graphs(checkpoint: Checkpoint, recipe: Recipe, card: Card, target: Pa
     decoder = dataclasses.replace(decoder, context=_context(decoder.context, recipe))
     if unused := weights.unused():
         _log.warning("config.json has no use for %d tensors, such as %s", len(unused), unused[0])
-    graphs = {
-        TRUNK_FILE: skeleton.trunk(decoder, recipe.precision, plain=recipe.plain),
-        HEAD_FILE: skeleton.head(decoder, recipe.precision, plain=recipe.plain),
-    }
+    graphs = dict(zip((TRUNK_FILE, HEAD_FILE), _graphs(decoder, recipe), strict=True))
     total = sum(graph.weight_bytes for graph in graphs.values())
     with tqdm(desc="Building", total=total, unit="B", unit_scale=True) as progress:
         for name, graph in graphs.items():
@@ -69,9 +68,21 @@ def _write_graphs(checkpoint: Checkpoint, recipe: Recipe, card: Card, target: Pa
         context=decoder.context,
         precision=recipe.precision,
         for_kernels=not recipe.plain,
+        paging=_paging(decoder.rotary) if recipe.paged else None,
         head_size=decoder.layers[0].query.weight.shape[1] // decoder.heads,
         rotary=decoder.rotary is not None,
     )
+
+
+def _graphs(decoder: Decoder, recipe: Recipe) -> list[Graph]:
+    if recipe.paged:
+        return [part(decoder, recipe.precision) for part in (paged.trunk, paged.head)]
+    parts = skeleton.trunk, skeleton.head
+    return [part(decoder, recipe.precision, plain=recipe.plain) for part in parts]
+
+
+def _paging(rotary: Rotary | None) -> Paging:
+    return Paging(tuple(rotary.frequencies.tolist()), rotary.interleaved) if rotary else Paging()
 
 
 def _copy_export(

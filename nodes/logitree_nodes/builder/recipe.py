@@ -14,12 +14,16 @@ class Recipe:
     for_gpu: bool = False
 
     @property
+    def paged(self) -> bool:
+        return self.precision in ("float16", "bfloat16")
+
+    @property
     def plain(self) -> bool:
-        """Whether the graphs have standard operators alone, and weights as plain matrices.
+        """Whether weights are plain matrices, and not packed for our kernels.
 
         Any build runs on a GPU, but unpacking the kernels' weights takes 10 bytes for each.
         """
-        return self.precision == "float16" or (self.for_gpu and self.precision == "float32")
+        return self.paged or (self.for_gpu and self.precision == "float32")
 
     def __post_init__(self) -> None:
         path = PurePosixPath(self.weights)

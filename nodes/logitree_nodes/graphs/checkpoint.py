@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -38,6 +38,12 @@ class Weight:
     dtype: str = "float32"
     stored: str = "float32"  # A type that holds its values exactly, as its checkpoint does.
 
+    @staticmethod
+    def joined(parts: Sequence["Weight"]) -> "Weight":
+        """Their columns side by side."""
+        shape = *parts[0].shape[:-1], sum(part.shape[-1] for part in parts)
+        return replace(parts[0], shape=shape, load=lambda: np.hstack([x.load() for x in parts]))
+
     def transposed(self) -> "Weight":
         return replace(self, shape=self.shape[::-1], load=lambda: self.load().T)
 
@@ -62,7 +68,7 @@ class Weight:
                 with np.errstate(over="raise"):
                     return self.load().astype(dtype, order="C")
             except FloatingPointError:
-                raise ModelError(f"{self.name} does not fit {dtype}: use float32") from None
+                raise ModelError(f"{self.name} does not fit {dtype}: use bfloat16") from None
 
         return self if dtype == self.dtype else replace(self, load=load, dtype=dtype)
 

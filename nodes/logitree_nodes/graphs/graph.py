@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import count
+from itertools import compress, count
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +18,8 @@ _IR_VERSION = 11
 _DOMAIN = "logitree"
 
 Operand = Value | Weight | Array | list[int] | None
+Body = Callable[..., list[Value]]
+"""Takes a graph, the operands of an operator and its attributes."""
 
 
 class _LazyTensor(ir.LazyTensor):
@@ -56,6 +58,10 @@ class Graph:
         value.name, value.type, value.shape = name, ir.TensorType(dtype), ir.Shape(shape)
         self._graph.outputs.append(value)
 
+    def output_of_any_rank(self, value: Value, name: str, dtype: DataType) -> None:
+        self.output(value, name, dtype)
+        value.shape = None
+
     def output_like(self, model: Value, value: Value, name: str) -> None:
         value.name, value.type, value.shape = name, model.type, model.shape
         self._graph.outputs.append(value)
@@ -63,31 +69,37 @@ class Graph:
     def op(self, kind: str, *operands: Operand, **attributes: Any) -> Value:
         return self.ops(kind, 1, *operands, **attributes)[0]
 
-    def ops(self, kind: str, outputs: int, *operands: Operand, **attributes: Any) -> list[Value]:
-        values = [Value(name=self._name(kind)) for _ in range(outputs)]
-        inputs = [self._value(operand) for operand in operands]
-        self._graph.append(ir.node(kind, inputs, attributes, outputs=values, name=self._name(kind)))
-        return values
-
-    def call(
-        self, kind: str, body: Callable[..., list[Value]], *operands: Operand, **attributes: Any
+    def ops(
+        self, kind: str, outputs: int | list[bool], *operands: Operand, **attributes: Any
     ) -> list[Value]:
+        """`kind` may start with a domain. `outputs` is a count, or says which are wanted."""
+        domain, _, kind = kind.rpartition(".")
+        wanted = [True] * outputs if isinstance(outputs, int) else outputs
+        values = [Value(name=self._name(kind) if named else "") for named in wanted]
+        inputs, name = [self._value(operand) for operand in operands], self._name(kind)
+        self._graph.append(
+            ir.node(kind, inputs, attributes, domain=domain, outputs=values, name=name)
+        )
+        self._graph.opset_imports.setdefault(domain, 1)
+        for value, named in zip(values, wanted, strict=True):
+            value.name = value.name if named else ""
+        return list(compress(values, wanted))
+
+    def call(self, kind: str, body: Body, *operands: Operand, **attributes: Any) -> list[Value]:
         """One of our operators: a function of the model, for which a kernel may stand in.
 
-        Its body is `body(graph, *operands, **attributes)`. Each variant is an overload.
+        Each variant is an overload.
         """
         inputs = [self._value(operand) for operand in operands]
         if self.plain:
             return body(self, *inputs, **attributes)
-        variant = repr((kind, [value is None for value in inputs], attributes))
-        if variant not in self._functions:
-            self._functions[variant] = self._function(kind, body, inputs, attributes)
-        function = self._functions[variant]
-        values = [Value(name=self._name(kind)) for _ in function.outputs]
-        node = ir.node(kind, inputs, attributes, domain=_DOMAIN, outputs=values)
-        node.name, node.overload = self._name(kind), function.overload
-        self._graph.append(node)
-        self._graph.opset_imports[_DOMAIN] = 1
+        given = [value is not None for value in inputs]
+        if (variant := repr((kind, given, attributes))) not in self._functions:
+            key = _DOMAIN, kind, str(len(self._functions))
+            self._functions[variant] = function(key, body, given, attributes, self._numbers)
+        called = self._functions[variant]
+        values = self.ops(f"{_DOMAIN}.{kind}", len(called.outputs), *inputs, **attributes)
+        self._graph[-1].overload = called.overload
         return values
 
     def cast(self, value: Value, dtype: DataType) -> Value:
@@ -137,21 +149,6 @@ class Graph:
             functions=list(self._functions.values()),
         )
 
-    def _function(
-        self,
-        kind: str,
-        body: Callable[..., list[Value]],
-        inputs: list[Value | None],
-        attributes: dict[str, Any],
-    ) -> ir.Function:
-        inner = Graph(self._numbers)
-        inner._graph.inputs.extend(formals := [Value(name=self._name("input")) for _ in inputs])
-        given = [None if x is None else formal for x, formal in zip(inputs, formals, strict=True)]
-        inner._graph.outputs.extend(body(inner, *given, **attributes))
-        declared = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in attributes]
-        overload = str(len(self._functions))
-        return ir.Function(_DOMAIN, kind, overload, graph=inner._graph, attributes=declared)
-
     def _name(self, stem: str) -> str:
         return f"{stem}_{next(self._numbers)}"
 
@@ -171,3 +168,19 @@ class Graph:
             self._weights[operand] = Value(name=tensor.name, const_value=tensor)
             self._graph.register_initializer(self._weights[operand])
         return self._weights[operand]
+
+
+def function(
+    key: ir.OperatorIdentifier,
+    body: Body,
+    given: list[bool],
+    attributes: dict[str, Any],
+    numbers: Iterator[int] | None = None,
+) -> ir.Function:
+    """The body gets None for each operand that is not `given`."""
+    inner = Graph(numbers)
+    inner._graph.inputs.extend(formals := [Value(name=inner._name("input")) for _ in given])
+    operands = [formal if wanted else None for formal, wanted in zip(formals, given, strict=True)]
+    inner._graph.outputs.extend(body(inner, *operands, **attributes))
+    declared = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in attributes]
+    return ir.Function(*key, graph=inner._graph, attributes=declared)

@@ -1,10 +1,17 @@
-"""The reducer as graphs of its own, for logits that an export has left on a GPU."""
+"""The reducer as graphs of its own, for logits that lie on a GPU.
+
+A row is cut into blocks. Each is summed alone, which keeps a float32 sum exact to a few roundings,
+and only those with the largest maxima are searched for the top few.
+"""
 
 import numpy as np
 from onnx_ir import DataType, Value
 
 from logitree_nodes.graphs.graph import Graph
-from logitree_nodes.graphs.operators import head
+from logitree_nodes.graphs.operators.head import without_ties
+
+BLOCK = 128
+_LOWEST = np.array(-np.inf, np.float32)
 
 
 def take(dtype: str) -> Graph:
@@ -15,11 +22,48 @@ def take(dtype: str) -> Graph:
     return graph
 
 
-def summarise(dtype: str) -> Graph:
+def summarise(dtype: str, vocabulary: int, *, every_row: bool) -> Graph:
+    """As the head's `reduce`. For `every_row`, each is read once, at a temperature of 1."""
     graph = Graph()
-    logits = _logits(graph, dtype)
-    head.summary_outputs(graph, head.reduce(graph, logits, *head.reading_inputs(graph)))
+    rows = _logits(graph, dtype)
+    if every_row:
+        rows = graph.cast(rows, DataType.FLOAT)
+    else:
+        rows = graph.gather_floats(rows, graph.input("reading_rows", DataType.INT64, "readings"))
+    targets = graph.op("GatherND", rows, graph.input("places", DataType.INT64, "entries", 2))
+    if padding := -vocabulary % BLOCK:
+        rows = graph.op("Pad", rows, [0, 0, 0, padding], _LOWEST)
+    count = (vocabulary + padding) // BLOCK
+    blocks = graph.op("Reshape", rows, [0, count, BLOCK])
+    maxima = graph.op("ReduceMax", blocks, [2], keepdims=0)
+    maximum = graph.op("ReduceMax", maxima, [1])
+    shifted = graph.op("Sub", rows, maximum)
+    if not every_row:
+        shifted = graph.op(
+            "Div", shifted, graph.input("temperatures", DataType.FLOAT, "readings", 1)
+        )
+    terms = graph.op("Reshape", graph.op("Exp", shifted), [0, count, BLOCK])
+    exp_sum = graph.op("ReduceSum", graph.op("ReduceSum", terms, [2], keepdims=0), [1])
+
+    ids = np.arange(count * BLOCK, dtype=np.float32).reshape(count, BLOCK)
+    best = _top(graph, maxima, ids[:, 0], graph.input("top_blocks", DataType.INT64, 1))
+    spread = graph.op("Add", graph.op("Unsqueeze", best, [2]), np.zeros(BLOCK, np.int64))
+    candidates = graph.op("Flatten", graph.op("GatherElements", blocks, spread, axis=1))
+    their_ids = graph.op("Flatten", graph.op("Gather", ids, best))
+    chosen = _top(graph, candidates, their_ids, graph.input("top", DataType.INT64, 1))
+    graph.output(maximum, "row_max", DataType.FLOAT, "readings", 1)
+    graph.output(exp_sum, "row_exp_sum", DataType.FLOAT, "readings", 1)
+    graph.output(targets, "target_logits", DataType.FLOAT, "entries")
+    for name, values in ("top_ids", their_ids), ("top_logits", candidates):
+        picked = graph.op("GatherElements", values, chosen, axis=1)
+        graph.output(picked, name, DataType.FLOAT, "readings", "best")
     return graph
+
+
+def _top(graph: Graph, values: Value, ids: Value | np.ndarray, count: Value) -> Value:
+    numbers = graph.op("Where", graph.op("Equal", values, values), values, _LOWEST)
+    doubles = (graph.op("Cast", x, to=int(DataType.DOUBLE)) for x in (numbers, ids))
+    return graph.ops("TopK", 2, without_ties(graph, *doubles), count)[1]
 
 
 def _logits(graph: Graph, dtype: str) -> Value:

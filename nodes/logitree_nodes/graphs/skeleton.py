@@ -1,7 +1,6 @@
-"""The one decoder skeleton, written as the trunk and head graphs that `backends/pooled.py` runs.
+"""The decoder as the trunk and head graphs that `backends/pooled.py` runs.
 
-A precision is the type of the weight products. The residual stream, norms, rotations, attention
-and the logits are float32 in any, and so is the pool, except in float16.
+A precision, float32 or int16, is the type of the weight products. All else is float32.
 """
 
 from dataclasses import replace
@@ -21,22 +20,18 @@ from logitree_nodes.graphs.operators.rotation import Waves, rotation
 def trunk(decoder: Decoder, precision: str, *, plain: bool) -> Graph:
     """Ids in; every layer's keys and values, and the last layer's input, into the pool."""
     net = _Net(decoder, precision, plain)
-    graph, embedding = net.graph, decoder.embedding
-    table = embedding.rounded(precision if plain else embedding.stored)
-    hidden = graph.gather_floats(table, graph.input("ids", DataType.INT64, "tokens"))
-    if decoder.learned_positions:
-        places = graph.op("Add", net.positions, graph.input("offsets", DataType.INT64, "tokens"))
-        hidden = graph.op("Add", hidden, graph.gather_floats(decoder.learned_positions, places))
+    graph = net.graph
+    hidden = embed(graph, decoder, precision if plain else decoder.embedding.stored, net.positions)
     for index, layer in enumerate(decoder.layers):
         is_last = layer is decoder.layers[-1]
         linears = [layer.key, layer.value] if is_last else [layer.key, layer.value, layer.query]
         key, value, *query = net.product(norm(graph, hidden, layer.attention_norm), *linears)
         keys, values = net.kv_pools(index)
         key = net.placed(key, layer.key_norm, decoder.kv_heads)
-        pools = net.store(keys, key), net.store(values, value)
+        pools = store(graph, keys, net.slots, key), store(graph, values, net.slots, value)
         if not is_last:
             hidden = net.finish_layer(layer, hidden, query[0], pools)
-    net.store(net.hidden_pool(), hidden)
+    store(graph, net.hidden_pool(), net.slots, hidden)
     checksum = graph.op("ReduceSum", graph.op("ReduceSum", hidden, [1], keepdims=0))
     graph.output(checksum, "checksum", DataType.FLOAT, 1)
     return graph
@@ -51,6 +46,21 @@ def head(decoder: Decoder, precision: str, *, plain: bool) -> Graph:
     hidden = net.finish_layer(layer, hidden, query, net.kv_pools(len(decoder.layers) - 1))
     project(graph, norm(graph, hidden, decoder.final_norm), decoder.head, precision)
     return graph
+
+
+def embed(graph: Graph, decoder: Decoder, stored: str, positions: Value) -> Value:
+    ids = graph.input("ids", DataType.INT64, "tokens")
+    hidden = graph.gather_floats(decoder.embedding.rounded(stored), ids)
+    if not decoder.learned_positions:
+        return hidden
+    places = graph.op("Add", positions, graph.input("offsets", DataType.INT64, "tokens"))
+    return graph.op("Add", hidden, graph.gather_floats(decoder.learned_positions, places))
+
+
+def store(graph: Graph, pool: Value, slots: Value, rows: Value) -> Value:
+    updated = graph.op("ScatterND", pool, graph.op("Unsqueeze", slots, [1]), rows)
+    graph.output_like(pool, updated, f"{pool.name}.out")
+    return updated
 
 
 class _Net:
@@ -68,21 +78,13 @@ class _Net:
             self._moving = Waves.of(replace(rotary, amplitude=1), decoder.context)
 
     def kv_pools(self, index: int) -> tuple[Value, Value]:
-        dtype = DataType.FLOAT16 if self._precision == "float16" else DataType.FLOAT
-        width = self._decoder.layers[index].key.weight.shape[1]
-        keys = self.graph.input(f"pool.keys.{index}", dtype, "capacity", width)
-        return keys, self.graph.input(f"pool.values.{index}", dtype, "capacity", width)
+        shape = "capacity", self._decoder.layers[index].key.weight.shape[1]
+        keys = self.graph.input(f"pool.keys.{index}", DataType.FLOAT, *shape)
+        return keys, self.graph.input(f"pool.values.{index}", DataType.FLOAT, *shape)
 
     def hidden_pool(self) -> Value:
         width = self._decoder.embedding.shape[1]
         return self.graph.input("pool.hidden", DataType.FLOAT, "capacity", width)
-
-    def store(self, pool: Value, rows: Value) -> Value:
-        graph = self.graph
-        rows = graph.cast(rows, pool.dtype) if pool.dtype == DataType.FLOAT16 else rows
-        updated = graph.op("ScatterND", pool, graph.op("Unsqueeze", self.slots, [1]), rows)
-        graph.output_like(pool, updated, f"{pool.name}.out")
-        return updated
 
     def product(self, rows: Value, *linears: Linear, **options: Any) -> list[Value]:
         return product(self.graph, rows, linears, self._precision, **options)

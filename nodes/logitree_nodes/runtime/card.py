@@ -11,12 +11,12 @@ from logitree_nodes.runtime.node import InputError, ModelError
 
 _log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 """Covers the card, the names of the files below, and the inputs and outputs of the graphs.
 
 Format 1 has no chat template, and its graphs cannot move or isolate a block. Formats 1 and 2 have
 none of our operators, and their heads give every row's logits and no summary. Formats 1 to 3 have
-no fingerprint and no digests.
+no fingerprint and no digests. Up to format 4, a model in float16 has the graphs of one in float32.
 """
 
 CARD_FILE = "card.json"
@@ -36,6 +36,13 @@ class StateTokens(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     end_id: int
 
 
+class Paging(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How the keys of a model in 16 bits are turned, as they are copied to another place."""
+
+    frequencies: tuple[float, ...] = ()
+    interleaved: bool = False
+
+
 class Card(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     name: str = ""  # The Hugging Face id, or the folder's name.
@@ -44,7 +51,8 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     context: int
     padded: bool = False  # It has a user's export, and no trunk or head.
     precision: str = "float32"  # Of the trunk and the head.
-    for_kernels: bool = False  # They are written in our operators.
+    for_kernels: bool = False  # They are written in the operators of our kernels.
+    paging: Paging | None = None  # Their attention reads pages.
     head_size: int = 0
     banned_ids: tuple[int, ...] = ()
     bos_id: int | None = None

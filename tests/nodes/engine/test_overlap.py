@@ -7,8 +7,8 @@ import pytest
 
 from logitree_nodes import Request
 from logitree_nodes import logits as logits_node
-from logitree_nodes.backends.device import choose_device, with_kernels
 from logitree_nodes.backends.pooled import PooledBackend
+from logitree_nodes.backends.selection import choose_device, with_kernels
 from logitree_nodes.engine.scheduler import Scheduler
 from logitree_nodes.runtime.node import Reply, offer
 from tests.support.checkpoints import CONTEXT

@@ -81,18 +81,17 @@ def _body(
         gathered = body.gather_floats(keys, slots)  # [tiles, keys, kv width]
         if shifts is not None:
             moves = by_tile(shifts, ends[2:])
-            gathered = turn(body, gathered, moves, *tables, heads=kv_heads, **turning)
-        mixed = body.op(
-            "Attention",
-            body.op("Gather", queries, tokens),  # [tiles, queries, width]
-            gathered,
-            body.gather_floats(values, slots),
-            _mask(body, body.op("Gather", layout.positions, tokens), slots, window),
-            q_num_heads=heads,
-            kv_num_heads=kv_heads,
+            waves = (body.op("Gather", table, moves) for table in tables)
+            gathered = turn(body, gathered, *waves, heads=kv_heads, **turning)
+        return masked_attention(
+            body,
+            (body.op("Gather", queries, tokens), gathered, body.gather_floats(values, slots)),
+            body.op("Gather", layout.positions, tokens),
+            heads=heads,
+            kv_heads=kv_heads,
             scale=scale,
+            window=window,
         )
-        return body.op("Flatten", mixed, axis=2)
 
     groups = graph.op("SequenceEmpty", dtype=int(DataType.FLOAT))
     for bounds, shifts in (layout.moved_bounds, layout.key_shifts), (layout.group_bounds, None):
@@ -102,9 +101,40 @@ def _body(
     return [graph.op("Gather", graph.op("ConcatFromSequence", groups, axis=0), layout.token_rows)]
 
 
-def _mask(graph: Graph, query_positions: Value, key_slots: Value, window: int) -> Value:
+def masked_attention(
+    graph: Graph,
+    tiles: tuple[Value, Value, Value],
+    positions: Value,
+    *,
+    heads: int,
+    kv_heads: int,
+    scale: float,
+    window: int,
+) -> Value:
+    """From queries, keys and values of [tiles, count, width] to [tiles * queries, width].
+
+    CUDA's softmax skips NaN, so a query or a key that has overflowed goes around it.
+    """
+    queries, keys, values = tiles
+    mixed = graph.op(
+        "Attention",
+        *(queries, keys, _spoiled(graph, values, by=keys)),
+        _mask(graph, positions, graph.indices(keys, axis=1), window),
+        q_num_heads=heads,
+        kv_num_heads=kv_heads,
+        scale=scale,
+    )
+    return graph.op("Flatten", _spoiled(graph, mixed, by=queries), axis=2)
+
+
+def _spoiled(graph: Graph, rows: Value, *, by: Value) -> Value:
+    """NaN where the other's row is not finite, or is so long that a product of two may not be."""
+    squares = graph.op("ReduceSum", graph.op("Mul", by, by), [2])
+    return graph.op("Add", rows, graph.op("Sub", squares, squares))
+
+
+def _mask(graph: Graph, query_positions: Value, keys: Value, window: int) -> Value:
     """[tiles, 1, queries, keys]. A key's column is its position, so padding is in the future."""
-    keys = graph.indices(key_slots, axis=1)
     queries = graph.op("Unsqueeze", query_positions, [1, 3])
     hidden = graph.op("Greater", keys, queries)
     if window:

@@ -3,12 +3,9 @@
 A reading is a row at a temperature, and a place is a reading and the id whose logit is wanted.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 from onnx_ir import DataType, Value
 
-from logitree_nodes.graphs.checkpoint import Weight
 from logitree_nodes.graphs.decoder import Linear
 from logitree_nodes.graphs.graph import Graph
 from logitree_nodes.graphs.operators.panels import Matrix, pack, unpack
@@ -16,37 +13,32 @@ from logitree_nodes.graphs.operators.product import multiply
 
 
 def head(graph: Graph, rows: Value, linear: Linear, precision: str) -> None:
-    """Ends a graph, with the logits of its `whole_rows` and the summary of its readings."""
+    """Ends a graph, with the logits of its `whole_rows` and the summary of its readings.
+
+    A plain one gives every row's logits, and leaves the rest to `reducer_graphs`.
+    """
     depth, vocabulary = linear.weight.shape
-    asked = graph.input("whole_rows", DataType.INT64, "wholes"), *reading_inputs(graph)
+    if graph.plain:
+        logits = multiply(graph, rows, Matrix(linear.weight, linear.bias))
+        graph.output(logits, "logits", DataType.FLOAT, "tokens", vocabulary)
+        return
+    asked = (
+        graph.input("whole_rows", DataType.INT64, "wholes"),
+        graph.input("reading_rows", DataType.INT64, "readings"),
+        graph.input("temperatures", DataType.DOUBLE, "readings", 1),
+        graph.input("top", DataType.INT64, 1),
+        graph.input("places", DataType.INT64, "entries", 2),
+    )
     mean = None
     if precision != "float32":
         # Logits may all lie near 1,000, where 16 bits have steps of 0.5. Their mean stays wide.
         mean, centred = linear.weight.about_its_mean()
         linear = Linear(centred, linear.bias)
-    if graph.plain:
-        matrix = Matrix(linear.weight.rounded(precision), linear.bias)
-        logits, *summary = _results(graph, rows, asked, matrix, mean)
-    else:
-        weights = *pack([linear], gated=False, quantised=precision == "int16"), mean
-        logits, *summary = graph.call(
-            "Head", _body, rows, *asked, *weights, depth=depth, vocabulary=vocabulary
-        )
+    weights = *pack([linear], gated=False, quantised=precision == "int16"), mean
+    logits, maximum, exp_sum, target_logits, top_ids, top_logits = graph.call(
+        "Head", _body, rows, *asked, *weights, depth=depth, vocabulary=vocabulary
+    )
     graph.output(logits, "logits", DataType.FLOAT, "wholes", vocabulary)
-    summary_outputs(graph, summary)
-
-
-def reading_inputs(graph: Graph) -> list[Value]:
-    return [
-        graph.input("reading_rows", DataType.INT64, "readings"),
-        graph.input("temperatures", DataType.DOUBLE, "readings", 1),
-        graph.input("top", DataType.INT64, 1),
-        graph.input("places", DataType.INT64, "entries", 2),
-    ]
-
-
-def summary_outputs(graph: Graph, summary: Sequence[Value]) -> None:
-    maximum, exp_sum, target_logits, top_ids, top_logits = summary
     graph.output(maximum, "row_max", DataType.FLOAT, "readings", 1)
     graph.output(exp_sum, "row_exp_sum", DataType.DOUBLE, "readings", 1)
     graph.output(target_logits, "target_logits", DataType.FLOAT, "entries")
@@ -54,12 +46,13 @@ def summary_outputs(graph: Graph, summary: Sequence[Value]) -> None:
     graph.output(top_logits, "top_logits", DataType.FLOAT, "readings", "best")
 
 
-def reduce(graph: Graph, logits: Value, *readings: Value) -> list[Value]:
+def _reduce(graph: Graph, logits: Value, *readings: Value) -> list[Value]:
     """The fields of a `Summary`: the logit at each place, and the rest for each reading."""
     reading_rows, temperatures, top, places = readings
     rows, nan = graph.gather_floats(logits, reading_rows), np.array(np.nan, np.float32)
     is_nan, doubles = graph.op("IsNaN", rows), graph.cast(rows, DataType.DOUBLE)
-    keys = _without_ties(graph, graph.op("Where", is_nan, np.array(-np.inf), doubles))
+    ids = graph.cast(graph.indices(rows, axis=1), DataType.DOUBLE)
+    keys = without_ties(graph, graph.op("Where", is_nan, np.array(-np.inf), doubles), ids)
     _, top_ids = graph.ops("TopK", 2, keys, top)
     top_logits = graph.op("GatherElements", rows, top_ids, axis=1)
     nan_count = graph.op("ReduceSum", graph.cast(is_nan, DataType.FLOAT), [1])
@@ -73,19 +66,13 @@ def reduce(graph: Graph, logits: Value, *readings: Value) -> list[Value]:
 def _body(graph: Graph, rows: Value, *others: Value, depth: int, vocabulary: int) -> list[Value]:
     *asked, weights, scales, bias, mean = others
     [matrix] = unpack(graph, weights, scales, bias, depth=depth, widths=[vocabulary], gated=False)
-    return _results(graph, rows, asked, matrix, mean)
-
-
-def _results(
-    graph: Graph, rows: Value, asked: Sequence[Value], matrix: Matrix, mean: Value | Weight | None
-) -> list[Value]:
     logits = multiply(graph, rows, matrix)
     if mean is not None:
         logits = graph.op("Add", logits, graph.op("MatMul", rows, mean))
-    return [graph.op("Gather", logits, asked[0]), *reduce(graph, logits, *asked[1:])]
+    return [graph.op("Gather", logits, asked[0]), *_reduce(graph, logits, *asked[1:])]
 
 
-def _without_ties(graph: Graph, logits: Value) -> Value:
+def without_ties(graph: Graph, logits: Value, ids: Value) -> Value:
     """Float32 values as doubles, each lowered by its id in the bits that float32 does not have.
 
     That keeps their order for up to 2**22 ids, and puts the lowest id of a tie first, whichever way
@@ -94,5 +81,4 @@ def _without_ties(graph: Graph, logits: Value) -> Value:
     finite = graph.op("Clip", logits, np.array(-(2.0**200)), np.array(2.0**200))
     step = graph.op("Mul", graph.op("Abs", finite), np.array(2.0**-48))
     step = graph.op("Add", step, np.array(2.0**-200))  # For a logit of 0.
-    ids = graph.cast(graph.indices(logits, axis=1), DataType.DOUBLE)
     return graph.op("Sub", finite, graph.op("Mul", step, ids))

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-from onnx_ir import DataType, Value
+from onnx_ir import Value
 
-from logitree_nodes.graphs.checkpoint import Weight
 from logitree_nodes.graphs.decoder import Activation, Linear
 from logitree_nodes.graphs.graph import Graph
 from logitree_nodes.graphs.operators.panels import Matrix, pack, unpack
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     None: "identity",
     "gelu": "gelu",
     "gelu_fast": "gelu_tanh",
@@ -32,9 +31,9 @@ def product(
     residual: Value | None = None,
 ) -> list[Value]:
     """A result for each linear. If `gated` there is one: the first, activated, times the second."""
-    kind = _ACTIVATIONS[activation]
+    kind = ACTIVATIONS[activation]
     if graph.plain:
-        matrices = [Matrix(x.weight.rounded(precision), x.bias) for x in linears]
+        matrices = [Matrix(x.weight, x.bias) for x in linears]
         return _results(graph, rows, matrices, residual, kind, gated)
     return graph.call(
         "Product",
@@ -51,11 +50,7 @@ def product(
 
 def multiply(graph: Graph, rows: Value, matrix: Matrix) -> Value:
     weight, bias = matrix
-    if isinstance(weight, Weight) and weight.dtype == "float16":
-        narrow = graph.op("MatMul", graph.cast(rows, DataType.FLOAT16), weight)
-        result = graph.cast(narrow, DataType.FLOAT)
-    else:
-        result = graph.op("MatMul", rows, weight)
+    result = graph.op("MatMul", rows, weight)
     return result if bias is None else graph.op("Add", result, bias)
 
 
@@ -87,13 +82,13 @@ def _results(
 ) -> list[Value]:
     results = [multiply(graph, rows, matrix) for matrix in matrices]
     if gated:
-        results = [graph.op("Mul", _activate(graph, results[0], activation), results[1])]
+        results = [graph.op("Mul", activate(graph, results[0], activation), results[1])]
     else:
-        results = [_activate(graph, result, activation) for result in results]
+        results = [activate(graph, result, activation) for result in results]
     return results if residual is None else [graph.op("Add", residual, *results)]
 
 
-def _activate(graph: Graph, rows: Value, activation: str) -> Value:
+def activate(graph: Graph, rows: Value, activation: str) -> Value:
     match activation:
         case "silu":
             return graph.op("Mul", rows, graph.op("Sigmoid", rows))

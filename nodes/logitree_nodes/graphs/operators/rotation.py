@@ -42,25 +42,19 @@ def rotation(graph: Graph, rows: Value, positions: Value, waves: Waves, heads: i
 
 
 def turn(
-    graph: Graph,
-    rows: Value,
-    positions: Value,
-    *tables: Value,
-    heads: int,
-    pairs: int,
-    interleaved: int,
+    graph: Graph, rows: Value, *waves: Value, heads: int, pairs: int, interleaved: int
 ) -> Value:
-    """Of [tiles, tokens, width], to positions [tiles, tokens]."""
-    return graph.op(
-        "RotaryEmbedding",
-        rows,
-        *(graph.op("Gather", table, positions) for table in tables),
-        num_heads=heads,
-        rotary_embedding_dim=2 * pairs,
-        interleaved=interleaved,
-    )
+    """Of [tiles, tokens, width], by cosines and sines of [tiles, tokens, pairs]."""
+    shape = {"num_heads": heads, "rotary_embedding_dim": 2 * pairs, "interleaved": interleaved}
+    return graph.op("RotaryEmbedding", rows, *waves, **shape)
+
+
+def turn_rows(graph: Graph, *operands: Value, **shape: int) -> Value:
+    """As `turn`, of one tile."""
+    tiled = (graph.op("Unsqueeze", value, [0]) for value in operands)
+    return graph.op("Squeeze", turn(graph, *tiled, **shape), [0])
 
 
 def _body(graph: Graph, rows: Value, positions: Value, *tables: Value, **shape: int) -> list[Value]:
-    rows, positions = (graph.op("Unsqueeze", value, [0]) for value in (rows, positions))
-    return [graph.op("Squeeze", turn(graph, rows, positions, *tables, **shape), [0])]
+    waves = (graph.op("Gather", table, positions) for table in tables)
+    return [turn_rows(graph, rows, *waves, **shape)]

@@ -1,0 +1,73 @@
+"""Tensors that stay on a device."""
+
+from collections.abc import Sequence
+from functools import cache, cached_property
+
+import numpy as np
+from onnxruntime import OrtValue
+
+from logitree_nodes.backends import cuda
+from logitree_nodes.backends.device import Device
+from logitree_nodes.backends.session import ONNX_TYPES, Call, Session
+from logitree_nodes.runtime.node import ModelError
+
+
+class Memory:
+    """On a GPU each tensor is the result of a small graph, whose arena takes no more than it."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._filler = cache(lambda dtype: Session(_filler(dtype), device, exact=True))
+
+    def zeros(self, shape: Sequence[int], dtype: str) -> OrtValue:
+        if self._device.kind != "cpu":
+            return self._filler(dtype).run_on_device(_filling(shape, 0), "filled")
+        # These take no memory until they are written.
+        array = np.zeros(shape, "uint16" if dtype == "bfloat16" else dtype)
+        return OrtValue.ortvalue_from_numpy_with_onnx_type(array, ONNX_TYPES[dtype])
+
+    def prove(self) -> None:
+        """Raises unless the device runs a kernel, and all that was started before it."""
+        [filled] = self._filler("float32").run(_filling([3], 7), "filled")
+        if filled.tolist() != [7] * 3:
+            raise ModelError(f"it gave {filled} for three sevens")
+
+    def wait(self) -> None:
+        """Other threads run meanwhile, which they do not during a copy."""
+        self._waiter.start(wait=True)
+
+    @cached_property
+    def _waiter(self) -> Call:
+        call = self._filler("float32").call(_filling([1], 0), "filled")
+        call.upload()
+        return call
+
+    def free_bytes(self) -> int | None:
+        """Where that can be known."""
+        if self._device.kind != "cuda":
+            return None
+        self.prove()  # Which makes it this thread's GPU.
+        return cuda.free_bytes()
+
+
+def no_room(device: Device, size: int) -> ModelError:
+    return ModelError(
+        f"{device} has no room for the {size / 1e9:.1f} GB that the cache and one full context "
+        "take: lower --cache-mb or --context"
+    )
+
+
+def _filling(shape: Sequence[int], value: float) -> dict[str, np.ndarray]:
+    return {"shape": np.array(shape, np.int64), "value": np.array([value], np.float32)}
+
+
+def _filler(dtype: str) -> bytes:
+    from onnx_ir import DataType  # It takes a second to import.
+
+    from logitree_nodes.graphs.graph import Graph
+
+    graph, kind = Graph(), DataType(ONNX_TYPES[dtype])
+    value = graph.cast(graph.input("value", DataType.FLOAT, 1), kind)
+    filled = graph.op("Expand", value, graph.input("shape", DataType.INT64, "rank"))
+    graph.output_of_any_rank(filled, "filled", kind)
+    return graph.to_bytes()

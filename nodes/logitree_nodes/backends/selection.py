@@ -1,0 +1,105 @@
+"""Chooses the processor that a model runs on, and says why a GPU cannot be had."""
+
+import logging
+import re
+from dataclasses import replace
+
+import onnxruntime as ort
+
+from logitree_nodes.backends import cuda, webgpu
+from logitree_nodes.backends.cores import usable_cores
+from logitree_nodes.backends.device import Device
+from logitree_nodes.backends.memory import Memory
+from logitree_nodes.backends.session import cause
+from logitree_nodes.kernels.loader import NoKernels, choose_isa
+from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.node import ModelError
+
+_log = logging.getLogger(__name__)
+
+_MOST_THREADS = 1024  # ONNX Runtime ends the process if the system refuses it one.
+
+
+def choose_device(name: str, threads: int = 0) -> Device:
+    check_device(name)
+    check_threads(threads)
+    threads = threads or usable_cores()
+    gpu = replace(_named_gpu(name) or Device("cuda"), threads=threads)
+    if name == "cpu":
+        return Device(threads=threads)
+    if name == "auto" and (obstacle := _obstacle(gpu)):
+        # Whoever has installed the GPU package expects a GPU, and hosts show warnings by default.
+        if cuda.is_installed():
+            _log.warning("Running on the CPU, since %s", obstacle)
+        else:
+            _log.info("Running on the CPU, since onnxruntime-gpu is not installed")
+        return Device(threads=threads)
+    _log.info("Running on %s", gpu)
+    return gpu
+
+
+def with_kernels(device: Device, card: Card) -> Device:
+    """The device with our kernels, if it and the model can use them. The log says which, or why."""
+    if not device.plan.kernels:
+        if card.for_kernels:
+            _log.warning(
+                "The model was built for a CPU, and takes up to 10 bytes a weight to load on a "
+                "GPU: build it with --device %s, in float32, float16 or bfloat16",
+                device.kind,
+            )
+        elif card.precision == "float16" and not card.paging:
+            _log.warning(
+                "The model is in format %d, which is slow on a GPU, and may hide an overflow: "
+                "build it again",
+                card.format_version,
+            )
+        return device
+    obstacle = None
+    if card.format_version < 3:
+        obstacle = f"the model is in format {card.format_version}: build it again"
+    elif not card.for_kernels:
+        obstacle = "the model was built for a GPU: build it with --device cpu, in float32 or int16"
+    try:
+        isa = choose_isa(obstacle)
+    except NoKernels as reason:
+        _log.warning("Using ONNX Runtime's operators and not logitree's kernels, since %s", reason)
+        return device
+    _log.info("Using logitree's %s kernels on %d threads", isa, device.threads)
+    return replace(device, isa=isa)
+
+
+def means_gpu(name: str) -> bool:
+    """Only `auto` looks at this machine, so that one with no GPU can build for another."""
+    return not _obstacle(Device("cuda")) if name == "auto" else _named_gpu(name) is not None
+
+
+def check_threads(threads: int) -> None:
+    if threads > _MOST_THREADS:
+        raise ModelError(f"threads must be at most {_MOST_THREADS}, or 0 for one per core")
+
+
+def check_device(name: str) -> None:
+    """Only `auto` may settle for the CPU."""
+    if (gpu := _named_gpu(name)) and (obstacle := _obstacle(gpu)):
+        raise ModelError(f"cannot run on {name}, since {obstacle}")
+
+
+def _named_gpu(name: str) -> Device | None:
+    if not (parts := re.fullmatch(r"auto|cpu|(cuda|webgpu)(?::([0-9]{1,4}))?", name)):
+        raise ModelError(
+            f"the device must be auto, cpu, cuda, cuda:N, webgpu or webgpu:N, not {name!r}"
+        )
+    return Device(parts[1], int(parts[2] or 0)) if parts[1] else None
+
+
+def _obstacle(gpu: Device) -> str | None:
+    """A GPU may allocate, and yet be one that the package has no kernels for. So this runs one."""
+    if obstacle := cuda.load() if gpu.kind == "cuda" else webgpu.load(gpu.index):
+        return obstacle
+    ort.set_default_logger_severity(3)  # Or each ScatterND warns that slots must not repeat.
+    try:
+        Memory(gpu).prove()
+    except Exception as error:  # ONNX Runtime's errors have no common base.
+        missing = cuda.missing_library() if gpu.kind == "cuda" else None
+        return missing or f"ONNX Runtime cannot use that GPU ({cause(error)})"
+    return None
