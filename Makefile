@@ -22,7 +22,7 @@ PROJECT := pyproject.toml constraints.txt nodes/logitree_nodes/kernels/compiler.
 test test-thorough test-triton test-native: export OPENBLAS_NUM_THREADS = 1
 
 .PHONY: serve test lint test-reference test-triton test-install test-browser test-deploy test-gpu
-.PHONY: test-thorough test-native generated bench soak fuzz clean
+.PHONY: test-thorough test-native generated bench gpu-report soak fuzz clean
 
 serve: $(VENV)/ready
 	@$(VENV)/bin/logitree serve $(if $(MODEL),"$$MODEL") $(DEVICE_FLAG) $(ARGS)
@@ -69,6 +69,9 @@ test-gpu: .venv-gpu/ready
 
 bench: $(VENV)/ready .venv-peers/ready $(if $(ON_GPU),,.venv-peers/llama)
 	$(VENV)/bin/python -m benchmarks $(DEVICE_FLAG) $(ARGS)
+
+gpu-report: .venv-gpu/ready .venv-peers/ready
+	.venv-gpu/bin/python -m benchmarks.gpu $(DEVICE_FLAG) $(ARGS)
 
 soak: .venv/ready
 	.venv/bin/python -m benchmarks.soak $(ARGS)

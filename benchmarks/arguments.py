@@ -38,10 +38,10 @@ def _parser(description: str | None) -> argparse.ArgumentParser:
         help="in place of the built-in workloads: JSON Lines of requests, or a .txt file. "
         "Name files before the options",
     )
-    add("--rows", type=_positive(int), help="use only a file's first rows, or windows of text")
-    add("--only", **_some_of(_SECTIONS, "the first three, or speed for files"))
-    add("--workloads", **_some_of(BUILT_IN, "all"), default=BUILT_IN)
-    add("--scale", type=_positive(float), default=1, help="use this share of their items")
+    add("--rows", type=positive(int), help="use only a file's first rows, or windows of text")
+    add("--only", **some_of(_SECTIONS, "the first three, or speed for files"))
+    add("--workloads", **some_of(BUILT_IN, "all"), default=BUILT_IN)
+    add("--scale", type=positive(float), default=1, help="use this share of their items")
     add("--wide", action="store_true", help="measure a random model with a hidden size of 2,048")
     add("--device", default="cpu", help="cpu, cuda or cuda:N")
     add(
@@ -57,15 +57,15 @@ def _parser(description: str | None) -> argparse.ArgumentParser:
         metavar="COMMIT",
         help="the release to compare with, or none (default: %(default)s, as the targets do)",
     )
-    add("--peers", **_some_of([*PEERS, "none"], "all"))
+    add("--peers", **some_of([*PEERS, "none"], "all"))
     add(
         "--sample",
-        type=_positive(int),
+        type=positive(int),
         metavar="TOKENS",
         help=f"time a peer on the items that make this many tokens for it, and scale up "
         f"(default: {_SAMPLE} on a CPU, and all on a GPU)",
     )
-    add("--repeats", type=_positive(int), default=2, help="rounds: the best counts (default: 2)")
+    add("--repeats", type=positive(int), default=2, help="rounds: the best counts (default: 2)")
     add(
         "--matching",
         default="",
@@ -74,7 +74,7 @@ def _parser(description: str | None) -> argparse.ArgumentParser:
     )
     add(
         "--watch",
-        type=_positive(float),
+        type=positive(float),
         default=10,
         metavar="SECONDS",
         help="how long fairness lets each large call run (default: %(default)s)",
@@ -83,7 +83,7 @@ def _parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def _some_of(names: list[str], default: str) -> dict[str, object]:
+def some_of(names: list[str], default: str) -> dict[str, object]:
     spelled = {name.lower(): name for name in names}
     return {
         "nargs": "+",
@@ -94,7 +94,7 @@ def _some_of(names: list[str], default: str) -> dict[str, object]:
     }
 
 
-def _positive(kind: type[int | float]) -> Callable[[str], float]:
+def positive(kind: type[int | float]) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not 0 < (value := kind(text)) < float("inf"):
             raise argparse.ArgumentTypeError(f"{text} is not a number above 0")

@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
+PEER_PYTHON = ROOT / ".venv-peers/bin/python"
 
 Call = Callable[..., Any]
 
 
 @contextmanager
-def worker(script: str) -> Iterator[Call]:
+def worker(script: str, python: Path = PEER_PYTHON) -> Iterator[Call]:
     """One process, which keeps what it has loaded and sleeps between calls."""
-    command = [ROOT / ".venv-peers/bin/python", "-m", "benchmarks.peers", script]
+    command = [python, "-m", "benchmarks.peers", script]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
