@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 from argparse import Namespace
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -32,13 +32,14 @@ class Model:
         self._arguments, self._checkpoint = arguments, folder / "checkpoint"
         self._environment = os.environ | {"LOGITREE_CACHE": str(folder / "builds")}
         self._server, self._serving, self._address = ExitStack(), "", ""
-        self._threads, self._closed = ThreadPoolExecutor(1 + len(self.precisions)), False
-        self._written = self._threads.submit(self._write)
-        self._builds = {x: self._threads.submit(self._build, x) for x in self.precisions}
+        threads, self._closed = ThreadPoolExecutor(1 + len(self.precisions)), False
+        self._written = threads.submit(self._write)
+        self._builds = {x: threads.submit(self._build, x) for x in self.precisions}
+        threads.shutdown(wait=False)
 
     def wait(self) -> None:
         """Until nothing of this model's runs in the background."""
-        self._threads.shutdown()
+        wait(self._builds.values())  # A join that was once interrupted would not wait again.
 
     def address(self, precision: str) -> str:
         """That of a server's gRPC port. One that is running already is kept."""
