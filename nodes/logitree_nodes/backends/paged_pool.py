@@ -30,7 +30,8 @@ class PagedPool:
         self._mover = self._turner = Session(mover(*shape).to_bytes(), device)
         if pairs := len(self._paging.frequencies):
             turning = {"pairs": pairs, "interleaved": int(self._paging.interleaved)}
-            self._turner = Session(mover(*shape, heads=self._heads, **turning).to_bytes(), device)
+            turning["heads"] = self._heads
+            self._turner = Session(mover(*shape, **turning).to_bytes(), device)
         self.tensors: dict[str, Tensor] = {}  # As the trunk and the head take them.
         self._flat: dict[str, Tensor] = {}
         self._first_slot = 0

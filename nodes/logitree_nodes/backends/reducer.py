@@ -13,7 +13,7 @@ from logitree_nodes.runtime.arrays import Array, Floats, Ints
 from logitree_nodes.scoring.summary import SUMMARY_NAMES, Entries, Summary, summarise
 
 _ANY_ENTRY = Entries(np.array([0]), np.array([0]), np.array([1.0]), np.array([1]))
-_NO_ENTRIES = Entries(*(column[:0] for column in _ANY_ENTRY))
+_NO_ENTRIES = Entries._make(column[:0] for column in _ANY_ENTRY)
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -114,8 +114,11 @@ class _GraphReducer(Reducer):
             graph = reducer_graphs.summarise(dtype, vocabulary, every_row=every_row)
             return Session(graph.to_bytes(), device)
 
-        self._taker = Session(reducer_graphs.take(dtype).to_bytes(), device)
-        self._summariser, self._block = summariser, reducer_graphs.BLOCK
+        @cache
+        def taker(vocabulary: int) -> Session:
+            return Session(reducer_graphs.take(dtype, vocabulary).to_bytes(), device)
+
+        self._taker, self._summariser, self._block = taker, summariser, reducer_graphs.BLOCK
         self._budget = device.plan.logits_bytes
 
     def call(self, logits: Tensor, whole: Ints, entries: Entries) -> Reduction:
@@ -126,11 +129,12 @@ class _GraphReducer(Reducer):
         parts = [(slice(None), whole_call)] if len(entries.rows) else []
         if len(whole_call.inputs["reading_rows"]) > most:
             cuts = (slice(at, at + most) for at in range(0, len(entries.rows), most))
-            parts = [(x, Reductions(Entries(*(y[x] for y in entries)), vocabulary)) for x in cuts]
+            parts = [
+                (x, Reductions(Entries._make(y[x] for y in entries), vocabulary)) for x in cuts
+            ]
+        asked: dict[str, Array | Tensor] = {"logits": logits, "whole_rows": whole}
         return _InGraphs(
-            self._taker.call({"logits": logits, "whole_rows": whole}, "taken")
-            if len(whole)
-            else None,
+            self._taker(vocabulary).call(asked, "taken") if len(whole) else None,
             [(cut, part, self._summarising(logits, part)) for cut, part in parts],
             (np.empty((0, vocabulary), np.float32), Summary.blank(entries.rows.shape, top)),
         )

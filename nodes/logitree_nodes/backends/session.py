@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import onnxruntime as ort
@@ -46,7 +46,7 @@ class View:
         )
 
 
-Tensor = ort.OrtValue | View
+Tensor: TypeAlias = ort.OrtValue | View
 
 
 class Call:
@@ -55,27 +55,28 @@ class Call:
 
     def __init__(
         self,
-        session: ort.InferenceSession,
-        device: Device,
+        session: "Session",
         inputs: Mapping[str, Array | Tensor],
         outputs: Sequence[str],
         into: Mapping[str, Tensor],
     ) -> None:
-        self._session, self._outputs = session, len(outputs)
-        self._binding = binding = session.io_binding()
+        self._session, self._outputs = session.runtime, len(outputs)
+        self._where = session.device.kind, session.device.index
+        self._binding = binding = session.runtime.io_binding()
         self._arrays: dict[str, Array] = {}
+        self._late: dict[str, Tensor] = {}  # To bind these copies them, so they must be ready.
         for name, value in inputs.items():
             if isinstance(value, np.ndarray):
                 self._arrays[name] = np.require(value, requirements="C")
-            elif isinstance(value, View):
-                binding.bind_input(name, device.kind, device.index, *value.layout)
+            elif name in session.read_by_host:
+                self._late[name] = value
             else:
-                binding.bind_ortvalue_input(name, value)
+                self._bind(name, value)
         for name in outputs:
-            binding.bind_output(name, device.kind, device.index)
+            binding.bind_output(name, *self._where)
         for name, value in into.items():
             if isinstance(value, View):
-                binding.bind_output(name, device.kind, device.index, *value.layout)
+                binding.bind_output(name, *self._where, *value.layout)
             else:
                 binding.bind_ortvalue_output(name, value)
 
@@ -84,7 +85,15 @@ class Call:
             self._binding.bind_cpu_input(name, array)
 
     def start(self, *, wait: bool = False) -> None:
+        for name, value in self._late.items():
+            self._bind(name, value)
         self._session.run_with_iobinding(self._binding, None if wait else _NO_WAIT)
+
+    def _bind(self, name: str, value: Tensor) -> None:
+        if isinstance(value, View):
+            self._binding.bind_input(name, *self._where, *value.layout)
+        else:
+            self._binding.bind_ortvalue_input(name, value)
 
     def held(self) -> ort.OrtValue:
         """The first output, where it was computed."""
@@ -104,7 +113,7 @@ class Session:
         exact: bool = False,
         settings: Mapping[str, str] | None = None,
     ) -> None:
-        self._device, provider, options = device, _PROVIDERS[device.kind], _options(device)
+        self.device, provider, options = device, _PROVIDERS[device.kind], _options(device)
         for key, value in (settings or {}).items():
             options.add_session_config_entry(key, value)
         providers = {
@@ -112,7 +121,7 @@ class Session:
             "cuda": [(provider, cuda.options(device.index, exact=exact))],
         }
         try:
-            self._session = ort.InferenceSession(
+            self.runtime = ort.InferenceSession(
                 graph, options, providers.get(device.kind), enable_fallback=0
             )
         except Exception as error:  # ONNX Runtime's errors have no common base.
@@ -121,10 +130,12 @@ class Session:
                 f"cannot load {name} on {device} ({str(error).strip()}): unless memory is short, "
                 "export or build the model again"
             ) from error
-        if provider not in self._session.get_providers():
+        if provider not in self.runtime.get_providers():
             raise ModelError(f"ONNX Runtime did not start its {provider}: its log above says why")
-        self.inputs = {arg.name: _port(arg) for arg in self._session.get_inputs()}
-        self.outputs = {arg.name: _port(arg) for arg in self._session.get_outputs()}
+        self.inputs = {arg.name: _port(arg) for arg in self.runtime.get_inputs()}
+        places = zip(self.inputs, self.runtime.get_input_memory_infos(), strict=True)
+        self.read_by_host = {name for name, place in places if place.name == "Cpu"}
+        self.outputs = {arg.name: _port(arg) for arg in self.runtime.get_outputs()}
 
     def call(
         self,
@@ -134,7 +145,7 @@ class Session:
     ) -> Call:
         """Other outputs are written `into` the given tensors. Inputs that it lacks are left out."""
         taken = {name: value for name, value in inputs.items() if name in self.inputs}
-        return Call(self._session, self._device, taken, outputs, into or {})
+        return Call(self, taken, outputs, into or {})
 
     def run(
         self,

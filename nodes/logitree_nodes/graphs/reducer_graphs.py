@@ -7,17 +7,17 @@ and only those with the largest maxima are searched for the top few.
 import numpy as np
 from onnx_ir import DataType, Value
 
-from logitree_nodes.graphs.graph import Graph
+from logitree_nodes.graphs.graph import Graph, Operand
 from logitree_nodes.graphs.operators.head import without_ties
 
 BLOCK = 128
 _LOWEST = np.array(-np.inf, np.float32)
 
 
-def take(dtype: str) -> Graph:
+def take(dtype: str, vocabulary: int) -> Graph:
     graph = Graph()
     rows = graph.input("whole_rows", DataType.INT64, "wholes")
-    taken = graph.gather_floats(_logits(graph, dtype), rows)
+    taken = graph.gather_floats(_logits(graph, dtype, vocabulary), rows)
     graph.output(taken, "taken", DataType.FLOAT, "wholes", "vocabulary")
     return graph
 
@@ -25,7 +25,7 @@ def take(dtype: str) -> Graph:
 def summarise(dtype: str, vocabulary: int, *, every_row: bool) -> Graph:
     """As the head's `reduce`. For `every_row`, each is read once, at a temperature of 1."""
     graph = Graph()
-    rows = _logits(graph, dtype)
+    rows = _logits(graph, dtype, vocabulary)
     if every_row:
         rows = graph.cast(rows, DataType.FLOAT)
     else:
@@ -48,8 +48,8 @@ def summarise(dtype: str, vocabulary: int, *, every_row: bool) -> Graph:
     ids = np.arange(count * BLOCK, dtype=np.float32).reshape(count, BLOCK)
     best = _top(graph, maxima, ids[:, 0], graph.input("top_blocks", DataType.INT64, 1))
     spread = graph.op("Add", graph.op("Unsqueeze", best, [2]), np.zeros(BLOCK, np.int64))
-    candidates = graph.op("Flatten", graph.op("GatherElements", blocks, spread, axis=1))
-    their_ids = graph.op("Flatten", graph.op("Gather", ids, best))
+    candidates = graph.op("Reshape", graph.op("GatherElements", blocks, spread, axis=1), [0, -1])
+    their_ids = graph.op("Reshape", graph.op("Gather", ids, best), [0, -1])
     chosen = _top(graph, candidates, their_ids, graph.input("top", DataType.INT64, 1))
     graph.output(maximum, "row_max", DataType.FLOAT, "readings", 1)
     graph.output(exp_sum, "row_exp_sum", DataType.FLOAT, "readings", 1)
@@ -60,14 +60,14 @@ def summarise(dtype: str, vocabulary: int, *, every_row: bool) -> Graph:
     return graph
 
 
-def _top(graph: Graph, values: Value, ids: Value | np.ndarray, count: Value) -> Value:
+def _top(graph: Graph, values: Value, ids: Operand, count: Value) -> Value:
     numbers = graph.op("Where", graph.op("Equal", values, values), values, _LOWEST)
     doubles = (graph.op("Cast", x, to=int(DataType.DOUBLE)) for x in (numbers, ids))
     return graph.ops("TopK", 2, without_ties(graph, *doubles), count)[1]
 
 
-def _logits(graph: Graph, dtype: str) -> Value:
+def _logits(graph: Graph, dtype: str, vocabulary: int) -> Value:
     logits = graph.input_of_any_rank("logits", DataType.from_numpy(np.dtype(dtype)))
-    matrix = graph.op("Flatten", logits, axis=-1)
+    matrix = graph.op("Reshape", logits, [-1, vocabulary])
     matrix.type = logits.type
     return matrix

@@ -51,8 +51,8 @@ def turn(
 
 def turn_rows(graph: Graph, *operands: Value, **shape: int) -> Value:
     """As `turn`, of one tile."""
-    tiled = (graph.op("Unsqueeze", value, [0]) for value in operands)
-    return graph.op("Squeeze", turn(graph, *tiled, **shape), [0])
+    rows, *waves = (graph.op("Unsqueeze", value, [0]) for value in operands)
+    return graph.op("Squeeze", turn(graph, rows, *waves, **shape), [0])
 
 
 def _body(graph: Graph, rows: Value, positions: Value, *tables: Value, **shape: int) -> list[Value]:

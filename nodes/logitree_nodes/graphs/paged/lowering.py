@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -59,7 +58,7 @@ class Trial:
         """Of what the graph gave."""
         wide = [x if x is None or x.dtype.kind == "i" else x.astype(float) for x in self._operands]
         expected = self.operator.reference(*wide, **self.attributes)
-        step = float(ml_dtypes.finfo(ir.DataType(self.attributes["dtype"]).numpy()).eps)
+        step = float(ir.DataType(self.attributes["dtype"]).eps)
         for ours, right in zip(results, expected, strict=True):
             if ours.shape != right.shape:
                 return f"gives the shape {ours.shape} for {right.shape}"

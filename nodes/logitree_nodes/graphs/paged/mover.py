@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from onnx_ir import DataType
 
 from logitree_nodes.graphs.graph import Graph
@@ -17,8 +18,8 @@ def mover(names: Sequence[str], dtype: str, width: int, **turning: int) -> Graph
         for name in ("cosines", "sines")
         if turning
     ]
-    shape = graph.op("Concat", graph.op("Shape", targets), [width], axis=0)
-    cells = graph.op("Expand", graph.op("Unsqueeze", targets, [1]), shape)
+    # CUDA's ScatterND gives a whole row to one thread, so each number gets an index of its own.
+    cells = graph.op("Add", graph.op("Unsqueeze", targets, [1]), np.zeros(width, np.int64))
     for name in names:
         rows = graph.op("Gather", pool := graph.input(name, narrow, "capacity", width), sources)
         if turning and name.startswith("pool.keys"):

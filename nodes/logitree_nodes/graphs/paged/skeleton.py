@@ -129,7 +129,7 @@ class _Trunk(_Net):
             rows = graph.op("Add", rows, graph.op("MatMul", rows, zeros))
         sizes = "pages", "page", shape.kv_heads, shape.head_size
         pools = [graph.input(f"pool.{x}.{index}", self._dtype, *sizes) for x in ("keys", "values")]
-        scales = (norm and norm.scale for norm in (layer.query_norm, layer.key_norm))
+        scales = (norm.scale if norm else None for norm in (layer.query_norm, layer.key_norm))
         operands = rows, *pools, *self._layout, *self._waves, *scales
         mixed, *updated = attention(graph, *operands, **shape._asdict())
         for pool, value in zip(pools, updated, strict=True):
