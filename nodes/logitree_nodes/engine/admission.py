@@ -25,7 +25,7 @@ class Admission:
 
     def __init__(self, *, context: int, cache_slots: int, short: int) -> None:
         self.ledger = Ledger(slots := capacity(context, cache_slots, short))
-        self._tree = Tree(slots)
+        self._tree = Tree(slots, on_evict=self.ledger.clear)
         self._leases = Leases(self._tree)
         self._cache_slots, self._short = cache_slots, short
         self._line: list[Order] = []
@@ -60,15 +60,17 @@ class Admission:
 
     def start(self, job: Job) -> bool:
         """Never fails between passes. Within one, an order may run ahead while there is room."""
-        if not job.paths:
-            # Or room for one strand could be made by evicting the next.
-            cached = self._hold_prefixes(job) if len(job.strands) > 1 else []
-            for keys, scope, _ in job.strands:
-                if not (path := self._acquire(keys, scope)):
-                    self._tree.release(*job.paths)
-                    job.paths = []
-                    break
-                job.paths.append(path)
+        if job.paths:
+            return True
+        # Or room for one strand could be made by evicting the next.
+        cached = self._hold_prefixes(job) if len(strands := job.strands) > 1 else None
+        for keys, scope, _ in strands:
+            if not (path := self._acquire(keys, scope)):
+                self._tree.release(*job.paths)
+                job.paths = []
+                break
+            job.paths.append(path)
+        if cached:
             self._tree.release(*cached)
         return bool(job.paths)
 
@@ -128,6 +130,4 @@ class Admission:
         path = self._tree.acquire(tokens, scope, spare)
         while not path and self._leases.end_oldest():
             path = self._tree.acquire(tokens, scope, spare)
-        if path:
-            self.ledger.clear(path.slots[path.matched :])
         return path

@@ -6,7 +6,6 @@ With learned positions it is computed where it stands.
 """
 
 import secrets
-from collections.abc import Iterator
 from hashlib import blake2b
 from itertools import pairwise
 from typing import NamedTuple
@@ -14,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from logitree_nodes.engine.backend import Run
-from logitree_nodes.engine.tree import Scope
-from logitree_nodes.runtime.arrays import Ints
+from logitree_nodes.engine.tree import Path, Scope
+from logitree_nodes.runtime.arrays import Bools, Ints
 
 _SECRET = secrets.token_bytes(16)  # So that no caller can search for two blocks with one name.
 
@@ -52,25 +51,34 @@ def _isolated(spans: Ints) -> list[tuple[int, int]]:
 class Placement:
     """The slots that a sequence's strands hold, and what each of its tokens attends to."""
 
-    def __init__(self, strands: list[Strand], slots: list[Ints]) -> None:
-        self._blocks = list(zip(strands[1:], slots[1:], strict=True))
-        self.slots, self._shifts = slots[0], None  # By position.
+    def __init__(self, strands: list[Strand], paths: list[Path]) -> None:
+        self._strands, self._blocks = strands, paths[1:]
+        self.slots = paths[0].slots  # By position.
         if self._blocks:
-            length = sum(map(len, slots))
+            length = sum(len(path.slots) for path in paths)
             self.slots, self._shifts, self._strand_at = np.zeros((3, length), np.int64)
-            for index, (strand, own) in enumerate(zip(strands, slots, strict=True)):
-                self.slots[strand.positions], self._strand_at[strand.positions] = own, index
-            for block, _ in self._blocks:
+            for index, (strand, own) in enumerate(zip(strands, paths, strict=True)):
+                self.slots[strand.positions], self._strand_at[strand.positions] = own.slots, index
+            for block in strands[1:]:
                 self._shifts[block.positions] = block.positions[0] - block.scope.offset
 
-    def runs(self, positions: Ints) -> Iterator[Run]:
+    def empty(self, filled: Bools) -> Ints:
+        """The positions to compute, given which of the pool's slots are filled."""
+        if not self._blocks:  # Along a path, the filled slots come first.
+            return self._strands[0].positions[np.count_nonzero(filled[self.slots]) :]
+        empty = np.flatnonzero(~filled[self.slots])
+        # A block may stand twice, or start another.
+        return np.sort(empty[np.unique(self.slots[empty], return_index=True)[1]])
+
+    def runs(self, positions: Ints) -> list[Run]:
         """The tokens at these ascending positions, in that order."""
         if not self._blocks:
-            yield Run(self.slots, positions)
-            return
-        for part in np.split(positions, np.flatnonzero(np.diff(self._strand_at[positions])) + 1):
-            if index := self._strand_at[part[0]]:
-                block, slots = self._blocks[index - 1]
-                yield Run(slots, part - block.positions[0], offset=block.scope.offset)
-            else:
-                yield Run(self.slots, part, self._shifts)
+            return [Run(self.slots, positions)]
+        cuts = np.flatnonzero(np.diff(self._strand_at[positions])) + 1
+        return list(map(self._run, np.split(positions, cuts)))
+
+    def _run(self, positions: Ints) -> Run:
+        if not (index := self._strand_at[positions[0]]):
+            return Run(self.slots, positions, self._shifts)
+        block, path = self._strands[index], self._blocks[index - 1]
+        return Run(path.slots, positions - block.positions[0], offset=block.scope.offset)

@@ -18,6 +18,7 @@ from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.summary import Summary
 
 _PIECE_BYTES = 1024
+_SORTED_AT_ONCE = 512
 
 
 class Question(NamedTuple):
@@ -68,6 +69,8 @@ class Job:
 
     @property
     def tokens(self) -> Ints:
+        if self._strands and self.spans is None:
+            return self._strands[0].keys
         return rules.fed_ids(self.prompt, self.continuation)
 
     @property
@@ -125,20 +128,28 @@ def depth_first(jobs: Sequence[Job]) -> Steps[Sequence[Job]]:
     """
     if len(jobs) == 1:
         return jobs
-    heap: list[tuple[bytes, bool, tuple[bytes, ...], int]] = []  # `sorted` could not give way.
+    batches = []  # Each is sorted alone, since one `sorted` could not give way.
     pieces: dict[bytes, bytes] = {}  # Equal pieces of the keys are kept once.
-    for at, job in enumerate(jobs):
-        keys = (job.tokens if job.spans is None else job.chain.keys).tobytes()
-        job.drop_strands()
-        own = [keys[start : start + _PIECE_BYTES] for start in range(0, len(keys), _PIECE_BYTES)]
-        key = tuple(map(pieces.setdefault, own, own))
-        heapq.heappush(heap, (job.scope.salt, job.scope.owner is None, key, at))
-        yield
+    for start in range(0, len(jobs), _SORTED_AT_ONCE):
+        batch = []
+        for at, job in enumerate(jobs[start : start + _SORTED_AT_ONCE], start):
+            batch.append((job.scope.salt, job.scope.owner is None, _key(job, pieces), at))
+            yield
+        batches.append(sorted(batch))
     ordered = []
-    while heap:
-        ordered.append(jobs[heapq.heappop(heap)[-1]])
+    for _, _, _, at in heapq.merge(*batches):
+        ordered.append(jobs[at])
         yield
     return ordered
+
+
+def _key(job: Job, pieces: dict[bytes, bytes]) -> tuple[bytes, ...]:
+    keys = (job.tokens if job.spans is None else job.chain.keys).tobytes()
+    job.drop_strands()
+    if len(keys) < _PIECE_BYTES:
+        return (keys,)
+    own = [keys[start : start + _PIECE_BYTES] for start in range(0, len(keys), _PIECE_BYTES)]
+    return tuple(map(pieces.setdefault, own, own))
 
 
 def _shared(first: Job, last: Job) -> Ints:

@@ -25,6 +25,10 @@ class Ledger:
         self.filled[slots] = False
         self._tops[slots] = 0
 
+    def has_summary(self, slots: Ints) -> bool:
+        """Of any of these. It is far quicker than `answers`."""
+        return bool(np.count_nonzero(self._tops[slots]))
+
     def answers(self, slots: Ints, targets: Ints, question: Question) -> Bools:
         """Which slots have a summary with all that the question wants of them."""
         answered: Bools = (
@@ -37,9 +41,9 @@ class Ledger:
     def keep(
         self, slots: Ints, targets: Ints, question: Question, summary: Summary, asked_at: int
     ) -> None:
-        """A slot that has gone to another token since the clock read `asked_at` is left out."""
-        same = self._cleared_at[slots] <= asked_at
-        slots, targets, summary = slots[same], targets[same], summary[same]
+        """A slot that has been cleared since the clock read `asked_at` is left out."""
+        if not (same := self._cleared_at[slots] <= asked_at).all():
+            slots, targets, summary = slots[same], targets[same], summary[same]
         top = min(question.top, _KEPT_TOP)
         self.summaries.put(slots, summary, top)
         self._targets[slots], self._temperatures[slots] = targets, question.options.temperature

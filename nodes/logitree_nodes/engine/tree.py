@@ -1,12 +1,16 @@
 """A radix tree that gives each distinct prefix token one slot of the pool."""
 
+from array import array
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from logitree_nodes.runtime.arrays import Ints
+
+_INT64 = np.dtype(np.int64)
 
 
 class Scope(NamedTuple):
@@ -17,10 +21,12 @@ class Scope(NamedTuple):
     offset: int = 0  # The position of the first token.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Edge:
-    tokens: Ints
-    slots: Ints
+    """Most are short, and `array` cuts and compares those several times as fast as numpy."""
+
+    tokens: "array[int]"
+    slots: "array[int]"
     scope: Scope
     parent: "_Edge | None"
     children: dict[tuple[Scope, int], "_Edge"] = field(default_factory=dict)
@@ -28,72 +34,68 @@ class _Edge:
 
     @property
     def key(self) -> tuple[Scope, int]:
-        return self.scope, int(self.tokens[0])
+        return self.scope, self.tokens[0]
 
 
-@dataclass(frozen=True)
-class Path:
+class Path(NamedTuple):
     """A sequence's slots in position order. They stay its own until it is released."""
 
     slots: Ints
-    matched: int  # How many were in the tree already. The others hold stale values.
+    matched: int  # How many were in the tree already.
     tip: _Edge
 
 
 def shared_length(first: Ints, second: Ints) -> int:
-    differs = first[: len(second)] != second[: len(first)]
-    return int(differs.argmax()) if differs.any() else len(differs)
+    [differ] = (first[: len(second)] != second[: len(first)]).nonzero()
+    return int(differ[0]) if len(differ) else min(len(first), len(second))
 
 
 class Tree:
     """Stores slot numbers, never tensors, and evicts the least recently released."""
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._root = _Edge(np.empty(0, np.int64), np.empty(0, np.int64), Scope(), None)
-        # A stack, so that the pool's pages are touched only as far as they are needed.
-        self._free = np.arange(capacity, dtype=np.int64)[::-1].copy()
-        self._free_count = capacity
+    def __init__(self, capacity: int, on_evict: Callable[[Ints], None] = lambda _: None) -> None:
+        self._capacity, self._on_evict = capacity, on_evict
+        self._root = _Edge(array("q"), array("q"), Scope(), None)
+        # A stack from `used` on, so that the pool's pages are touched only as far as needed.
+        self._free = _packed(np.arange(capacity))
+        self.used = 0
         # Edges that nobody holds, oldest first. Release walks from tip to root, so an edge comes
         # after all of its children, and the first edge is always a leaf.
         self._kept: OrderedDict[_Edge, None] = OrderedDict()
         self._unwanted: OrderedDict[_Edge, None] = OrderedDict()
         self._idle_count = self._owned_count = 0
 
-    @property
-    def used(self) -> int:
-        return self._capacity - self._free_count
-
     def acquire(self, tokens: Ints, scope: Scope, spare: int = 0) -> Path | None:
         """Hold a slot for every token, unless that would leave fewer than `spare` to be had."""
-        edges = self._match(tokens, scope)
-        matched = sum(len(edge.tokens) for edge in edges)
-        missing = len(tokens) - matched
-        own_idle = sum(len(edge.tokens) for edge in edges if not edge.holders)
-        if missing + spare > self._free_count + self._idle_count - own_idle:
-            return None
+        edges, matched = self._match(packed := _packed(tokens), scope)
+        missing = len(packed) - matched
+        if (lacking := self.used + missing + spare - self._capacity) > 0:
+            own_idle = sum(len(edge.slots) for edge in edges if not edge.holders)
+            if lacking > self._idle_count - own_idle:
+                return None
         self._hold(edges)
         if missing:
-            parent = edges[-1] if edges else self._root
-            leaf = _Edge(tokens[matched:].copy(), self._take(missing), scope, parent, holders=1)
-            parent.children[leaf.key] = leaf
+            leaf = _Edge(packed[matched:], self._take(missing), scope, edges[-1], {}, 1)
+            edges[-1].children[scope, packed[matched]] = leaf
             self._owned_count += 0 if scope.owner is None else missing
             edges.append(leaf)
-        return self._path(edges, matched)
+        return _path(edges, matched)
 
     def hold_prefix(self, tokens: Ints, scope: Scope) -> Path:
         """Hold as much of the tokens as the tree has."""
-        self._hold(edges := self._match(tokens, scope))
-        return self._path(edges, sum(len(edge.tokens) for edge in edges))
+        edges, matched = self._match(_packed(tokens), scope)
+        self._hold(edges)
+        return _path(edges, matched)
 
     def release(self, *paths: Path) -> None:
-        for edge in (path.tip for path in paths):
+        for _, _, edge in paths:
             while parent := edge.parent:
                 edge.holders -= 1
                 if not edge.holders:
                     self._idle(edge)[edge] = None
                     self._idle_count += len(edge.slots)
-                self._join(parent, edge)
+                elif len(edge.children) == 1:
+                    self._join(parent, edge)
                 edge = parent
 
     def trim(self, limit: int) -> None:
@@ -102,40 +104,35 @@ class Tree:
         self._evict(self._kept, limit + self._owned_count)
 
     def _hold(self, edges: list[_Edge]) -> None:
-        for edge in edges:
+        for edge in edges[1:]:
             if not edge.holders:
                 del self._idle(edge)[edge]
                 self._idle_count -= len(edge.slots)
             edge.holders += 1
 
-    def _take(self, count: int) -> Ints:
-        self._evict(self._unwanted, self._capacity - count)
-        self._evict(self._kept, self._capacity - count)
-        self._free_count -= count
-        return self._free[self._free_count : self._free_count + count][::-1].copy()
-
-    def _path(self, edges: list[_Edge], matched: int) -> Path:
-        edges = [self._root, *edges]
-        return Path(np.concatenate([edge.slots for edge in edges]), matched, edges[-1])
+    def _take(self, count: int) -> "array[int]":
+        if self.used > (limit := self._capacity - count):
+            self._evict(self._unwanted, limit)
+            self._evict(self._kept, limit)
+        self.used += count
+        return self._free[self.used - count : self.used]
 
     def _idle(self, edge: _Edge) -> OrderedDict[_Edge, None]:
         return self._kept if edge.scope.owner is None else self._unwanted
 
-    def _match(self, tokens: Ints, scope: Scope) -> list[_Edge]:
-        """The edges that spell the longest known prefix, the last one cut to end with it."""
-        edges, edge, at = [], self._root, 0
-        while at < len(tokens) and (child := edge.children.get((scope, int(tokens[at])))):
-            shared = shared_length(tokens[at:], child.tokens)
-            edge = child if shared == len(child.tokens) else self._split(edge, child, shared)
-            edges.append(edge)
-            at += shared
-        return edges
+    def _match(self, tokens: "array[int]", scope: Scope) -> tuple[list[_Edge], int]:
+        """The root, the edges of the longest known prefix, cut to end with it, and its length."""
+        edges, at = [edge := self._root], 0
+        while at < len(tokens) and (child := edge.children.get((scope, tokens[at]))):
+            if (ours := tokens[at : at + len(child.tokens)]) != child.tokens:
+                child = self._split(edge, child, shared_length(_view(ours), _view(child.tokens)))
+            edges.append(edge := child)
+            at += len(edge.tokens)
+        return edges, at
 
     def _split(self, parent: _Edge, lower: _Edge, length: int) -> _Edge:
         """The old edge stays the lower half, since paths point to it as their tip."""
-        upper = _Edge(
-            lower.tokens[:length].copy(), lower.slots[:length].copy(), lower.scope, parent
-        )
+        upper = _Edge(lower.tokens[:length], lower.slots[:length], lower.scope, parent)
         lower.tokens, lower.slots, lower.parent = lower.tokens[length:], lower.slots[length:], upper
         parent.children[upper.key] = upper
         upper.children[lower.key] = lower
@@ -146,12 +143,9 @@ class Tree:
 
     def _join(self, parent: _Edge, upper: _Edge) -> None:
         """Undo a cut that no held path ends at, or a generation would leave an edge per token."""
-        if not upper.holders or len(upper.children) != 1:
-            return
         [lower] = upper.children.values()
         if lower.holders == upper.holders:
-            lower.tokens = np.concatenate([upper.tokens, lower.tokens])
-            lower.slots = np.concatenate([upper.slots, lower.slots])
+            lower.tokens, lower.slots = upper.tokens + lower.tokens, upper.slots + lower.slots
             lower.parent, parent.children[upper.key] = parent, lower
 
     def _touch(self, edge: _Edge) -> None:
@@ -162,15 +156,29 @@ class Tree:
             edge = edge.parent
 
     def _evict(self, idle: OrderedDict[_Edge, None], limit: int) -> None:
-        while idle and self.used > limit:
+        before = self.used
+        while idle and (used := self.used) > limit:
             leaf = next(iter(idle))
-            keep = max(len(leaf.slots) - (self.used - limit), 0)
-            freed = leaf.slots[keep:]
-            self._free[self._free_count : self._free_count + len(freed)] = freed[::-1]
-            self._free_count += len(freed)
-            self._idle_count -= len(freed)
-            self._owned_count -= 0 if leaf.scope.owner is None else len(freed)
-            if keep:
-                leaf.tokens, leaf.slots = leaf.tokens[:keep].copy(), leaf.slots[:keep].copy()
+            freed = leaf.slots
+            if (keep := len(freed) - (used - limit)) > 0:
+                leaf.tokens, leaf.slots, freed = leaf.tokens[:keep], freed[:keep], freed[keep:]
             elif leaf.parent:
                 del idle[leaf], leaf.parent.children[leaf.key]
+            self.used -= len(freed)
+            self._free[self.used : used] = freed
+        if count := before - self.used:
+            self._idle_count -= count
+            self._owned_count -= count if idle is self._unwanted else 0
+            self._on_evict(_view(self._free[self.used : before]))
+
+
+def _path(edges: list[_Edge], matched: int) -> Path:
+    return Path(_view(b"".join([edge.slots for edge in edges])), matched, edges[-1])
+
+
+def _packed(numbers: Ints) -> "array[int]":
+    return array("q", numbers.tobytes())
+
+
+def _view(packed: "array[int] | bytes") -> Ints:
+    return np.frombuffer(packed, _INT64)

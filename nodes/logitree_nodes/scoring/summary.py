@@ -53,7 +53,16 @@ class Summary:
         return Summary(*(np.empty(shape, dtype) for shape, _, dtype in _blanks((count,), top)))
 
     def __getitem__(self, index: Index) -> "Summary":
-        return Summary(*(array[index] for array in vars(self).values()))
+        return Summary(*[array[index] for array in vars(self).values()])
+
+    def flat(self) -> "Summary":
+        """A call's [rows, entries] along one axis. For our own arrays it is a view."""
+        count = self.row_max.size
+        return Summary(*[array.reshape(count, *array.shape[2:]) for array in vars(self).values()])
+
+    def take(self, index: Ints) -> "Summary":
+        """As indexing, and faster."""
+        return Summary(*[array.take(index, axis=0) for array in vars(self).values()])
 
     def put(self, index: slice | Ints, source: "Summary", top: int) -> None:
         """Copy entries in, with the first `top` of their top ids."""

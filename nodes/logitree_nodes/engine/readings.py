@@ -1,0 +1,124 @@
+"""The rows that a pass's jobs want: as readings for the head, and back to those jobs.
+
+A pass may have hundreds of short jobs, so those that ask alike are handled as one array.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from logitree_nodes.engine.backend import Reading, Run
+from logitree_nodes.engine.blocks import Placement
+from logitree_nodes.engine.job import Job, Question
+from logitree_nodes.engine.ledger import Ledger
+from logitree_nodes.runtime.arrays import Bools, Floats, Ints
+from logitree_nodes.scoring.summary import Entries, Summary
+
+_NONE = np.empty(0, np.int64)
+_NO_ENTRIES = Entries(_NONE, _NONE, np.empty(0, float), _NONE)
+
+
+class Wanted(NamedTuple):
+    """Some of the rows that a job wants."""
+
+    job: Job
+    placement: Placement
+    entries: Ints  # Counted from the job's first row.
+    slots: Ints
+
+    def part(self, index: slice) -> "Wanted":
+        return Wanted(self.job, self.placement, self.entries[index], self.slots[index])
+
+
+class _Asked(NamedTuple):
+    """The entries of neighbouring jobs that have the same call and options."""
+
+    question: Question  # The first job's.
+    places: Ints  # In the call's summaries, flattened.
+    slots: Ints
+    targets: Ints
+
+
+class Chunk:
+    """As many wanted rows as the head takes at once."""
+
+    def __init__(self, wanted: list[Wanted]) -> None:
+        self._wanted = wanted
+        self._groups: list[_Asked | Wanted] = []  # The latter for whole rows.
+        for kind, group in groupby(wanted, _kind):
+            alike = list(group)
+            self._groups += [_asked(alike)] if kind else alike
+
+    def reading(self) -> Reading:
+        slots = np.concatenate([group.slots for group in self._groups])
+        is_first, rows = _distinct(slots)  # A slot that several jobs read is projected once.
+        parts, whole = [_NO_ENTRIES], [_NONE]
+        for group in self._groups:
+            own, rows = rows[: len(group.slots)], rows[len(group.slots) :]
+            if isinstance(group, _Asked):
+                parts.append(group.question.options.entries(own, group.targets, group.question.top))
+            else:
+                whole.append(own)
+        entries = Entries(*map(np.concatenate, zip(*parts, strict=True)))
+        runs = partial(self._runs, is_first)
+        return Reading(slots[is_first], runs, np.concatenate(whole), entries)
+
+    def hand_out(self, logits: Floats, summary: Summary, ledger: Ledger, asked_at: int) -> None:
+        for group in self._groups:
+            count = len(group.slots)
+            if isinstance(group, _Asked):
+                question, places, slots, targets = group
+                part, summary = summary[:count], summary[count:]
+                question.summaries.flat().put(places, part, question.top)
+                ledger.keep(slots, targets, question, part, asked_at)
+            elif not isinstance(output := group.job.output, Question):
+                output[group.entries], logits = logits[:count], logits[count:]
+
+    def _runs(self, is_first: Bools) -> list[Run]:
+        runs: list[Run] = []
+        for job, placement, entries, _ in self._wanted:
+            own, is_first = entries[is_first[: len(entries)]], is_first[len(entries) :]
+            if len(own):
+                runs += placement.runs(job.first_row + own)
+        return runs
+
+
+def chunks(all_wanted: Iterable[Wanted], limit: int) -> Iterator[Chunk]:
+    """Of at most `limit` rows, so that their logits fit the device's budget."""
+    chunk: list[Wanted] = []
+    room = limit
+    for wanted in all_wanted:
+        while len(wanted.slots) > room:
+            yield Chunk([*chunk, wanted.part(slice(room))] if room else chunk)
+            chunk, wanted, room = [], wanted.part(slice(room, None)), limit
+        chunk.append(wanted)
+        room -= len(wanted.slots)
+    if chunk:
+        yield Chunk(chunk)
+
+
+def _kind(wanted: Wanted) -> object:
+    if isinstance(question := wanted.job.output, Question):
+        return id(question.summaries), question.options, question.top
+    return None
+
+
+def _asked(alike: list[Wanted]) -> _Asked:
+    jobs, _, entries, slots = zip(*alike, strict=True)
+    questions: list[Question] = [job.output for job in jobs]
+    targets = [question.targets[own] for question, own in zip(questions, entries, strict=True)]
+    starts = np.array([question.row for question in questions])
+    starts *= questions[0].summaries.row_max.shape[1]
+    places = starts.repeat(list(map(len, entries))) + np.concatenate(entries)
+    return _Asked(questions[0], places, np.concatenate(slots), np.concatenate(targets))
+
+
+def _distinct(slots: Ints) -> tuple[Bools, Ints]:
+    """Where each slot stands for the first time, and each one's number among those."""
+    _, firsts, which = np.unique(slots, return_index=True, return_inverse=True)
+    is_first = np.zeros(len(slots), bool)
+    is_first[firsts] = True
+    return is_first, (is_first.cumsum() - 1)[firsts][which]
