@@ -32,6 +32,7 @@ from logitree_nodes.tensors.rows import (
     naming_request,
     read_mask,
     read_spans,
+    to_column,
 )
 
 _log = logging.getLogger(__name__)
@@ -138,8 +139,7 @@ class Logits(Monitored):
         jobs, rotary, leases = {}, self._card.rotary, _leases(inputs, len(pairs))
         for row, scope in enumerate(_scopes(inputs, leases)):
             prompt, continuation, options, top, _, scored = pairs[row]
-            with naming_request(row):
-                spans = self._spans(inputs, "prompt_spans", row, len(prompt))
+            spans = self._spans(inputs, "prompt_spans", row, len(prompt))
             if scored:
                 question = Question(continuation, options, top, summary, row)
                 jobs[row] = Job(prompt, continuation, scope, question, spans, rotary, leases[row])
@@ -173,7 +173,7 @@ class Logits(Monitored):
         for row, scope in enumerate(_scopes(inputs, leases)):
             with naming_request(row):
                 ids = self._fed(inputs["input_ids"][row, mask[row]])
-                spans = self._spans(inputs, "input_spans", row, len(ids))
+            spans = self._spans(inputs, "input_spans", row, len(ids))
             output = logits[row, : len(ids)]
             jobs[row] = Job(ids, ids[:0], scope, output, spans, self._card.rotary, leases[row])
             yield
@@ -193,8 +193,11 @@ class Logits(Monitored):
         return _Work(jobs, results())
 
     def _spans(self, inputs: Tensors, name: str, row: int, length: int) -> Ints | None:
-        if (spans := read_spans(inputs, name, row, length)) is not None:
-            self._card.check_isolation()
+        if name not in inputs:
+            return None
+        with naming_request(row):
+            if (spans := read_spans(inputs, name, row, length)) is not None:
+                self._card.check_isolation()
         return spans
 
     def _fed(self, ids: Ints) -> Ints:
@@ -220,8 +223,7 @@ def _scheduler(setup: Setup, card: Card) -> Scheduler | PaddedScheduler:
 
 
 def _counts(work: _Work, rows: int) -> Steps[Tensors]:
-    requested, computed = np.zeros((2, rows, 1), np.int64)
-    isolated = np.zeros((rows, 1), bool)
+    requested, computed, isolated = [0] * rows, [0] * rows, [False] * rows
     for row, job in work.jobs.items():
         requested[row], computed[row] = job.length, job.tokens_computed
         isolated[row] = job.spans is not None
@@ -229,7 +231,11 @@ def _counts(work: _Work, rows: int) -> Steps[Tensors]:
     for row, job in work.extra_jobs:
         computed[row] += job.tokens_computed
         yield
-    return {"isolated": isolated, "tokens_requested": requested, "tokens_computed": computed}
+    return {
+        "isolated": to_column(isolated, bool),
+        "tokens_requested": to_column(requested, np.int64),
+        "tokens_computed": to_column(computed, np.int64),
+    }
 
 
 def _leases(inputs: Tensors, rows: int) -> list[bytes]:

@@ -1,15 +1,18 @@
 """The scorer node: applies the rules to row summaries, or to raw logits."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+
 import numpy as np
 
-from logitree_nodes.runtime.arrays import Doubles, Floats
+from logitree_nodes.runtime.arrays import Doubles, Floats, Ints
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import STEP_CELLS, Steps, TakingTurns, full
 from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.summary import SUMMARY_NAMES, Summary, summarise
 from logitree_nodes.tensors.pairs import PaddedPairs, Pair
-from logitree_nodes.tensors.rows import naming_request, to_column
+from logitree_nodes.tensors.rows import blocks, naming_request, to_column
 
 
 class Scorer(TakingTurns):
@@ -36,28 +39,47 @@ class Scorer(TakingTurns):
         logprobs = yield from full(shape, np.nan, np.float64)
         top_logprobs = yield from full((*shape, widest), np.nan, np.float64)
         predicted = yield from full((*shape, 1 + widest), -1, np.int64)
-        argmax, top_ids = predicted[:, :, 0], predicted[:, :, 1:]
-        sums = np.full((len(pairs), 1), np.nan)
-        for row, pair in enumerate(pairs):
-            if not pair.scored:
-                continue
-            length, top_k = len(pair.continuation), pair.options.top_k
-            for at in _pieces(length, summaries.top_ids.shape[2]):
-                scores = _logprobs(summary := summaries[row, at], pair.options)
-                logprobs[row, at], top_logprobs[row, at, :top_k] = scores[:, 0], scores[:, 1:]
-                top_ids[row, at, :top_k] = summary.top_ids[:, :top_k]
-                argmax[row, at] = rules.argmax(summary, self._card.banned_ids)
+        sums, flat = np.full((len(pairs), 1), np.nan), summaries.flat()
+        for options, rows, lengths in _alike(pairs, flat.top_ids.shape[1] * shape[1]):
+            all_places = _places(rows * shape[1], lengths)
+            for at in _pieces(len(all_places), flat.top_ids.shape[1]):
+                places, top_k = all_places[at], options.top_k
+                scores = _logprobs(summary := flat.take(places), options)
+                logprobs.reshape(-1)[places] = scores[:, 0]
+                ids = predicted.reshape(-1, 1 + widest)
+                ids[:, 0][places] = rules.argmax(summary, self._card.banned_ids)
+                if top_k:
+                    top_logprobs.reshape(-1, widest)[places, :top_k] = scores[:, 1:]
+                    ids[places, 1 : 1 + top_k] = summary.top_ids[:, :top_k]
                 yield
-            sums[row] = rules.total(logprobs[row, :length])
+            totals = rules.running_totals(logprobs[rows, : lengths.max()])
+            sums[rows, 0] = totals[np.arange(len(rows)), lengths - 1]
         return {
             "logprobs": logprobs,
-            "argmax": argmax,
+            "argmax": predicted[:, :, 0],
             "sum": sums,
             "over_ctx": to_column([pair.over_ctx for pair in pairs], bool),
-            "top_ids": top_ids,
+            "top_ids": predicted[:, :, 1:],
             "top_logprobs": top_logprobs,
             "predicted_ids": predicted,
         }
+
+
+def _alike(pairs: list[Pair], width: int) -> Iterator[tuple[rules.RowOptions, Ints, Ints]]:
+    """Scored rows that have the same options, with their lengths, a step's worth at a time."""
+    for block in blocks(len(pairs), width):
+        rows_with = defaultdict[rules.RowOptions, list[int]](list)
+        for row, pair in enumerate(pairs[block], block.start):
+            if pair.scored:
+                rows_with[pair.options].append(row)
+        for options, rows in rows_with.items():
+            yield options, np.array(rows), np.array([len(pairs[row].continuation) for row in rows])
+
+
+def _places(starts: Ints, lengths: Ints) -> Ints:
+    """The ranges that have these starts and lengths, one after another."""
+    ends = lengths.cumsum()
+    return np.asarray((starts - ends + lengths).repeat(lengths) + np.arange(ends[-1]))
 
 
 def _pieces(length: int, width: int) -> list[slice]:

@@ -55,9 +55,13 @@ def argmax(summary: Summary, banned_ids: Sequence[int]) -> Ints:
 
 
 def total(logprobs: Doubles) -> float:
+    return float(running_totals(logprobs)[-1])
+
+
+def running_totals(logprobs: Doubles) -> Doubles:
     """Rule 4: strictly left to right, which neither `np.sum` nor Python's `sum` is."""
     with np.errstate(all="ignore"):
-        return float(np.add.accumulate(logprobs)[-1])
+        return np.add.accumulate(logprobs, axis=-1)
 
 
 def fits(prompt: Ints, continuation: Ints, context: int) -> bool:

@@ -10,6 +10,9 @@ from numpy.typing import DTypeLike
 
 from logitree_nodes.runtime.arrays import Array, Bools, Ints
 from logitree_nodes.runtime.node import InputError, Tensors
+from logitree_nodes.runtime.turns import STEP_CELLS
+
+_STEP_ROWS = 256
 
 MAX_CELLS = 1 << 26
 """The most elements in a tensor that a node pads: many short rows and one long one add up."""
@@ -40,6 +43,12 @@ def require(inputs: Tensors, *names: str) -> None:
     """For a node with several uses, whose config cannot say which inputs go together."""
     if missing := [name for name in names if name not in inputs]:
         raise InputError(f"the input {missing[0]!r} is missing: send {' and '.join(names)}")
+
+
+def blocks(count: int, width: int) -> list[slice]:
+    """Rows of this many cells, cut into as many as one step may go through."""
+    size = min(max(STEP_CELLS // max(width, 1), 1), _STEP_ROWS)
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 def column(inputs: Tensors, name: str, default: Any, rows: int) -> list[Any]:
