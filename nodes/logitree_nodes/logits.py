@@ -132,21 +132,22 @@ class Logits(Monitored):
         self._scheduler.add(Order([job], reply, lambda _: reply.send({})))
 
     def _summaries(self, inputs: Tensors) -> Steps[_Work]:
-        pairs = yield from (padded := PaddedPairs(inputs)).checked(
-            self._card, self._card.vocabulary
-        )
-        summary = yield from Summary.blank_in_steps(padded.shape, max(pair.top for pair in pairs))
-        jobs, rotary, leases = {}, self._card.rotary, _leases(inputs, len(pairs))
-        for row, scope in enumerate(_scopes(inputs, leases)):
-            prompt, continuation, options, top, _, scored = pairs[row]
+        pairs = PaddedPairs(inputs)
+        terms = yield from pairs.checked(self._card, self._card.vocabulary)
+        summary = yield from Summary.blank_in_steps(pairs.shape, max(own.top for own in terms))
+        rotary, leases = self._card.rotary, _leases(inputs, len(terms))
+        jobs, continuations = {}, []
+        rows = zip(pairs, terms, _scopes(inputs, leases), strict=True)
+        for row, ((prompt, continuation), own, scope) in enumerate(rows):
             spans = self._spans(inputs, "prompt_spans", row, len(prompt))
-            if scored:
-                question = Question(continuation, options, top, summary, row)
+            continuations.append(continuation)
+            if own.scored:
+                question = Question(continuation, own.options, own.top, summary, row)
                 jobs[row] = Job(prompt, continuation, scope, question, spans, rotary, leases[row])
             yield
-        numbers = enumerate(column(inputs, "choice_set", 0, len(pairs)))
+        numbers = enumerate(column(inputs, "choice_set", 0, len(terms)))
         sets = [number if row in jobs else 0 for row, number in numbers]
-        ends, extra_jobs = (yield from endings(sets, [pair.continuation for pair in pairs])), []
+        ends, extra_jobs = (yield from endings(sets, continuations)), []
         for end in ends:
             job = jobs[end.row]
             up_to_it = job.continuation[: end.place + 1]

@@ -11,7 +11,7 @@ from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import STEP_CELLS, Steps, TakingTurns, full
 from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.summary import SUMMARY_NAMES, Summary, summarise
-from logitree_nodes.tensors.pairs import PaddedPairs, Pair
+from logitree_nodes.tensors.pairs import PaddedPairs, Terms
 from logitree_nodes.tensors.rows import blocks, naming_request, to_column
 
 
@@ -24,56 +24,58 @@ class Scorer(TakingTurns):
         inputs = request.inputs
         logits = inputs.get("logits")
         vocabulary = self._card.vocabulary if logits is None else logits.shape[2]
-        padded = PaddedPairs(inputs)
-        pairs, shape = (yield from padded.checked(self._card, vocabulary)), padded.shape
+        pairs = PaddedPairs(inputs)
+        terms = yield from pairs.checked(self._card, vocabulary)
+        top = max(own.top for own in terms)
         if logits is None:
-            summary = _read_summary(inputs, shape, max(pair.top for pair in pairs))
+            summary = _read_summary(inputs, pairs.shape, top)
         elif any(name in inputs for name in SUMMARY_NAMES):
             raise InputError("send logits or a row summary, not both")
         else:
-            summary = yield from _reduce(logits, pairs, shape)
-        return (yield from self._score(pairs, summary))
+            summary = yield from Summary.blank_in_steps(pairs.shape, top)
+            yield from _reduce(logits, pairs, terms, summary)
+        return (yield from self._score(terms, pairs.lengths("continuation"), summary))
 
-    def _score(self, pairs: list[Pair], summaries: Summary) -> Steps[Tensors]:
-        shape, widest = summaries.row_max.shape, max(pair.options.top_k for pair in pairs)
+    def _score(self, terms: list[Terms], lengths: Ints, summaries: Summary) -> Steps[Tensors]:
+        shape, widest = summaries.row_max.shape, max(own.options.top_k for own in terms)
         logprobs = yield from full(shape, np.nan, np.float64)
         top_logprobs = yield from full((*shape, widest), np.nan, np.float64)
         predicted = yield from full((*shape, 1 + widest), -1, np.int64)
-        sums, flat = np.full((len(pairs), 1), np.nan), summaries.flat()
-        for options, rows, lengths in _alike(pairs, flat.top_ids.shape[1] * shape[1]):
-            all_places = _places(rows * shape[1], lengths)
-            for at in _pieces(len(all_places), flat.top_ids.shape[1]):
+        sums, flat = np.full((len(terms), 1), np.nan), summaries.flat()
+        ids, width = predicted.reshape(-1, 1 + widest), flat.top_ids.shape[1]
+        for options, rows in _alike(terms, shape[1] * width):
+            all_places = _places(rows * shape[1], lengths[rows])
+            for at in _pieces(len(all_places), width):
                 places, top_k = all_places[at], options.top_k
                 scores = _logprobs(summary := flat.take(places), options)
                 logprobs.reshape(-1)[places] = scores[:, 0]
-                ids = predicted.reshape(-1, 1 + widest)
-                ids[:, 0][places] = rules.argmax(summary, self._card.banned_ids)
+                ids[places, 0] = rules.argmax(summary, self._card.banned_ids)
                 if top_k:
                     top_logprobs.reshape(-1, widest)[places, :top_k] = scores[:, 1:]
                     ids[places, 1 : 1 + top_k] = summary.top_ids[:, :top_k]
                 yield
-            totals = rules.running_totals(logprobs[rows, : lengths.max()])
-            sums[rows, 0] = totals[np.arange(len(rows)), lengths - 1]
+            totals = rules.running_totals(logprobs[rows, : lengths[rows].max()])
+            sums[rows, 0] = totals[np.arange(len(rows)), lengths[rows] - 1]
         return {
             "logprobs": logprobs,
             "argmax": predicted[:, :, 0],
             "sum": sums,
-            "over_ctx": to_column([pair.over_ctx for pair in pairs], bool),
+            "over_ctx": to_column([own.over_ctx for own in terms], bool),
             "top_ids": predicted[:, :, 1:],
             "top_logprobs": top_logprobs,
             "predicted_ids": predicted,
         }
 
 
-def _alike(pairs: list[Pair], width: int) -> Iterator[tuple[rules.RowOptions, Ints, Ints]]:
-    """Scored rows that have the same options, with their lengths, a step's worth at a time."""
-    for block in blocks(len(pairs), width):
+def _alike(terms: list[Terms], width: int) -> Iterator[tuple[rules.RowOptions, Ints]]:
+    """Scored rows that have the same options, a step's worth at a time."""
+    for block in blocks(len(terms), width):
         rows_with = defaultdict[rules.RowOptions, list[int]](list)
-        for row, pair in enumerate(pairs[block], block.start):
-            if pair.scored:
-                rows_with[pair.options].append(row)
+        for row, own in enumerate(terms[block], block.start):
+            if own.scored:
+                rows_with[own.options].append(row)
         for options, rows in rows_with.items():
-            yield options, np.array(rows), np.array([len(pairs[row].continuation) for row in rows])
+            yield options, np.array(rows)
 
 
 def _places(starts: Ints, lengths: Ints) -> Ints:
@@ -106,18 +108,15 @@ def _read_summary(inputs: Tensors, shape: tuple[int, ...], top: int) -> Summary:
     return summary
 
 
-def _reduce(logits: Floats, pairs: list[Pair], shape: tuple[int, ...]) -> Steps[Summary]:
-    summaries = yield from Summary.blank_in_steps(shape, max(pair.top for pair in pairs))
-    for row, pair in enumerate(pairs):
-        if not pair.scored:
+def _reduce(logits: Floats, pairs: PaddedPairs, terms: list[Terms], into: Summary) -> Steps[None]:
+    for row, (prompt, continuation) in enumerate(pairs):
+        if not (own := terms[row]).scored:
             continue
-        length = len(pair.continuation)
-        positions = len(pair.prompt) - 1 + np.arange(length)
+        positions = len(prompt) - 1 + np.arange(len(continuation))
         with naming_request(row):
             if positions[-1] >= logits.shape[1]:
                 raise InputError(f"logits has {logits.shape[1]} rows, not {positions[-1] + 1}")
-        for at in _pieces(length, logits.shape[2]):
-            entries = pair.options.entries(positions[at], pair.continuation[at], pair.top)
-            summaries[row].put(at, summarise(logits[row], *entries), pair.top)
+        for at in _pieces(len(continuation), logits.shape[2]):
+            entries = own.options.entries(positions[at], continuation[at], own.top)
+            into[row].put(at, summarise(logits[row], *entries), own.top)
             yield
-    return summaries

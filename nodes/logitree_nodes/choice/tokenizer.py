@@ -95,7 +95,7 @@ class ChoiceTokenizer(TakingTurns):
 
     def _rows(self, split: Split, at: int, method: bytes, has_sets: bool) -> Steps[list[_Row]]:
         prompt, spans, choices, *_ = split
-        if not rules.fits(prompt, longest := max(choices, key=len), self._card.context):
+        if not rules.fits(len(prompt), len(longest := max(choices, key=len)), self._card.context):
             return [_Row((at, 0, 0), prompt, longest, spans)]  # Enough to say so.
         check_cells(len(choices), len(prompt))
         top_k, number = [0] * len(choices), 0

@@ -64,8 +64,8 @@ class Admission:
             return True
         # Or room for one strand could be made by evicting the next.
         cached = self._hold_prefixes(job) if len(strands := job.strands) > 1 else None
-        for keys, scope, _ in strands:
-            if not (path := self._acquire(keys, scope)):
+        for strand in strands:
+            if not (path := self._acquire(strand.keys, strand.scope)):
                 self._tree.release(*job.paths)
                 job.paths = []
                 break
@@ -109,7 +109,7 @@ class Admission:
         self._reserved -= order.branch
 
     def _hold_prefixes(self, job: Job) -> list[Path]:
-        return [self._tree.hold_prefix(keys, scope) for keys, scope, _ in job.strands]
+        return [self._tree.hold_prefix(strand.keys, strand.scope) for strand in job.strands]
 
     def _let_go(self, job: Job) -> None:
         paths, job.paths = job.paths, []

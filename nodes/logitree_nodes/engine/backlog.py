@@ -2,9 +2,10 @@
 
 import threading
 from collections.abc import Collection
+from concurrent.futures import Future
 
 from logitree_nodes.engine.job import Job
-from logitree_nodes.runtime.node import BusyError, Reply
+from logitree_nodes.runtime.node import BusyError, Reply, Tensors
 
 _OF_ONE_LARGE_CALL = 1 << 24  # The most that it counts for: half of the default limit.
 
@@ -31,13 +32,14 @@ class Backlog:
             self._queued += size
             self._excused += excused
 
-        def leave(_: object) -> None:
+        def leave(ended: Future[Tensors]) -> None:
+            """To name `reply` here would make a cycle, which would keep the call's tensors."""
             with self._lock:
                 self._queued -= size
                 self._excused -= excused
                 self._computed += (computed := sum(job.tokens_computed for job in jobs))
                 # Work that was dropped is not saved, nor is a generation's text at each step.
-                self._requested += computed if goes_on or reply.cancelled() else size
+                self._requested += computed if goes_on or ended.cancelled() else size
 
         reply.add_done_callback(leave)
 

@@ -6,9 +6,9 @@ With learned positions it is computed where it stands.
 """
 
 import secrets
+from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,9 +17,17 @@ from logitree_nodes.engine.tree import Path, Scope
 from logitree_nodes.runtime.arrays import Bools, Ints
 
 _SECRET = secrets.token_bytes(16)  # So that no caller can search for two blocks with one name.
+_NUMBERS = np.arange(1 << 12)
+_NUMBERS.flags.writeable = False
 
 
-class Strand(NamedTuple):
+def counting(start: int, stop: int) -> Ints:
+    """As `np.arange`, but not to be written to: a view costs a quarter as much."""
+    return _NUMBERS[start:stop] if stop <= len(_NUMBERS) else np.arange(start, stop)
+
+
+@dataclass(slots=True)
+class Strand:
     """One path of the tree, and where its tokens stand in the sequence."""
 
     keys: Ints
@@ -30,7 +38,7 @@ class Strand(NamedTuple):
 def strands(tokens: Ints, scope: Scope, spans: Ints | None, *, rotary: bool) -> list[Strand]:
     """The chain, then the blocks. `spans` has 0 for a plain token, and a number for each part."""
     if spans is None:
-        return [Strand(tokens, scope, np.arange(len(tokens)))]
+        return [Strand(tokens, scope, counting(0, len(tokens)))]
     keys, plain = tokens.copy(), np.ones(len(tokens), bool)
     blocks, name = [], blake2b(key=_SECRET, digest_size=8)
     for start, stop in _isolated(spans):
@@ -65,7 +73,8 @@ class Placement:
     def empty(self, filled: Bools) -> Ints:
         """The positions to compute, given which of the pool's slots are filled."""
         if not self._blocks:  # Along a path, the filled slots come first.
-            return self._strands[0].positions[np.count_nonzero(filled[self.slots]) :]
+            first = (own := filled[self.slots]).argmin()
+            return self._strands[0].positions[len(own) if own[first] else first :]
         empty = np.flatnonzero(~filled[self.slots])
         # A block may stand twice, or start another.
         return np.sort(empty[np.unique(self.slots[empty], return_index=True)[1]])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from logitree_nodes.engine.backend import Backend, Results, Run, Work
-from logitree_nodes.engine.blocks import Placement
+from logitree_nodes.engine.blocks import Placement, counting
 from logitree_nodes.engine.job import Job, Question
 from logitree_nodes.engine.ledger import Ledger
 from logitree_nodes.engine.readings import Chunk, Wanted, chunks
@@ -34,7 +34,8 @@ class ForwardPass:
 
     @property
     def full(self) -> bool:
-        return min(self._tokens_left, self._rows_left, self._strands_left, self._cells_left) <= 0
+        has_room = self._tokens_left > 0 and self._rows_left > 0
+        return not (has_room and self._strands_left > 0 and self._cells_left > 0)
 
     @property
     def size(self) -> int:
@@ -94,7 +95,7 @@ class ForwardPass:
 
     def _take_rows(self, job: Job, placement: Placement, filled: int) -> None:
         slots = placement.slots[job.first_row + job.rows_read : filled]
-        entries = np.arange(job.rows_read, end := job.rows_read + len(slots))
+        entries = counting(job.rows_read, end := job.rows_read + len(slots))
         if isinstance(question := job.output, Question) and self._ledger.has_summary(slots):
             known = self._ledger.answers(slots, question.targets[entries], question)
             if known.any():

@@ -7,7 +7,7 @@ import heapq
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from logitree_nodes.engine.blocks import Strand, strands
 from logitree_nodes.engine.tree import Path, Scope, shared_length
@@ -21,7 +21,8 @@ _PIECE_BYTES = 1024
 _SORTED_AT_ONCE = 512
 
 
-class Question(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Question:
     """What a score needs of each row."""
 
     targets: Ints  # The id to read from each.
@@ -144,8 +145,11 @@ def depth_first(jobs: Sequence[Job]) -> Steps[Sequence[Job]]:
 
 
 def _key(job: Job, pieces: dict[bytes, bytes]) -> tuple[bytes, ...]:
-    keys = (job.tokens if job.spans is None else job.chain.keys).tobytes()
-    job.drop_strands()
+    if job.spans is None:
+        keys = job.prompt.tobytes() + job.continuation[:-1].tobytes()
+    else:
+        keys = job.chain.keys.tobytes()
+        job.drop_strands()
     if len(keys) < _PIECE_BYTES:
         return (keys,)
     own = [keys[start : start + _PIECE_BYTES] for start in range(0, len(keys), _PIECE_BYTES)]

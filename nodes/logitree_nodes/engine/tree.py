@@ -37,7 +37,8 @@ class _Edge:
         return self.scope, self.tokens[0]
 
 
-class Path(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Path:
     """A sequence's slots in position order. They stay its own until it is released."""
 
     slots: Ints
@@ -88,7 +89,8 @@ class Tree:
         return _path(edges, matched)
 
     def release(self, *paths: Path) -> None:
-        for _, _, edge in paths:
+        for path in paths:
+            edge = path.tip
             while parent := edge.parent:
                 edge.holders -= 1
                 if not edge.holders:
@@ -177,7 +179,7 @@ def _path(edges: list[_Edge], matched: int) -> Path:
 
 
 def _packed(numbers: Ints) -> "array[int]":
-    return array("q", numbers.tobytes())
+    return array("q", np.asarray(numbers, _INT64).tobytes())
 
 
 def _view(packed: "array[int] | bytes") -> Ints:

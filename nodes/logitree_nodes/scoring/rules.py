@@ -64,9 +64,9 @@ def running_totals(logprobs: Doubles) -> Doubles:
         return np.add.accumulate(logprobs, axis=-1)
 
 
-def fits(prompt: Ints, continuation: Ints, context: int) -> bool:
+def fits(prompt_length: int, continuation_length: int, context: int) -> bool:
     """Rule 5: the last id is never fed, so it needs no position."""
-    return len(prompt) + len(continuation) <= context + 1
+    return prompt_length + continuation_length <= context + 1
 
 
 def check(prompt: Ints, continuation: Ints, vocabulary: int, state: StateTokens | None) -> None:

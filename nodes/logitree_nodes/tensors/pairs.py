@@ -1,7 +1,8 @@
 """The prompt and continuation pairs of a call: padded between the nodes, and rows within one."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,14 +11,15 @@ from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Tensors
 from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.scoring import rules
+from logitree_nodes.scoring.rules import RowOptions
 from logitree_nodes.tensors import rows
 
 _SIDES = "prompt", "continuation"
 
 
-class Pair(NamedTuple):
-    prompt: Ints
-    continuation: Ints
+class Terms(NamedTuple):
+    """How a row is scored. Rows that are alike share one."""
+
     options: rules.RowOptions
     top: int  # How many top ids its summary needs: `top_k`, and one more than can be banned.
     over_ctx: bool
@@ -40,61 +42,66 @@ class PaddedPairs:
         inputs = self._inputs
         return rows.unpad(inputs, "prompt", row), rows.unpad(inputs, "continuation", row)
 
-    def checked(self, card: Card, vocabulary: int) -> Steps[list[Pair]]:
+    def __iter__(self) -> Iterator[tuple[Ints, Ints]]:
+        """For pairs that have been checked."""
+        return zip(*map(self._rows, _SIDES), strict=True)
+
+    def lengths(self, side: str) -> Ints:
+        if (lengths := self._inputs.get(f"{side}_lengths")) is None:
+            return np.full(self.shape[0], self._inputs[f"{side}_ids"].shape[1])
+        return lengths[:, 0]
+
+    def checked(self, card: Card, vocabulary: int) -> Steps[list[Terms]]:
         """Raises for the first bad row, so that nothing runs unless all can."""
-        pairs: list[Pair] = []
+        terms: list[Terms] = []
         width = self._inputs["prompt_ids"].shape[1] + self.shape[1]
         for block in rows.blocks(self.shape[0], width):
             own = PaddedPairs({name: array[block] for name, array in self._inputs.items()})
-            pairs += own._checked(block.start, card, vocabulary)
+            terms += own._checked(block.start, card, vocabulary)
             yield
-        rows.check_cells(*self.shape, max(pair.top for pair in pairs))
-        return pairs
+        rows.check_cells(*self.shape, max(own.top for own in terms))
+        return terms
 
-    def _checked(self, first_row: int, card: Card, vocabulary: int) -> list[Pair]:
+    def _checked(self, first_row: int, card: Card, vocabulary: int) -> list[Terms]:
         """Only if the rows may break a rule is each looked at alone, to name the first."""
-        values = list(rows.columns(self._inputs, self.shape[0], **rules.RowOptions._field_defaults))
-        options = {own: rules.RowOptions(*own) for own in values}
-        prompts, continuations = (self._plain(side, vocabulary) for side in _SIDES)
-        if card.state_tokens or not (prompts and continuations and _are_valid(options.values())):
-            prompts, continuations = [], []
-            for row, own in enumerate(values):
+        options = list(rows.columns(self._inputs, self.shape[0], **RowOptions._field_defaults))
+        plain = not card.state_tokens and all(self._is_plain(side, vocabulary) for side in _SIDES)
+        if not (plain and _are_valid(set(options))):
+            for row, own in enumerate(options):
                 with rows.naming_request(first_row + row):
-                    prompt, continuation = self[row]
-                    rules.check(prompt, continuation, vocabulary, card.state_tokens)
-                    options[own].check()
-                prompts.append(prompt)
-                continuations.append(continuation)
-        return [
-            _pair(card, prompt, continuation, options[own])
-            for prompt, continuation, own in zip(prompts, continuations, values, strict=True)
-        ]
+                    rules.check(*self[row], vocabulary, card.state_tokens)
+                    RowOptions(*own).check()
+        prompts, continuations = (self.lengths(side).tolist() for side in _SIDES)
+        fits = map(rules.fits, prompts, continuations, repeat(card.context))
+        kinds = list(zip(options, fits, strict=True))
+        terms = {kind: _terms(card, *kind) for kind in set(kinds)}
+        return [terms[kind] for kind in kinds]
 
-    def _plain(self, side: str, vocabulary: int) -> list[Ints]:
-        """A side's rows, or none unless each has some ids, all of them in the vocabulary."""
-        ids, lengths = self._inputs[f"{side}_ids"], self._inputs.get(f"{side}_lengths")
-        if lengths is None:
-            lengths = np.full((len(ids), 1), ids.shape[1])
-        ends = lengths[:, 0].tolist()
-        if min(ends) < 1 or (longest := max(ends)) > ids.shape[1]:
-            return []
-        ids = ids[:, :longest]
-        if (((ids < 0) | (ids >= vocabulary)) & (np.arange(longest) < lengths)).any():
-            return []
-        return [ids[row, :end] for row, end in enumerate(ends)]
+    def _is_plain(self, side: str, vocabulary: int) -> bool:
+        """Each of the side's rows has some ids, and all of them are in the vocabulary."""
+        ids, lengths = self._inputs[f"{side}_ids"], self.lengths(side)
+        if lengths.min() < 1 or (longest := lengths.max()) > ids.shape[1]:
+            return False
+        outside = (ids[:, :longest] < 0) | (ids[:, :longest] >= vocabulary)
+        return not (outside & (np.arange(longest) < lengths[:, None])).any()
+
+    def _rows(self, side: str) -> Iterator[Ints]:
+        ids = self._inputs[f"{side}_ids"]
+        return (ids[row, :length] for row, length in enumerate(self.lengths(side).tolist()))
 
 
-def _are_valid(options: Iterable[rules.RowOptions]) -> bool:
+def _are_valid(all_options: Iterable[tuple[Any, ...]]) -> bool:
     try:
-        for own in options:
-            own.check()
+        for options in all_options:
+            RowOptions(*options).check()
     except InputError:
         return False
     return True
 
 
-def _pair(card: Card, prompt: Ints, continuation: Ints, options: rules.RowOptions) -> Pair:
-    if over_ctx := not rules.fits(prompt, continuation, card.context):
+def _terms(card: Card, values: tuple[Any, ...], fits: bool) -> Terms:
+    options = RowOptions(*values)
+    if not fits:
         options = options._replace(top_k=0)  # Or a row that is not scored would widen all.
     top = max(options.top_k, len(card.banned_ids) + 1)
-    return Pair(prompt, continuation, options, top, over_ctx, not (over_ctx or options.dry_run))
+    return Terms(options, top, not fits, fits and not options.dry_run)
