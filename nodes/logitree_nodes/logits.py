@@ -27,6 +27,7 @@ from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.summary import Summary
 from logitree_nodes.tensors.pairs import PaddedPairs
 from logitree_nodes.tensors.rows import (
+    as_ids,
     check_cells,
     column,
     naming_request,
@@ -173,7 +174,7 @@ class Logits(Monitored):
         logits, jobs = (yield from full(shape, np.nan, np.float32)), {}
         for row, scope in enumerate(_scopes(inputs, leases)):
             with naming_request(row):
-                ids = self._fed(inputs["input_ids"][row, mask[row]])
+                ids = self._fed(as_ids(inputs["input_ids"][row, mask[row]]))
             spans = self._spans(inputs, "input_spans", row, len(ids))
             output = logits[row, : len(ids)]
             jobs[row] = Job(ids, ids[:0], scope, output, spans, self._card.rotary, leases[row])

@@ -71,6 +71,7 @@ async def serve(catalog: Catalog, settings: Settings, ready: Callable[[str, str]
     _add_port(rpc, grpc_address, settings.tls)
     await rpc.start()
     gc.freeze()  # What is loaded stays, and walking it would stall each large reply.
+    gc.set_threshold(2000)  # As from Python 3.13. A pass on a GPU makes thousands of objects.
     stopping = []
 
     def stop() -> None:

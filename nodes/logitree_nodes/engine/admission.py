@@ -64,12 +64,14 @@ class Admission:
             return True
         # Or room for one strand could be made by evicting the next.
         cached = self._hold_prefixes(job) if len(strands := job.strands) > 1 else None
+        paths: list[Path] = []
         for strand in strands:
             if not (path := self._acquire(strand.keys, strand.scope)):
-                self._tree.release(*job.paths)
-                job.paths = []
+                self._tree.release(*paths)
                 break
-            job.paths.append(path)
+            paths.append(path)
+        else:
+            job.paths = tuple(paths)
         if cached:
             self._tree.release(*cached)
         return bool(job.paths)
@@ -112,7 +114,7 @@ class Admission:
         return [self._tree.hold_prefix(strand.keys, strand.scope) for strand in job.strands]
 
     def _let_go(self, job: Job) -> None:
-        paths, job.paths = job.paths, []
+        paths, job.paths = job.paths, ()
         if paths and job.lease:
             self._leases.renew(job.lease, paths)
         elif paths:

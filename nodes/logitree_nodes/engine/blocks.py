@@ -6,6 +6,7 @@ With learned positions it is computed where it stands.
 """
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import pairwise
@@ -57,37 +58,48 @@ def _isolated(spans: Ints) -> list[tuple[int, int]]:
 
 
 class Placement:
-    """The slots that a sequence's strands hold, and what each of its tokens attends to."""
+    """The slots that a sequence holds, and what each of its tokens attends to."""
 
-    def __init__(self, strands: list[Strand], paths: list[Path]) -> None:
-        self._strands, self._blocks = strands, paths[1:]
-        self.slots = paths[0].slots  # By position.
-        if self._blocks:
-            length = sum(len(path.slots) for path in paths)
-            self.slots, self._shifts, self._strand_at = np.zeros((3, length), np.int64)
-            for index, (strand, own) in enumerate(zip(strands, paths, strict=True)):
-                self.slots[strand.positions], self._strand_at[strand.positions] = own.slots, index
-            for block in strands[1:]:
-                self._shifts[block.positions] = block.positions[0] - block.scope.offset
+    __slots__ = ("slots",)
+
+    def __init__(self, slots: Ints) -> None:
+        self.slots = slots  # By position.
 
     def empty(self, filled: Bools) -> Ints:
         """The positions to compute, given which of the pool's slots are filled."""
-        if not self._blocks:  # Along a path, the filled slots come first.
-            first = (own := filled[self.slots]).argmin()
-            return self._strands[0].positions[len(own) if own[first] else first :]
+        first = int((own := filled[self.slots]).argmin())  # Along a path, filled slots come first.
+        return counting(len(own) if own[first] else first, len(own))
+
+    def runs(self, positions: Ints) -> list[Run]:
+        """The tokens at these ascending positions, in that order."""
+        return [Run(self.slots, positions)]
+
+
+class _WithBlocks(Placement):
+    def __init__(self, strands: list[Strand], paths: Sequence[Path]) -> None:
+        self._strands, self._paths = strands, paths
+        length = sum(len(path.slots) for path in paths)
+        self.slots, self._shifts, self._strand_at = np.zeros((3, length), np.int64)
+        for index, (strand, own) in enumerate(zip(strands, paths, strict=True)):
+            self.slots[strand.positions], self._strand_at[strand.positions] = own.slots, index
+        for block in strands[1:]:
+            self._shifts[block.positions] = block.positions[0] - block.scope.offset
+
+    def empty(self, filled: Bools) -> Ints:
         empty = np.flatnonzero(~filled[self.slots])
         # A block may stand twice, or start another.
         return np.sort(empty[np.unique(self.slots[empty], return_index=True)[1]])
 
     def runs(self, positions: Ints) -> list[Run]:
-        """The tokens at these ascending positions, in that order."""
-        if not self._blocks:
-            return [Run(self.slots, positions)]
         cuts = np.flatnonzero(np.diff(self._strand_at[positions])) + 1
         return list(map(self._run, np.split(positions, cuts)))
 
     def _run(self, positions: Ints) -> Run:
         if not (index := self._strand_at[positions[0]]):
             return Run(self.slots, positions, self._shifts)
-        block, path = self._strands[index], self._blocks[index - 1]
+        block, path = self._strands[index], self._paths[index]
         return Run(path.slots, positions - block.positions[0], offset=block.scope.offset)
+
+
+def place(strands: list[Strand], paths: Sequence[Path]) -> Placement:
+    return Placement(paths[0].slots) if len(paths) == 1 else _WithBlocks(strands, paths)

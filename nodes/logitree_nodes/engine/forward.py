@@ -3,7 +3,7 @@
 import numpy as np
 
 from logitree_nodes.engine.backend import Backend, Results, Run, Work
-from logitree_nodes.engine.blocks import Placement, counting
+from logitree_nodes.engine.blocks import Placement, counting, place
 from logitree_nodes.engine.job import Job, Question
 from logitree_nodes.engine.ledger import Ledger
 from logitree_nodes.engine.readings import Chunk, Wanted, chunks
@@ -44,7 +44,7 @@ class ForwardPass:
 
     def take(self, job: Job) -> None:
         self._before.append((job, job.rows_read, job.tokens_computed))
-        filled = self._take_tokens(job, placement := Placement(job.strands, job.paths))
+        filled = self._take_tokens(job, placement := place(job.strands, job.paths))
         self._strands_left -= len(job.paths)  # A job that is wholly cached still takes time.
         self._cells_left -= job.length
         self._take_rows(job, placement, filled)

@@ -56,7 +56,7 @@ class Job:
     spans: Ints | None = None
     rotary: bool = False
     lease: bytes = b""  # With one, its slots stay held for the job that will extend it.
-    paths: list[Path] = field(default_factory=list)  # Of the strands, from first pass to last.
+    paths: tuple[Path, ...] = ()  # Of the strands, from first pass to last.
     rows_read: int = 0
     tokens_computed: int = 0
     length: int = field(init=False)

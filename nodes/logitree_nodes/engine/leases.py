@@ -12,9 +12,9 @@ class Leases:
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self._held: dict[bytes, tuple[list[Path], float]] = {}  # Oldest first.
+        self._held: dict[bytes, tuple[tuple[Path, ...], float]] = {}  # Oldest first.
 
-    def renew(self, name: bytes, paths: list[Path]) -> None:
+    def renew(self, name: bytes, paths: tuple[Path, ...]) -> None:
         """Takes over the hold on `paths`."""
         self._end(name)
         self._held[name] = paths, time.monotonic() + _SECONDS

@@ -4,9 +4,10 @@ A pass may have hundreds of short jobs, so those that ask alike are handled as o
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -21,7 +22,8 @@ _NONE = np.empty(0, np.int64)
 _NO_ENTRIES = Entries(_NONE, _NONE, np.empty(0, float), _NONE)
 
 
-class Wanted(NamedTuple):
+@dataclass(slots=True)
+class Wanted:
     """Some of the rows that a job wants."""
 
     job: Job
@@ -79,10 +81,11 @@ class Chunk:
 
     def _runs(self, is_first: Bools) -> list[Run]:
         runs: list[Run] = []
-        for job, placement, entries, _ in self._wanted:
-            own, is_first = entries[is_first[: len(entries)]], is_first[len(entries) :]
+        for wanted in self._wanted:
+            count = len(wanted.entries)
+            own, is_first = wanted.entries[is_first[:count]], is_first[count:]
             if len(own):
-                runs += placement.runs(job.first_row + own)
+                runs += wanted.placement.runs(wanted.job.first_row + own)
         return runs
 
 
@@ -107,13 +110,14 @@ def _kind(wanted: Wanted) -> object:
 
 
 def _asked(alike: list[Wanted]) -> _Asked:
-    jobs, _, entries, slots = zip(*alike, strict=True)
-    questions: list[Question] = [job.output for job in jobs]
+    questions = cast(list[Question], [wanted.job.output for wanted in alike])
+    entries = [wanted.entries for wanted in alike]
     targets = [question.targets[own] for question, own in zip(questions, entries, strict=True)]
     starts = np.array([question.row for question in questions])
     starts *= questions[0].summaries.row_max.shape[1]
     places = starts.repeat(list(map(len, entries))) + np.concatenate(entries)
-    return _Asked(questions[0], places, np.concatenate(slots), np.concatenate(targets))
+    slots = np.concatenate([wanted.slots for wanted in alike])
+    return _Asked(questions[0], places, slots, np.concatenate(targets))
 
 
 def _distinct(slots: Ints) -> tuple[Bools, Ints]:

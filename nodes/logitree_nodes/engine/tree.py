@@ -11,6 +11,7 @@ import numpy as np
 from logitree_nodes.runtime.arrays import Ints
 
 _INT64 = np.dtype(np.int64)
+_WIDTH = _INT64.itemsize
 
 
 class Scope(NamedTuple):
@@ -23,18 +24,21 @@ class Scope(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class _Edge:
-    """Most are short, and `array` cuts and compares those several times as fast as numpy."""
+    """Most are short, and Python cuts and compares those several times as fast as numpy."""
 
-    tokens: "array[int]"
+    tokens: bytes  # As int64.
     slots: "array[int]"
     scope: Scope
     parent: "_Edge | None"
-    children: dict[tuple[Scope, int], "_Edge"] = field(default_factory=dict)
+    children: dict[tuple[Scope, bytes], "_Edge"] = field(default_factory=dict)
     holders: int = 0
 
     @property
-    def key(self) -> tuple[Scope, int]:
-        return self.scope, self.tokens[0]
+    def key(self) -> tuple[Scope, bytes]:
+        return self.scope, self.tokens[:_WIDTH]
+
+    def cut(self, start: int, stop: int) -> tuple[bytes, "array[int]"]:
+        return self.tokens[start * _WIDTH : stop * _WIDTH], self.slots[start:stop]
 
 
 @dataclass(eq=False, slots=True)
@@ -56,9 +60,9 @@ class Tree:
 
     def __init__(self, capacity: int, on_evict: Callable[[Ints], None] = lambda _: None) -> None:
         self._capacity, self._on_evict = capacity, on_evict
-        self._root = _Edge(array("q"), array("q"), Scope(), None)
+        self._root = _Edge(b"", array("q"), Scope(), None)
         # A stack from `used` on, so that the pool's pages are touched only as far as needed.
-        self._free = _packed(np.arange(capacity))
+        self._free = array("q", np.arange(capacity, dtype=_INT64).tobytes())
         self.used = 0
         # Edges that nobody holds, oldest first. Release walks from tip to root, so an edge comes
         # after all of its children, and the first edge is always a leaf.
@@ -68,23 +72,23 @@ class Tree:
 
     def acquire(self, tokens: Ints, scope: Scope, spare: int = 0) -> Path | None:
         """Hold a slot for every token, unless that would leave fewer than `spare` to be had."""
-        edges, matched = self._match(packed := _packed(tokens), scope)
-        missing = len(packed) - matched
+        edges, matched = self._match(packed := tokens.tobytes(), scope)
+        missing = len(tokens) - matched
         if (lacking := self.used + missing + spare - self._capacity) > 0:
             own_idle = sum(len(edge.slots) for edge in edges if not edge.holders)
             if lacking > self._idle_count - own_idle:
                 return None
         self._hold(edges)
         if missing:
-            leaf = _Edge(packed[matched:], self._take(missing), scope, edges[-1], {}, 1)
-            edges[-1].children[scope, packed[matched]] = leaf
+            leaf = _Edge(packed[matched * _WIDTH :], self._take(missing), scope, edges[-1], {}, 1)
+            edges[-1].children[leaf.key] = leaf
             self._owned_count += 0 if scope.owner is None else missing
             edges.append(leaf)
         return _path(edges, matched)
 
     def hold_prefix(self, tokens: Ints, scope: Scope) -> Path:
         """Hold as much of the tokens as the tree has."""
-        edges, matched = self._match(_packed(tokens), scope)
+        edges, matched = self._match(tokens.tobytes(), scope)
         self._hold(edges)
         return _path(edges, matched)
 
@@ -122,20 +126,21 @@ class Tree:
     def _idle(self, edge: _Edge) -> OrderedDict[_Edge, None]:
         return self._kept if edge.scope.owner is None else self._unwanted
 
-    def _match(self, tokens: "array[int]", scope: Scope) -> tuple[list[_Edge], int]:
+    def _match(self, tokens: bytes, scope: Scope) -> tuple[list[_Edge], int]:
         """The root, the edges of the longest known prefix, cut to end with it, and its length."""
         edges, at = [edge := self._root], 0
-        while at < len(tokens) and (child := edge.children.get((scope, tokens[at]))):
-            if (ours := tokens[at : at + len(child.tokens)]) != child.tokens:
-                child = self._split(edge, child, shared_length(_view(ours), _view(child.tokens)))
+        while child := edge.children.get((scope, tokens[at : at + _WIDTH])):
+            if not tokens.startswith(child.tokens, at):
+                shared = shared_length(_view(tokens[at:]), _view(child.tokens))
+                child = self._split(edge, child, shared)
             edges.append(edge := child)
             at += len(edge.tokens)
-        return edges, at
+        return edges, at // _WIDTH
 
     def _split(self, parent: _Edge, lower: _Edge, length: int) -> _Edge:
         """The old edge stays the lower half, since paths point to it as their tip."""
-        upper = _Edge(lower.tokens[:length], lower.slots[:length], lower.scope, parent)
-        lower.tokens, lower.slots, lower.parent = lower.tokens[length:], lower.slots[length:], upper
+        upper = _Edge(*lower.cut(0, length), lower.scope, parent)
+        (lower.tokens, lower.slots), lower.parent = lower.cut(length, len(lower.slots)), upper
         parent.children[upper.key] = upper
         upper.children[lower.key] = lower
         upper.holders = lower.holders
@@ -163,7 +168,7 @@ class Tree:
             leaf = next(iter(idle))
             freed = leaf.slots
             if (keep := len(freed) - (used - limit)) > 0:
-                leaf.tokens, leaf.slots, freed = leaf.tokens[:keep], freed[:keep], freed[keep:]
+                (leaf.tokens, leaf.slots), freed = leaf.cut(0, keep), freed[keep:]
             elif leaf.parent:
                 del idle[leaf], leaf.parent.children[leaf.key]
             self.used -= len(freed)
@@ -171,15 +176,13 @@ class Tree:
         if count := before - self.used:
             self._idle_count -= count
             self._owned_count -= count if idle is self._unwanted else 0
-            self._on_evict(_view(self._free[self.used : before]))
+            evicted = _view(self._free)[self.used : before]
+            evicted.sort()  # Or in time every path would be scattered over the whole pool.
+            self._on_evict(evicted)
 
 
 def _path(edges: list[_Edge], matched: int) -> Path:
     return Path(_view(b"".join([edge.slots for edge in edges])), matched, edges[-1])
-
-
-def _packed(numbers: Ints) -> "array[int]":
-    return array("q", np.asarray(numbers, _INT64).tobytes())
 
 
 def _view(packed: "array[int] | bytes") -> Ints:

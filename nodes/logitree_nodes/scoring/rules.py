@@ -36,7 +36,8 @@ class RowOptions(NamedTuple):
 
 def fed_ids(prompt: Ints, continuation: Ints) -> Ints:
     """Rule 1: what a fresh pass reads. Its last rows, one per continuation id, are scored."""
-    return np.concatenate([prompt, continuation[:-1]])
+    joined = prompt.tobytes() + continuation[:-1].tobytes()  # For short rows, numpy is slower.
+    return np.frombuffer(joined, prompt.dtype)
 
 
 def logprobs(logits: Doubles, maximum: Doubles, exp_sum: Doubles, options: RowOptions) -> Doubles:

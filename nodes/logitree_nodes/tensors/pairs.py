@@ -86,7 +86,7 @@ class PaddedPairs:
         return not (outside & (np.arange(longest) < lengths[:, None])).any()
 
     def _rows(self, side: str) -> Iterator[Ints]:
-        ids = self._inputs[f"{side}_ids"]
+        ids = rows.as_ids(self._inputs[f"{side}_ids"])
         return (ids[row, :length] for row, length in enumerate(self.lengths(side).tolist()))
 
 

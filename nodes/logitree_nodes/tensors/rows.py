@@ -68,6 +68,11 @@ def pad_side(side: str, rows: Sequence[Sequence[int] | Ints]) -> Tensors:
     return {f"{side}_ids": pad(rows), f"{side}_lengths": to_column([*map(len, rows)], np.int64)}
 
 
+def as_ids(array: Array) -> Ints:
+    """The engine reads ids as bytes, and an edited config may declare narrower ones."""
+    return array.astype(np.int64, casting="same_kind", copy=False)
+
+
 def unpad(inputs: Tensors, side: str, row: int) -> Ints:
     """One row of `{side}_ids`, cut to `{side}_lengths` if that was sent."""
     ids: Ints = inputs[f"{side}_ids"][row]

@@ -64,4 +64,4 @@ def test_a_sequence_that_grows_by_single_tokens_stays_one_edge():
     for length in range(2, 100):
         held, before = tree.acquire(np.arange(length), SHARED), held
         tree.release(before)
-    assert len(held.tip.tokens) == 99
+    assert len(held.tip.slots) == 99
