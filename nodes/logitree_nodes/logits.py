@@ -27,11 +27,13 @@ from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.summary import Summary
 from logitree_nodes.tensors.pairs import PaddedPairs
 from logitree_nodes.tensors.rows import (
+    as_ids,
     check_cells,
     column,
     naming_request,
     read_mask,
     read_spans,
+    to_column,
 )
 
 _log = logging.getLogger(__name__)
@@ -131,22 +133,22 @@ class Logits(Monitored):
         self._scheduler.add(Order([job], reply, lambda _: reply.send({})))
 
     def _summaries(self, inputs: Tensors) -> Steps[_Work]:
-        pairs = yield from (padded := PaddedPairs(inputs)).checked(
-            self._card, self._card.vocabulary
-        )
-        summary = yield from Summary.blank_in_steps(padded.shape, max(pair.top for pair in pairs))
-        jobs, rotary, leases = {}, self._card.rotary, _leases(inputs, len(pairs))
-        for row, scope in enumerate(_scopes(inputs, leases)):
-            prompt, continuation, options, top, _, scored = pairs[row]
-            with naming_request(row):
-                spans = self._spans(inputs, "prompt_spans", row, len(prompt))
-            if scored:
-                question = Question(continuation, options, top, summary, row)
+        pairs = PaddedPairs(inputs)
+        terms = yield from pairs.checked(self._card, self._card.vocabulary)
+        summary = yield from Summary.blank_in_steps(pairs.shape, max(own.top for own in terms))
+        rotary, leases = self._card.rotary, _leases(inputs, len(terms))
+        jobs, continuations = {}, []
+        rows = zip(pairs, terms, _scopes(inputs, leases), strict=True)
+        for row, ((prompt, continuation), own, scope) in enumerate(rows):
+            spans = self._spans(inputs, "prompt_spans", row, len(prompt))
+            continuations.append(continuation)
+            if own.scored:
+                question = Question(continuation, own.options, own.top, summary, row)
                 jobs[row] = Job(prompt, continuation, scope, question, spans, rotary, leases[row])
             yield
-        numbers = enumerate(column(inputs, "choice_set", 0, len(pairs)))
+        numbers = enumerate(column(inputs, "choice_set", 0, len(terms)))
         sets = [number if row in jobs else 0 for row, number in numbers]
-        ends, extra_jobs = (yield from endings(sets, [pair.continuation for pair in pairs])), []
+        ends, extra_jobs = (yield from endings(sets, continuations)), []
         for end in ends:
             job = jobs[end.row]
             up_to_it = job.continuation[: end.place + 1]
@@ -172,8 +174,8 @@ class Logits(Monitored):
         logits, jobs = (yield from full(shape, np.nan, np.float32)), {}
         for row, scope in enumerate(_scopes(inputs, leases)):
             with naming_request(row):
-                ids = self._fed(inputs["input_ids"][row, mask[row]])
-                spans = self._spans(inputs, "input_spans", row, len(ids))
+                ids = self._fed(as_ids(inputs["input_ids"][row, mask[row]]))
+            spans = self._spans(inputs, "input_spans", row, len(ids))
             output = logits[row, : len(ids)]
             jobs[row] = Job(ids, ids[:0], scope, output, spans, self._card.rotary, leases[row])
             yield
@@ -193,8 +195,11 @@ class Logits(Monitored):
         return _Work(jobs, results())
 
     def _spans(self, inputs: Tensors, name: str, row: int, length: int) -> Ints | None:
-        if (spans := read_spans(inputs, name, row, length)) is not None:
-            self._card.check_isolation()
+        if name not in inputs:
+            return None
+        with naming_request(row):
+            if (spans := read_spans(inputs, name, row, length)) is not None:
+                self._card.check_isolation()
         return spans
 
     def _fed(self, ids: Ints) -> Ints:
@@ -224,8 +229,7 @@ def _scheduler(setup: Setup, card: Card) -> Scheduler | PaddedScheduler:
 
 
 def _counts(work: _Work, rows: int) -> Steps[Tensors]:
-    requested, computed = np.zeros((2, rows, 1), np.int64)
-    isolated = np.zeros((rows, 1), bool)
+    requested, computed, isolated = [0] * rows, [0] * rows, [False] * rows
     for row, job in work.jobs.items():
         requested[row], computed[row] = job.length, job.tokens_computed
         isolated[row] = job.spans is not None
@@ -233,7 +237,11 @@ def _counts(work: _Work, rows: int) -> Steps[Tensors]:
     for row, job in work.extra_jobs:
         computed[row] += job.tokens_computed
         yield
-    return {"isolated": isolated, "tokens_requested": requested, "tokens_computed": computed}
+    return {
+        "isolated": to_column(isolated, bool),
+        "tokens_requested": to_column(requested, np.int64),
+        "tokens_computed": to_column(computed, np.int64),
+    }
 
 
 def _leases(inputs: Tensors, rows: int) -> list[bytes]:

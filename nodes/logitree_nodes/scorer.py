@@ -1,15 +1,18 @@
 """The scorer node: applies the rules to row summaries, or to raw logits."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+
 import numpy as np
 
-from logitree_nodes.runtime.arrays import Doubles, Floats
+from logitree_nodes.runtime.arrays import Doubles, Floats, Ints
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import STEP_CELLS, Steps, TakingTurns, full
 from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.summary import SUMMARY_NAMES, Summary, summarise
-from logitree_nodes.tensors.pairs import PaddedPairs, Pair
-from logitree_nodes.tensors.rows import naming_request, to_column
+from logitree_nodes.tensors.pairs import PaddedPairs, Terms
+from logitree_nodes.tensors.rows import blocks, naming_request, to_column
 
 
 class Scorer(TakingTurns):
@@ -21,43 +24,64 @@ class Scorer(TakingTurns):
         inputs = request.inputs
         logits = inputs.get("logits")
         vocabulary = self._card.vocabulary if logits is None else logits.shape[2]
-        padded = PaddedPairs(inputs)
-        pairs, shape = (yield from padded.checked(self._card, vocabulary)), padded.shape
+        pairs = PaddedPairs(inputs)
+        terms = yield from pairs.checked(self._card, vocabulary)
+        top = max(own.top for own in terms)
         if logits is None:
-            summary = _read_summary(inputs, shape, max(pair.top for pair in pairs))
+            summary = _read_summary(inputs, pairs.shape, top)
         elif any(name in inputs for name in SUMMARY_NAMES):
             raise InputError("send logits or a row summary, not both")
         else:
-            summary = yield from _reduce(logits, pairs, shape)
-        return (yield from self._score(pairs, summary))
+            summary = yield from Summary.blank_in_steps(pairs.shape, top)
+            yield from _reduce(logits, pairs, terms, summary)
+        return (yield from self._score(terms, pairs.lengths("continuation"), summary))
 
-    def _score(self, pairs: list[Pair], summaries: Summary) -> Steps[Tensors]:
-        shape, widest = summaries.row_max.shape, max(pair.options.top_k for pair in pairs)
+    def _score(self, terms: list[Terms], lengths: Ints, summaries: Summary) -> Steps[Tensors]:
+        shape, widest = summaries.row_max.shape, max(own.options.top_k for own in terms)
         logprobs = yield from full(shape, np.nan, np.float64)
         top_logprobs = yield from full((*shape, widest), np.nan, np.float64)
         predicted = yield from full((*shape, 1 + widest), -1, np.int64)
-        argmax, top_ids = predicted[:, :, 0], predicted[:, :, 1:]
-        sums = np.full((len(pairs), 1), np.nan)
-        for row, pair in enumerate(pairs):
-            if not pair.scored:
-                continue
-            length, top_k = len(pair.continuation), pair.options.top_k
-            for at in _pieces(length, summaries.top_ids.shape[2]):
-                scores = _logprobs(summary := summaries[row, at], pair.options)
-                logprobs[row, at], top_logprobs[row, at, :top_k] = scores[:, 0], scores[:, 1:]
-                top_ids[row, at, :top_k] = summary.top_ids[:, :top_k]
-                argmax[row, at] = rules.argmax(summary, self._card.banned_ids)
+        sums, flat = np.full((len(terms), 1), np.nan), summaries.flat()
+        ids, width = predicted.reshape(-1, 1 + widest), flat.top_ids.shape[1]
+        for options, rows in _alike(terms, shape[1] * width):
+            all_places = _places(rows * shape[1], lengths[rows])
+            for at in _pieces(len(all_places), width):
+                places, top_k = all_places[at], options.top_k
+                scores = _logprobs(summary := flat.take(places), options)
+                logprobs.reshape(-1)[places] = scores[:, 0]
+                ids[places, 0] = rules.argmax(summary, self._card.banned_ids)
+                if top_k:
+                    top_logprobs.reshape(-1, widest)[places, :top_k] = scores[:, 1:]
+                    ids[places, 1 : 1 + top_k] = summary.top_ids[:, :top_k]
                 yield
-            sums[row] = rules.total(logprobs[row, :length])
+            totals = rules.running_totals(logprobs[rows, : lengths[rows].max()])
+            sums[rows, 0] = totals[np.arange(len(rows)), lengths[rows] - 1]
         return {
             "logprobs": logprobs,
-            "argmax": argmax,
+            "argmax": predicted[:, :, 0],
             "sum": sums,
-            "over_ctx": to_column([pair.over_ctx for pair in pairs], bool),
-            "top_ids": top_ids,
+            "over_ctx": to_column([own.over_ctx for own in terms], bool),
+            "top_ids": predicted[:, :, 1:],
             "top_logprobs": top_logprobs,
             "predicted_ids": predicted,
         }
+
+
+def _alike(terms: list[Terms], width: int) -> Iterator[tuple[rules.RowOptions, Ints]]:
+    """Scored rows that have the same options, a step's worth at a time."""
+    for block in blocks(len(terms), width):
+        rows_with = defaultdict[rules.RowOptions, list[int]](list)
+        for row, own in enumerate(terms[block], block.start):
+            if own.scored:
+                rows_with[own.options].append(row)
+        for options, rows in rows_with.items():
+            yield options, np.array(rows)
+
+
+def _places(starts: Ints, lengths: Ints) -> Ints:
+    """The ranges that have these starts and lengths, one after another."""
+    ends = lengths.cumsum()
+    return np.asarray((starts - ends + lengths).repeat(lengths) + np.arange(ends[-1]))
 
 
 def _pieces(length: int, width: int) -> list[slice]:
@@ -84,18 +108,15 @@ def _read_summary(inputs: Tensors, shape: tuple[int, ...], top: int) -> Summary:
     return summary
 
 
-def _reduce(logits: Floats, pairs: list[Pair], shape: tuple[int, ...]) -> Steps[Summary]:
-    summaries = yield from Summary.blank_in_steps(shape, max(pair.top for pair in pairs))
-    for row, pair in enumerate(pairs):
-        if not pair.scored:
+def _reduce(logits: Floats, pairs: PaddedPairs, terms: list[Terms], into: Summary) -> Steps[None]:
+    for row, (prompt, continuation) in enumerate(pairs):
+        if not (own := terms[row]).scored:
             continue
-        length = len(pair.continuation)
-        positions = len(pair.prompt) - 1 + np.arange(length)
+        positions = len(prompt) - 1 + np.arange(len(continuation))
         with naming_request(row):
             if positions[-1] >= logits.shape[1]:
                 raise InputError(f"logits has {logits.shape[1]} rows, not {positions[-1] + 1}")
-        for at in _pieces(length, logits.shape[2]):
-            entries = pair.options.entries(positions[at], pair.continuation[at], pair.top)
-            summaries[row].put(at, summarise(logits[row], *entries), pair.top)
+        for at in _pieces(len(continuation), logits.shape[2]):
+            entries = own.options.entries(positions[at], continuation[at], own.top)
+            into[row].put(at, summarise(logits[row], *entries), own.top)
             yield
-    return summaries

@@ -6,21 +6,29 @@ With learned positions it is computed where it stands.
 """
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
 from logitree_nodes.engine.backend import Run
-from logitree_nodes.engine.tree import Scope
-from logitree_nodes.runtime.arrays import Ints
+from logitree_nodes.engine.tree import Path, Scope
+from logitree_nodes.runtime.arrays import Bools, Ints
 
 _SECRET = secrets.token_bytes(16)  # So that no caller can search for two blocks with one name.
+_NUMBERS = np.arange(1 << 12)
+_NUMBERS.flags.writeable = False
 
 
-class Strand(NamedTuple):
+def counting(start: int, stop: int) -> Ints:
+    """As `np.arange`, but not to be written to: a view costs a quarter as much."""
+    return _NUMBERS[start:stop] if stop <= len(_NUMBERS) else np.arange(start, stop)
+
+
+@dataclass(slots=True)
+class Strand:
     """One path of the tree, and where its tokens stand in the sequence."""
 
     keys: Ints
@@ -31,7 +39,7 @@ class Strand(NamedTuple):
 def strands(tokens: Ints, scope: Scope, spans: Ints | None, *, rotary: bool) -> list[Strand]:
     """The chain, then the blocks. `spans` has 0 for a plain token, and a number for each part."""
     if spans is None:
-        return [Strand(tokens, scope, np.arange(len(tokens)))]
+        return [Strand(tokens, scope, counting(0, len(tokens)))]
     keys, plain = tokens.copy(), np.ones(len(tokens), bool)
     blocks, name = [], blake2b(key=_SECRET, digest_size=8)
     for start, stop in _isolated(spans):
@@ -50,27 +58,48 @@ def _isolated(spans: Ints) -> list[tuple[int, int]]:
 
 
 class Placement:
-    """The slots that a sequence's strands hold, and what each of its tokens attends to."""
+    """The slots that a sequence holds, and what each of its tokens attends to."""
 
-    def __init__(self, strands: list[Strand], slots: list[Ints]) -> None:
-        self._blocks = list(zip(strands[1:], slots[1:], strict=True))
-        self.slots, self._shifts = slots[0], None  # By position.
-        if self._blocks:
-            length = sum(map(len, slots))
-            self.slots, self._shifts, self._strand_at = np.zeros((3, length), np.int64)
-            for index, (strand, own) in enumerate(zip(strands, slots, strict=True)):
-                self.slots[strand.positions], self._strand_at[strand.positions] = own, index
-            for block, _ in self._blocks:
-                self._shifts[block.positions] = block.positions[0] - block.scope.offset
+    __slots__ = ("slots",)
 
-    def runs(self, positions: Ints) -> Iterator[Run]:
+    def __init__(self, slots: Ints) -> None:
+        self.slots = slots  # By position.
+
+    def empty(self, filled: Bools) -> Ints:
+        """The positions to compute, given which of the pool's slots are filled."""
+        first = int((own := filled[self.slots]).argmin())  # Along a path, filled slots come first.
+        return counting(len(own) if own[first] else first, len(own))
+
+    def runs(self, positions: Ints) -> list[Run]:
         """The tokens at these ascending positions, in that order."""
-        if not self._blocks:
-            yield Run(self.slots, positions)
-            return
-        for part in np.split(positions, np.flatnonzero(np.diff(self._strand_at[positions])) + 1):
-            if index := self._strand_at[part[0]]:
-                block, slots = self._blocks[index - 1]
-                yield Run(slots, part - block.positions[0], offset=block.scope.offset)
-            else:
-                yield Run(self.slots, part, self._shifts)
+        return [Run(self.slots, positions)]
+
+
+class _WithBlocks(Placement):
+    def __init__(self, strands: list[Strand], paths: Sequence[Path]) -> None:
+        self._strands, self._paths = strands, paths
+        length = sum(len(path.slots) for path in paths)
+        self.slots, self._shifts, self._strand_at = np.zeros((3, length), np.int64)
+        for index, (strand, own) in enumerate(zip(strands, paths, strict=True)):
+            self.slots[strand.positions], self._strand_at[strand.positions] = own.slots, index
+        for block in strands[1:]:
+            self._shifts[block.positions] = block.positions[0] - block.scope.offset
+
+    def empty(self, filled: Bools) -> Ints:
+        empty = np.flatnonzero(~filled[self.slots])
+        # A block may stand twice, or start another.
+        return np.sort(empty[np.unique(self.slots[empty], return_index=True)[1]])
+
+    def runs(self, positions: Ints) -> list[Run]:
+        cuts = np.flatnonzero(np.diff(self._strand_at[positions])) + 1
+        return list(map(self._run, np.split(positions, cuts)))
+
+    def _run(self, positions: Ints) -> Run:
+        if not (index := self._strand_at[positions[0]]):
+            return Run(self.slots, positions, self._shifts)
+        block, path = self._strands[index], self._paths[index]
+        return Run(path.slots, positions - block.positions[0], offset=block.scope.offset)
+
+
+def place(strands: list[Strand], paths: Sequence[Path]) -> Placement:
+    return Placement(paths[0].slots) if len(paths) == 1 else _WithBlocks(strands, paths)

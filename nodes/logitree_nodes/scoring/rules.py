@@ -36,7 +36,8 @@ class RowOptions(NamedTuple):
 
 def fed_ids(prompt: Ints, continuation: Ints) -> Ints:
     """Rule 1: what a fresh pass reads. Its last rows, one per continuation id, are scored."""
-    return np.concatenate([prompt, continuation[:-1]])
+    joined = prompt.tobytes() + continuation[:-1].tobytes()  # For short rows, numpy is slower.
+    return np.frombuffer(joined, prompt.dtype)
 
 
 def logprobs(logits: Doubles, maximum: Doubles, exp_sum: Doubles, options: RowOptions) -> Doubles:
@@ -55,14 +56,18 @@ def argmax(summary: Summary, banned_ids: Sequence[int]) -> Ints:
 
 
 def total(logprobs: Doubles) -> float:
+    return float(running_totals(logprobs)[-1])
+
+
+def running_totals(logprobs: Doubles) -> Doubles:
     """Rule 4: strictly left to right, which neither `np.sum` nor Python's `sum` is."""
     with np.errstate(all="ignore"):
-        return float(np.add.accumulate(logprobs)[-1])
+        return np.add.accumulate(logprobs, axis=-1)
 
 
-def fits(prompt: Ints, continuation: Ints, context: int) -> bool:
+def fits(prompt_length: int, continuation_length: int, context: int) -> bool:
     """Rule 5: the last id is never fed, so it needs no position."""
-    return len(prompt) + len(continuation) <= context + 1
+    return prompt_length + continuation_length <= context + 1
 
 
 def check(prompt: Ints, continuation: Ints, vocabulary: int, state: StateTokens | None) -> None:

@@ -10,6 +10,9 @@ from numpy.typing import DTypeLike
 
 from logitree_nodes.runtime.arrays import Array, Bools, Ints
 from logitree_nodes.runtime.node import InputError, Tensors
+from logitree_nodes.runtime.turns import STEP_CELLS
+
+_STEP_ROWS = 256
 
 MAX_CELLS = 1 << 26
 """The most elements in a tensor that a node pads: many short rows and one long one add up."""
@@ -42,6 +45,12 @@ def require(inputs: Tensors, *names: str) -> None:
         raise InputError(f"the input {missing[0]!r} is missing: send {' and '.join(names)}")
 
 
+def blocks(count: int, width: int) -> list[slice]:
+    """Rows of this many cells, cut into as many as one step may go through."""
+    size = min(max(STEP_CELLS // max(width, 1), 1), _STEP_ROWS)
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
 def column(inputs: Tensors, name: str, default: Any, rows: int) -> list[Any]:
     """An optional [B,1] tensor, as one value per row."""
     return inputs[name][:, 0].tolist() if name in inputs else [default] * rows
@@ -57,6 +66,11 @@ def to_column(values: Sequence[Any], dtype: DTypeLike) -> Array:
 
 def pad_side(side: str, rows: Sequence[Sequence[int] | Ints]) -> Tensors:
     return {f"{side}_ids": pad(rows), f"{side}_lengths": to_column([*map(len, rows)], np.int64)}
+
+
+def as_ids(array: Array) -> Ints:
+    """The engine reads ids as bytes, and an edited config may declare narrower ones."""
+    return array.astype(np.int64, casting="same_kind", copy=False)
 
 
 def unpad(inputs: Tensors, side: str, row: int) -> Ints:
