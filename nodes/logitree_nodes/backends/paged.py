@@ -26,9 +26,7 @@ from logitree_nodes.runtime.card import GRAPH_FILES, HEAD_FILE, TRUNK_FILE, Card
 from logitree_nodes.runtime.node import ModelError
 from logitree_nodes.scoring.summary import Entries, Summary
 
-# New tokens in one sequence. The standard body holds all their scores, and Flash launches a block
-# for each tile of the longest sequence, in every sequence.
-_MOST_QUERIES = {False: 64, True: 1024}
+_STANDARD_QUERIES = 64  # New tokens in one sequence. The standard body holds all their scores.
 
 
 @dataclass
@@ -52,7 +50,9 @@ class PagedBackend:
         self._page_tokens = device.plan.page_tokens or flash_page_tokens(card.head_size)
         self._trunk, fused = fusing.load(folder / TRUNK_FILE, device, self._page_tokens)
         self._head, _ = fusing.load(folder / HEAD_FILE, device, self._page_tokens)
-        self._most_queries = _MOST_QUERIES[attention.name in fused]
+        self._most_queries = (
+            device.plan.fused_queries if attention.name in fused else _STANDARD_QUERIES
+        )
         self._pool = PagedPool(self._trunk, card, device, self._page_tokens)
         self._reducer = make_reducer(device, "float32")
         self._running: _Pass | None = None

@@ -29,9 +29,9 @@ class PagedPool:
         shape = self._names, card.precision, self._width
         self._mover = self._turner = Session(mover(*shape).to_bytes(), device)
         if pairs := len(self._paging.frequencies):
-            turning = {"pairs": pairs, "interleaved": int(self._paging.interleaved)}
-            turning["heads"] = self._heads
-            self._turner = Session(mover(*shape, **turning).to_bytes(), device)
+            order = int(self._paging.interleaved)
+            turner = mover(*shape, heads=self._heads, pairs=pairs, interleaved=order)
+            self._turner = Session(turner.to_bytes(), device)
         self.tensors: dict[str, Tensor] = {}  # As the trunk and the head take them.
         self._flat: dict[str, Tensor] = {}
         self._first_slot = 0

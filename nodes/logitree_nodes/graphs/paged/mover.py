@@ -9,7 +9,7 @@ from logitree_nodes.graphs.graph import Graph
 from logitree_nodes.graphs.operators.rotation import turn_rows
 
 
-def mover(names: Sequence[str], dtype: str, width: int, **turning: int) -> Graph:
+def mover(names: Sequence[str], dtype: str, width: int, /, **turning: int) -> Graph:
     """With `turning`, which is as for `turn_rows`, it also turns each key on by its own angles."""
     graph, narrow = Graph(), DataType[dtype.upper()]
     sources, targets = (graph.input(x, DataType.INT64, "rows") for x in ("sources", "targets"))
