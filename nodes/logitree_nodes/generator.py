@@ -1,22 +1,30 @@
-"""The generate node: each step is one call to the logits node, for every running generation."""
+"""The generate node: each step asks the logits node for every running generation's candidates.
+
+Those that cannot choose from theirs get whole rows, in a second call that computes no token again.
+"""
 
 import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate, chain, pairwise, starmap
 
 import numpy as np
 
 from logitree_nodes.generation.generation import Generation, Lexicon
 from logitree_nodes.generation.options import read_options
 from logitree_nodes.runtime.card import Card
-from logitree_nodes.runtime.node import Node, Reply, Request, Setup, together
+from logitree_nodes.runtime.node import Node, Reply, Request, Setup, Tensors, together
 from logitree_nodes.runtime.turns import Steps, Turns
 from logitree_nodes.scoring import rules
-from logitree_nodes.tensors.rows import MAX_CELLS, pad, to_column
+from logitree_nodes.scoring.summary import SUMMARY_NAMES, Summary
+from logitree_nodes.tensors.rows import MAX_CELLS, pad, pad_side, to_column
 from logitree_nodes.text.boundary import PairEncoder
 from logitree_nodes.text.prompts import PromptReader
 
 _log = logging.getLogger(__name__)
 
-_COUNTS = "tokens_computed", "forward_passes"
+_REFUSALS = 3  # Triton's error does not tell a model that takes no pairs from one that is busy.
 
 
 class Generator(Node):
@@ -27,10 +35,10 @@ class Generator(Node):
         self._prompts = PromptReader(self._card)
         self._lexicon = Lexicon(self._encoder.tokenizer)
         self._logits_model = setup.parameters.get("logits_model", "logits")
-        self._most = min(
-            setup.integer("max_running", 64, least=1),
-            MAX_CELLS // max(self._card.vocabulary, self._card.context),
-        )
+        self._refusals = 0  # Calls for summaries that failed in a row, though whole rows came.
+        # In one call, a generation has a whole row of logits, or up to two of ids and candidates.
+        cells = max(self._card.vocabulary, 2 * self._card.context, 2 * rules.MAX_TOP_K)
+        self._most = min(setup.integer("max_running", 64, least=1), MAX_CELLS // cells)
         self._open: list[Generation] = []  # Those past the first `_most` wait.
         self._starting = Turns()
         if self._card.unapplied:
@@ -46,7 +54,7 @@ class Generator(Node):
         more_to_start = self._starting.step()
         self._open = [generation for generation in self._open if generation.reply.awaited()]
         if running := self._open[: self._most]:
-            together(self._advance, running)
+            self._advance(running)
         return bool(self._open) or more_to_start
 
     def _start(self, request: Request, reply: Reply) -> Steps[None]:
@@ -60,19 +68,81 @@ class Generator(Node):
         self._open.append(Generation(split, options, self._card, self._lexicon, reply))
 
     def _advance(self, running: list[Generation]) -> None:
-        inputs = {
-            "input_ids": (ids := pad([each.next_input() for each in running])),
-            "attention_mask": (ids >= 0).astype(np.int64),
-            "lease": to_column([each.lease for each in running], object),
-            "cache": to_column([each.options.cache for each in running], bool),
-            "cache_salt": to_column([each.options.cache_salt for each in running], object),
+        """A second call runs the head again, and an export's whole model, so it must be for few."""
+        rows_only = self._card.padded or self._refusals >= _REFUSALS
+        if rows_only or 2 * sum(each.wants_row for each in running) >= len(running):
+            together(self._read_rows, running)
+            return
+        undecided: list[Generation] = []
+        together(partial(self._read_summaries, undecided), running)
+        if undecided:
+            together(self._read_rows, undecided)
+
+    def _read_summaries(self, undecided: list[Generation], running: list[Generation]) -> None:
+        questions = [each.questions() for each in running]
+        askers = [each for each, own in zip(running, questions, strict=True) for _ in own]
+        inputs = pad_side("prompt", [each.fed_ids for each in askers]) | {
+            "continuation_ids": np.zeros((len(askers), 1), np.int64),  # Any id: it is not fed.
+            "temperature": to_column([each.temperature for each in chain(*questions)], np.float64),
+            "top_k": to_column([each.top_k for each in chain(*questions)], np.int64),
         }
-        if any(each.spans for each in running):
-            inputs["input_spans"] = pad([each.spans for each in running], 0)
-        outputs = self.setup.call(self._logits_model, inputs, ["last_logits", *_COUNTS])
+        try:
+            outputs = self._call(askers, inputs, "prompt_spans", SUMMARY_NAMES)
+        except Exception:
+            if len(running) > 1:
+                raise  # Each is tried alone.
+            outputs = {}
+        if not outputs:  # Here, once the failure has let go of its memory.
+            self._do_without_summaries(running)
+            return
+        self._refusals = 0
+        summary = Summary(*(outputs[name] for name in SUMMARY_NAMES))
+        bounds = pairwise(accumulate(map(len, questions), initial=0))
+        for generation, rows in zip(running, starmap(range, bounds), strict=True):
+            generation.count(*_counts(outputs, rows), shared=len(running) > 1)
+            with _failing_alone(generation):
+                if not generation.take_summaries([summary[row] for row in rows]):
+                    undecided.append(generation)
+
+    def _do_without_summaries(self, running: list[Generation]) -> None:
+        """`logits_model` may be a user's own, which takes `input_ids` alone."""
+        self._read_rows(running)
+        self._refusals += 1
+        if self._refusals == _REFUSALS:
+            _log.warning("%s takes no pairs, so generation asks for whole rows", self._logits_model)
+
+    def _read_rows(self, running: list[Generation]) -> None:
+        ids = pad([each.fed_ids for each in running])
+        inputs = {"input_ids": ids, "attention_mask": (ids >= 0).astype(np.int64)}
+        outputs = self._call(running, inputs, "input_spans", ["last_logits"])
         for row, generation in enumerate(running):
-            counts = (int(outputs[name][row, 0]) for name in _COUNTS)
-            try:
-                generation.advance(outputs["last_logits"][row, 0], *counts, shared=len(running) > 1)
-            except Exception as error:
-                generation.reply.fail(error)
+            generation.count(*_counts(outputs, [row]), shared=len(running) > 1)
+            with _failing_alone(generation):
+                generation.take_row(outputs["last_logits"][row, 0])
+
+    def _call(
+        self, rows: list[Generation], inputs: Tensors, spans_name: str, outputs: list[str]
+    ) -> Tensors:
+        inputs = inputs | {
+            "lease": to_column([each.lease for each in rows], object),
+            "cache": to_column([each.options.cache for each in rows], bool),
+            "cache_salt": to_column([each.options.cache_salt for each in rows], object),
+        }
+        if any(each.spans for each in rows):
+            inputs[spans_name] = pad([each.spans for each in rows], 0)
+        names = [*outputs, "tokens_computed", "forward_passes"]
+        return self.setup.call(self._logits_model, inputs, names)
+
+
+def _counts(outputs: Tensors, rows: Sequence[int]) -> tuple[int, int]:
+    """The tokens that these rows computed, and the passes of their call."""
+    computed = sum(int(outputs["tokens_computed"][row, 0]) for row in rows)
+    return computed, int(outputs["forward_passes"][0, 0])
+
+
+@contextmanager
+def _failing_alone(generation: Generation) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        generation.reply.fail(error)

@@ -28,6 +28,10 @@ def test_a_repository_of_each_format_still_serves(tmp_path, version, kind):
         assert c.choose("The capital is", [" Paris", " yes"]).scores[0] == expected
         forced = c.generate("The capital is", max_tokens=1, logit_bias={ids[-1]: 100})
         assert (forced.text, forced.tokens[0].logprob) == (" Paris", expected)
+        greedy = c.generate("The capital is", max_tokens=3, temperature=0, logit_bias={2: -100})
+        assert [token.id for token in greedy.tokens] == oracle.greedy(
+            checkpoint, ids[:-1], 3, never=(0, 1, 2)
+        )
         assert bool(forced.stats.model_fingerprint) == (version >= 4)
         if version >= 4 and kind == "packed":  # Or unfinished runs would no longer resume.
             assert Card.read(built_model(str(checkpoint))).fingerprint == (

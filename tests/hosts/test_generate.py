@@ -3,12 +3,14 @@
 import asyncio
 import json
 import queue
+import re
+import shutil
 
 import numpy as np
 import pytest
 
 from logitree import AsyncClient, Client, InvalidRequestError
-from tests.support import oracle, tokenizers
+from tests.support import oracle, servers, tokenizers
 from tests.support.checkpoints import CONTEXT
 from tests.support.kserve import connect, strings
 
@@ -60,6 +62,19 @@ def test_a_stream_is_the_whole_generation_in_pieces_and_a_seed_repeats_it(client
     assert client.generate("Hi", **options | {"seed": 6}).text != whole.text
     score = client.score(TOKENIZER.encode("Hi").ids, [token.id for token in whole.tokens])
     assert [token.logprob for token in whole.tokens] == score.logprobs
+
+
+@pytest.mark.parametrize("kind", ["embedded", pytest.param("triton", marks=pytest.mark.triton)])
+def test_a_logits_model_that_takes_no_pairs_gives_whole_rows(repository, llama, tmp_path, kind):
+    for name in "logits", "generate":
+        shutil.copytree(repository / name, tmp_path / name)
+    config = tmp_path / "logits/config.pbtxt"
+    config.write_text(re.sub(r'.*name: "(prompt|continuation)_.*\n', "", config.read_text()))
+    flags = ["--model-repository"] * (kind == "embedded")
+    with getattr(servers, kind)(*flags, tmp_path) as host, Client(host.url("grpc")) as client:
+        result = client.generate("Hi", max_tokens=5, temperature=0, logit_bias=GO_ON)
+        assert result.text == expected(llama, "Hi", 5)[1]
+        assert host.log.read_text().count("takes no pairs") == 1
 
 
 def test_only_the_end_token_of_the_banned_ones_is_generated(client):

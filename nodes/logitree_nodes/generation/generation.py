@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -15,7 +16,7 @@ from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import Reply, Tensors
 from logitree_nodes.runtime.turns import finish
 from logitree_nodes.scoring import rules
-from logitree_nodes.scoring.summary import summarise
+from logitree_nodes.scoring.summary import Summary, summarise
 from logitree_nodes.text.boundary import Split
 from logitree_nodes.text.incremental import IncrementalDetokenizer
 from logitree_nodes.text.spelling import CONTEXT_TOKENS, Speller
@@ -41,11 +42,13 @@ class Generation:
         self._card, self._lexicon = card, lexicon
         prompt: list[int] = split.prompt.tolist()
         self.spans = split.spans.tolist() if split.spans.any() else []
-        self._ids, self._prompt_length, self._fed, self._sent = prompt, len(prompt), 0, 0
+        self._ids, self._prompt_length = prompt, len(prompt)
+        self._end = 0  # Of the ids that this step feeds.
+        self._next_piece()
         self._last_length = min(len(prompt) + options.max_tokens, card.context + 1)  # Rule 5.
         self._end_ids = {card.eos_id, *card.end_ids}
         banned = {token for token in card.banned_ids if token < card.vocabulary}
-        self._sample = Sampler(options, banned - self._end_ids)
+        self._sampler = Sampler(options, banned - self._end_ids, card.vocabulary)
         # After a lone start token the text starts here, so a dummy space is not part of it.
         self._text_start = int(prompt == [card.start_id])
         self._detokenizer = IncrementalDetokenizer(lexicon.tokenizer, prompt[self._text_start :])
@@ -58,26 +61,63 @@ class Generation:
         if not options.max_tokens:
             self._finish("length")
 
-    def next_input(self) -> list[int]:
-        end = min(self._fed + _PROMPT_STEP, len(self._ids))
-        while end < len(self._ids) and self._ids[end] >= self._card.vocabulary:
-            end += 1  # Rule 9: a state block is fed whole.
-        self._sent = end
-        return self._ids[:end]
+    @property
+    def fed_ids(self) -> list[int]:
+        """This step reads the last row of their logits."""
+        return self._ids[: self._end]
 
-    def advance(self, logits: Floats, tokens_computed: int, passes: int, *, shared: bool) -> None:
-        """Takes the last row of logits of `next_input`."""
-        self._stats["tokens_requested"] = self._fed = self._sent
+    @property
+    def wants_row(self) -> bool:
+        return not self._in_prompt and self._sampler.wants_row
+
+    def questions(self) -> list[rules.RowOptions]:
+        """The sampler's summary, and another if log-probabilities, at temperature 1, need it."""
+        if self._in_prompt or self.wants_row:
+            return [rules.RowOptions()]
+        question, top = self._sampler.question, self.options.top_logprobs
+        if not self.options.details:
+            return [question]
+        if question.temperature == 1:
+            return [question._replace(top_k=max(question.top_k, top))]
+        return [question, rules.RowOptions(top_k=top)]
+
+    def count(self, tokens_computed: int, passes: int, *, shared: bool) -> None:
+        self._stats["tokens_requested"] = self._end
         self._stats["tokens_computed"] += tokens_computed
         self._stats["forward_passes"] += passes
         self._stats["shared_passes"] += passes * shared
-        if self._fed < len(self._ids):
-            return
-        self._ids.append(token := self._sample(logits))
+
+    def take_summaries(self, answers: Sequence[Summary]) -> bool:
+        """One for each of `questions`. Tells whether they sufficed: if not, the row must follow."""
+        if not self._in_prompt:
+            if self.wants_row or (found := self._sampler.from_summary(answers[0])) is None:
+                return False
+            token, logit = found
+            self._append(token, self._describe(token, logit, answers[-1]))
+        self._next_piece()
+        return True
+
+    def take_row(self, logits: Floats) -> None:
+        if not self._in_prompt:
+            token = self._sampler.from_row(logits)
+            self._append(token, self._describe(token, logits[token], self._summary(logits)))
+        self._next_piece()
+
+    @property
+    def _in_prompt(self) -> bool:
+        return self._end < len(self._ids)
+
+    def _next_piece(self) -> None:
+        self._end = min(self._end + _PROMPT_STEP, len(self._ids))
+        while self._in_prompt and self._ids[self._end] >= self._card.vocabulary:
+            self._end += 1  # Rule 9: a state block is fed whole.
+
+    def _append(self, token: int, described: dict[str, Any]) -> None:
+        self._ids.append(token)
         ended, full = token in self._end_ids, len(self._ids) == self._last_length
         piece = "" if ended else self._detokenizer.push([token])
         piece += self._detokenizer.flush() if ended or full else ""
-        self._held.append(self._describe(token, logits))
+        self._held.append(described)
         if piece or ended or full:
             self._share(piece, ended=ended)
         if self._stops.stopped or ended or full:
@@ -99,21 +139,28 @@ class Generation:
         for token, text in zip(held, texts, strict=True):
             self._release(self._stops.push(token, "" if self._stops.stopped else text))
 
-    def _describe(self, token: int, logits: Floats) -> dict[str, Any]:
+    def _summary(self, logits: Floats) -> Summary | None:
         if not self.options.details:
+            return None
+        first, top = np.zeros(1, np.int64), max(self.options.top_logprobs, 1)
+        return summarise(logits[None], *rules.RowOptions().entries(first, first, top))
+
+    def _describe(self, token: int, logit: float, summary: Summary | None) -> dict[str, Any]:
+        """The next token, from its row's summary at temperature 1."""
+        if summary is None or not self.options.details:
             return {}
-        one, top = np.ones(1, np.int64), self.options.top_logprobs
-        summary = summarise(logits[None], one - 1, one * token, np.ones(1), one * max(top, 1))
+        top = self.options.top_logprobs
         ids = [best for best in summary.top_ids[0, :top].tolist() if best >= 0]
-        wanted, maximum = (x.astype(np.float64) for x in (logits[[token, *ids]], summary.row_max))
+        wanted = np.array([logit, *summary.top_logits[0, : len(ids)]], np.float64)
+        maximum = summary.row_max.astype(np.float64)
         scores = rules.logprobs(wanted, maximum, summary.row_exp_sum, rules.RowOptions())
         logprob, *others = scores.tolist()
         special = token in self._lexicon.special_ids
         described: dict[str, Any] = {"id": token, "logprob": logprob, "special": special}
         label = self._lexicon.speller.label
-        described["label"] = label(self._ids[-2], token)
+        described["label"] = label(self._ids[-1], token)
         best = [
-            {"id": other, "token": label(self._ids[-2], other), "logprob": value}
+            {"id": other, "token": label(self._ids[-1], other), "logprob": value}
             for other, value in zip(ids, others, strict=True)
         ]
         return described | {"top_logprobs": best} if top else described

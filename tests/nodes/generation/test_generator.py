@@ -8,9 +8,12 @@ from tokenizers import Tokenizer
 
 from logitree_nodes import Request, Setup
 from logitree_nodes.engine import leases
+from logitree_nodes.generation import generation
+from logitree_nodes.generation.sampler import Sampler
 from logitree_nodes.generator import Generator
+from logitree_nodes.logits import Logits
 from logitree_nodes.runtime.node import Reply, offer
-from tests.support import checkpoints, oracle, tokenizers
+from tests.support import checkpoints, exports, oracle, tokenizers
 from tests.support.engine import Engine
 
 TOKENIZER = tokenizers.sentencepiece()
@@ -33,6 +36,9 @@ class Pair:
         inputs = {"text_input": np.array([prompt.encode()], object)}
         offer(self.generator, Request(inputs, parameters), reply := Reply())
         return reply
+
+    def whole_rows(self):
+        return sum(len(call.get("last_logits", ())) for call in self.calls)
 
     def finish(self, *replies):
         while self.generator.step():
@@ -98,7 +104,7 @@ def test_a_long_prompt_goes_in_pieces_while_others_run_and_a_hang_up_ends_it(tmp
 def test_those_past_the_limit_wait_their_turn(llama):
     pair = Pair(llama, max_running=2)
     results = pair.finish(*(pair.start("Hi", max_tokens=2) for _ in range(3)))
-    assert [len(call["last_logits"]) for call in pair.calls] == [2, 2, 1, 1]
+    assert [len(call["top_ids"]) for call in pair.calls] == [2, 2, 1, 1]
     assert [ids(result) for result in results] == [expected(llama, "Hi", 2)] * 3
 
 
@@ -119,3 +125,103 @@ def test_a_banned_id_past_the_logits_is_no_bar(tmp_path):
     pair = Pair(tmp_path)
     [result] = pair.finish(pair.start("Hi", max_tokens=3))
     assert ids(result) == expected(tmp_path, "Hi", 3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"temperature": 1.3, "top_k": 20, "top_p": 0.9}, {"temperature": 0.5, "top_p": 0.5}],
+    ids=str,
+)
+def test_candidates_suffice_and_log_probabilities_are_the_models_own(llama, options):
+    pair, prompt = Pair(llama), TOKENIZER.encode("Hi").ids
+    [result] = pair.finish(pair.start("Hi", max_tokens=12, seed=1, top_logprobs=30, **options))
+    assert not pair.whole_rows() and result["stats"]["forward_passes"] == len(pair.calls) == 12
+    assert result["stats"]["tokens_computed"] == len(prompt) + 11
+    rows = oracle.forward(llama, prompt + ids(result)[:-1])[len(prompt) - 1 :]
+    for token, row in zip(result["logprobs"], rows, strict=True):
+        listed = [token, *token["top_logprobs"]]
+        wanted = (row - np.log(np.exp(row).sum()))[[token["id"], *np.argsort(-row)[:30]]]
+        assert [each["logprob"] for each in listed] == pytest.approx(wanted, abs=1e-4)
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_a_seed_gives_one_text_alone_in_a_batch_and_from_whole_rows(llama, monkeypatch, cache):
+    pair, prompt = Pair(llama, cache_mb=0), TOKENIZER.encode("Hi")
+    raised = {"logit_bias": '{"9": 11}'}
+    kinds = {"temperature": 0.5}, {"temperature": 4, "top_p": 0.95}, raised, {}
+
+    def generate(*kinds):
+        common = {"max_tokens": 25, "seed": 3, "top_logprobs": 2, "cache": cache}
+        results = pair.finish(*(pair.start("Hi", **common | kind) for kind in kinds))
+        computed = sum(result["stats"]["tokens_computed"] for result in results)
+        assert computed <= sum(result["stats"]["tokens_requested"] for result in results)
+        return [result["logprobs"] for result in results]
+
+    alone = generate(kinds[0])
+    assert 0 < pair.whole_rows() < 25 < len(pair.calls)
+    assert sum(call["tokens_computed"].sum() for call in pair.calls) == len(prompt) + 24
+    alone += [generate(kind)[0] for kind in kinds[1:]]
+    assert generate(*kinds) == alone
+    monkeypatch.setattr(Sampler, "wants_row", True)
+    assert generate(*kinds) == alone
+
+
+def test_only_those_that_need_a_whole_row_get_one(llama):
+    pair, raised = Pair(llama), {"logit_bias": '{"300": 100}', "max_tokens": 4}
+    greedy = [pair.start("Hi", max_tokens=4) for _ in range(2)]
+    forced, *others = pair.finish(pair.start("Hi", **raised), *greedy)
+    assert [ids(result) for result in others] == [expected(llama, "Hi", 4)] * 2
+    assert ids(forced) == [300] * 4 and pair.whole_rows() == 4
+    assert [result["stats"]["forward_passes"] for result in others] == [4, 4]
+    [forced] = pair.finish(pair.start("Hi", **raised))
+    assert forced["stats"]["forward_passes"] == 4  # Alone, it skips the call for candidates.
+
+
+def test_a_failed_call_for_a_whole_row_harms_no_other_generation(llama, monkeypatch):
+    pair, submit = Pair(llama), Logits.submit
+
+    def without_whole_rows(self, request, reply):
+        if "input_ids" in request.inputs:
+            raise MemoryError
+        submit(self, request, reply)
+
+    monkeypatch.setattr(Logits, "submit", without_whole_rows)
+    failing = pair.start("Hi", logit_bias='{"300": 100}')
+    results = pair.finish(*(pair.start("Hi", max_tokens=4) for _ in range(2)))
+    assert isinstance(failing.exception(timeout=0), MemoryError)
+    assert [ids(result) for result in results] == [expected(llama, "Hi", 4)] * 2
+
+
+def test_a_few_failed_calls_for_candidates_do_not_end_their_use(llama, monkeypatch):
+    pair, submit, failures = Pair(llama), Logits.submit, iter([1, 1, 0, 1, 1, 0, 0])
+
+    def now_and_then(self, request, reply):
+        if "prompt_ids" in request.inputs and next(failures):
+            raise MemoryError
+        submit(self, request, reply)
+
+    monkeypatch.setattr(Logits, "submit", now_and_then)
+    [result] = pair.finish(pair.start("Hi", max_tokens=7))
+    assert (ids(result), pair.whole_rows()) == (expected(llama, "Hi", 7), 4)
+
+
+def test_the_pieces_of_a_prompt_bring_no_candidates_and_keep_a_state_block_whole(
+    tmp_path, monkeypatch
+):
+    checkpoints.write_llama(tmp_path, state_tokens=checkpoints.STATE)
+    monkeypatch.setattr(generation, "_PROMPT_STEP", 6)
+    pair, prompt = Pair(tmp_path), [20, 5, 21, 6, 22, 400, 401, 402, 20, 7]
+    options = {"temperature": 1e-3, "top_k": 50, "max_tokens": 2, "logit_bias": '{"2": -99}'}
+    inputs = {"parts": np.array([json.dumps([{"ids": prompt}]).encode()], object)}
+    options |= {"details": True, "add_bos": False}
+    offer(pair.generator, Request(inputs, options), reply := Reply())
+    [result] = pair.finish(reply)
+    assert ids(result) == oracle.greedy(tmp_path, prompt, 2, never=(0, 1, 2))
+    assert [call["tokens_computed"].sum() for call in pair.calls] == [8, 2, 1]
+    assert [call["top_ids"].shape[-1] > 50 for call in pair.calls] == [False, True, True]
+
+
+def test_an_export_computes_its_text_once_for_each_token(gpt2, tmp_path):
+    pair = Pair(exports.write(gpt2, tmp_path))
+    [result] = pair.finish(pair.start("Hi", max_tokens=10, temperature=50, seed=1))
+    assert result["stats"]["forward_passes"] == len(ids(result)) == 10

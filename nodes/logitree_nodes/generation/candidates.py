@@ -1,0 +1,72 @@
+"""What a row's summary makes certain about that row once it is biased."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from logitree_nodes.runtime.arrays import Doubles, Floats, Ints
+from logitree_nodes.scoring.rules import RowOptions
+from logitree_nodes.scoring.summary import Summary
+
+_SUM_ERROR = 1e-5  # Relative. A GPU may sum the exponentials in float32.
+
+
+class Bias:
+    def __init__(self, amounts: Mapping[int, float]) -> None:
+        self.ids = np.array(sorted(amounts), np.int64)
+        self.amounts = np.array([amounts[token] for token in self.ids.tolist()], np.float64)
+
+    def on_row(self, logits: Floats) -> Doubles:
+        scores = logits.astype(np.float64)
+        scores[self.ids] += self.amounts
+        scores[np.isnan(scores)] = -np.inf
+        return scores
+
+    def on_some(self, ids: Ints, logits: Doubles) -> tuple[Doubles, Doubles]:
+        """The scores of these ids, and the amounts of the biased ids that are not among them."""
+        if not len(self.ids):
+            return logits, self.amounts
+        at = self.ids.searchsorted(ids).clip(max=len(self.ids) - 1)
+        biased = self.ids[at] == ids
+        return logits + np.where(biased, self.amounts[at], 0), np.delete(self.amounts, at[biased])
+
+
+class Candidates(NamedTuple):
+    """The start of a full sort of the row's scores: best first, and of equals the lowest id."""
+
+    ids: Ints
+    logits: Doubles
+    scores: Doubles
+    least: float  # Bounds on the sum of the whole row's weights, at the question's temperature.
+    most: float
+
+
+def weigh(scores: Doubles, best: float, temperature: float) -> Doubles:
+    return np.exp((scores - best) / temperature)
+
+
+def read_candidates(summary: Summary, question: RowOptions, bias: Bias) -> Candidates | None:
+    """None if not even the best id is certain."""
+    if not np.isfinite(summary.row_max[0] + summary.row_exp_sum[0]):
+        return None
+    ids = summary.top_ids[0, : question.top_k]
+    logits = summary.top_logits[0, : question.top_k].astype(np.float64)
+    scores, unseen = bias.on_some(ids, logits)
+    # An id outside the summary has at most the last logit, and then loses the tie to that id.
+    last, raised = logits[-1], unseen.max(initial=0)
+    certain = scores > last + raised
+    if not raised:
+        certain |= (scores == last) & (ids <= ids[-1]) & (last > -np.inf)
+    order = np.lexsort((ids, -scores))[: certain.sum()]
+    if not len(order):
+        return None
+    best, temperature = scores[order[0]], question.temperature
+    before = weigh(logits, best, temperature)
+    unbiased = summary.row_exp_sum[0] * before[0]
+    total = unbiased + (weigh(scores, best, temperature) - before).sum()
+    changes = weigh(last + unseen, best, temperature) - before[-1]  # The largest that can be.
+    error = _SUM_ERROR * max(unbiased, total)
+    least = total + changes[changes < 0].sum() - error
+    most = total + changes[changes > 0].sum() + error
+    return Candidates(ids[order], logits[order], scores[order], float(least), float(most))
