@@ -70,11 +70,9 @@ class Pages:
         self._stamp += len(slots)
         self._stretches, self._loads = defaultdict(list), defaultdict(list)
         self._start_round()
-        # A run takes its new ancestors along, so the deepest first make the fewest branches.
-        # Only a run with shifts can have ancestors that attend to less than it does.
-        for run in sorted(runs, key=lambda run: (run.shifts is not None, -run.positions[-1])):
-            unplaced = self._saved_by[run.path[: run.positions[-1] + 1]] == _UNPLACED
-            for start, stop in _spans(unplaced.nonzero()[0]):
+        for run in _deepest_first(runs):
+            unplaced = self._saved_by[run.path[run.positions]] == _UNPLACED
+            for start, stop in _spans(run.positions[unplaced]):
                 while not self._place(run, start, stop):
                     self._start_round()
         return [self._wave(wave, most) for wave in sorted(self._stretches)]
@@ -156,6 +154,15 @@ class Pages:
         none = Moves(*np.empty((3, 0), np.int64))
         loads = Moves(*map(np.concatenate, zip(none, *self._loads[wave], strict=True)))
         return Wave(loads, inputs, Moves(slots, pages * self._size + rows, np.zeros_like(slots)))
+
+
+def _deepest_first(runs: Sequence[Run]) -> Iterator[Run]:
+    """A run that takes its ancestors along makes the fewest branches. One with shifts cannot, since
+    some of its ancestors attend to less than it does, so those keep their order and go last."""
+    plain = [run for run in runs if run.shifts is None]
+    for run in sorted(plain, key=lambda run: -run.positions[-1]):
+        yield run._replace(positions=np.arange(run.positions[-1] + 1))
+    yield from (run for run in runs if run.shifts is not None)
 
 
 def _spans(positions: Ints) -> list[tuple[int, int]]:
