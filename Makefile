@@ -22,7 +22,7 @@ PROJECT := pyproject.toml constraints.txt nodes/logitree_nodes/kernels/compiler.
 test test-thorough test-triton test-native: export OPENBLAS_NUM_THREADS = 1
 
 .PHONY: serve test lint test-reference test-triton test-install test-browser test-deploy test-gpu
-.PHONY: test-thorough test-native generated bench gpu-report soak fuzz clean
+.PHONY: test-thorough test-native test-webgpu generated bench gpu-report soak fuzz clean
 
 serve: $(VENV)/ready
 	@$(VENV)/bin/logitree serve $(if $(MODEL),"$$MODEL") $(DEVICE_FLAG) $(ARGS)
@@ -64,8 +64,11 @@ test-browser: .venv/ready
 test-deploy: .venv/ready
 	.venv/bin/pytest -n 2 -m deploy tests/deploy $(ARGS)
 
+test-webgpu: .venv/ready
+	.venv/bin/pytest -m webgpu tests/gpu $(ARGS)
+
 test-gpu: .venv-gpu/ready
-	.venv-gpu/bin/pytest -m '' tests/gpu $(ARGS)
+	.venv-gpu/bin/pytest -m 'not webgpu' tests/gpu $(ARGS)
 
 bench: $(VENV)/ready .venv-peers/ready $(if $(ON_GPU),,.venv-peers/llama)
 	$(VENV)/bin/python -m benchmarks $(DEVICE_FLAG) $(ARGS)

@@ -31,7 +31,7 @@ def main(words: list[str]) -> int:
         if "machine" in arguments.only:
             machine.describe(document, arguments)
         if "tests" in arguments.only:
-            machine.test(document, scratch / "tests")
+            machine.test(document, scratch / "tests", arguments.device)
         for model in models:
             _measure(document, model, models, arguments)
             model.close()

@@ -16,6 +16,7 @@ from benchmarks.worker import ROOT
 from tests.support import servers
 
 _PACKAGES = "logitree", "onnx", "numpy", "grpcio", "nvidia-cublas", "nvidia-cuda-runtime"
+_MARKS = {"cuda": "not webgpu", "webgpu": "not gpu", "cpu": "not gpu and not webgpu"}
 _ASK_VERSIONS = """
 import importlib.metadata as m, importlib.util as u, json
 names = "torch", "transformers", "vllm"
@@ -45,15 +46,16 @@ def describe(document: Document, arguments: Namespace) -> None:
         document.row("Peers", ", ".join(f"{name} {own or 'missing'}" for name, own in theirs))
 
 
-def test(document: Document, scratch: Path) -> None:
+def test(document: Document, scratch: Path, device: str) -> None:
+    marks = _MARKS[device.partition(":")[0]]
     with document.section("Tests"):
         # One at a time, since a model's cache is sized by the memory that it finds free.
         options = ["-q", "--tb=short", f"--basetemp={scratch}"]
-        command = [sys.executable, "-m", "pytest", "-m", "", "tests/gpu", *options]
+        command = [sys.executable, "-m", "pytest", "-m", marks, "tests/gpu", *options]
         with servers.running(command, cwd=ROOT) as (process, log):
             status, output = process.wait(), log.read_text(errors="replace").strip()
         shutil.rmtree(scratch, ignore_errors=True)
-        document.add("", f"`pytest -m '' tests/gpu`: {output.splitlines()[-1]}")
+        document.add("", f"`pytest -m '{marks}' tests/gpu`: {output.splitlines()[-1]}")
         if status:
             raise CheckError(output)
 

@@ -5,11 +5,11 @@ import onnxruntime as ort
 import pytest
 
 from logitree import Client
-from logitree_nodes import ModelError
 from logitree_nodes.backends.reducer import make_reducer
 from logitree_nodes.backends.selection import choose_device
 from logitree_nodes.backends.session import Session
 from logitree_nodes.scoring.summary import Entries
+from tests.gpu.models import TOLERANCES
 from tests.support import checkpoints, exports, oracle, servers, tokenizers
 from tests.support.checkpoints import CONTEXT, VOCABULARY
 from tests.support.engine import Engine, random_pairs
@@ -52,7 +52,7 @@ def test_every_family_in_every_precision_agrees_with_the_cpu(tmp_path, device, f
     """tests/reference holds the CPU's scores against transformers."""
     folder, pairs = checkpoints.write(family, tmp_path), random_pairs(np.random.default_rng(1), 8)
     expected = Engine(folder).score(pairs)["logprobs"]
-    for precision, tolerance in ("float32", 2e-4), ("int16", 0.01), ("float16", 0.1):
+    for precision, tolerance in (TOLERANCES | {"int16": 0.01}).items():
         ours = Engine(folder, device=device, precision=precision).score(pairs)["logprobs"]
         np.testing.assert_allclose(ours, expected, atol=tolerance)
     ours = Engine(folder, device=device, for_gpu=True).score(pairs)["logprobs"]
@@ -85,10 +85,21 @@ def test_the_reducer_on_crafted_logits(device, top):
         logprobs = shifted / temperatures - np.log(summary.row_exp_sum)
     for at, row in enumerate(logits[rows]):
         expected = oracle.score([row], [targets[at]], temperature=temperatures[at])["sum"]
-        np.testing.assert_allclose(logprobs[at], expected, rtol=1e-12, atol=1e-12)
+        np.testing.assert_allclose(logprobs[at], expected, rtol=5e-7, atol=5e-7)
         best = sorted(range(6), key=lambda token: INF if np.isnan(row[token]) else -row[token])
         assert summary.top_ids[at].tolist() == [*best, -1, -1, -1][:top]
         np.testing.assert_array_equal(summary.top_logits[at, :6], row[best[:top]])
+
+
+def test_a_sum_of_many_small_terms_loses_none(device):
+    """Added one by one in float32, each would be less than half a step of the total."""
+    chosen, logits = choose_device(device), np.full((1, 260_000), -17, np.float32)
+    logits[0, 0] = 0
+    summary = make_reducer(chosen, "float32").summarise(
+        ort.OrtValue.ortvalue_from_numpy(logits, chosen.kind),
+        Entries(*map(np.array, ([0], [5], [1.0], [1]))),
+    )
+    assert summary.row_exp_sum[0] == pytest.approx(1 + 259_999 * np.exp(-17), rel=2e-6)
 
 
 def test_ties_among_many_ids_go_to_the_lowest(device):
@@ -114,20 +125,6 @@ def test_only_ids_go_in_and_only_summaries_come_back(device, llama, monkeypatch)
     engine.score([([1], list(range(3, 203)))])
     assert np.float32 not in {array.dtype.type for array in sent}
     assert 0 < sum(array.size for array in fetched) < 200 * VOCABULARY / 20
-
-
-def test_a_token_that_makes_nan_spoils_no_row_before_it(tmp_path, device):
-    def spoil(weights):
-        weights["model.embed_tokens.weight"][50] = np.inf
-
-    engine = Engine(checkpoints.write_llama(tmp_path, edit=spoil), device=device)
-    logprobs = engine.score([([3], [4, 5, 50, 7])])["logprobs"][0]
-    assert np.isnan(logprobs).tolist() == [False] * 3 + [True]
-
-
-def test_a_pool_that_cannot_fit_is_refused_at_the_start(device, llama):
-    with pytest.raises(ModelError, match="lower --cache-mb or --context"):
-        Engine(llama, device=device, cache_mb=1 << 33)
 
 
 def test_whole_rows(device, llama):

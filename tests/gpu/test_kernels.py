@@ -1,22 +1,29 @@
 """An operator without a CUDA kernel would run on the CPU, with a copy there and back."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import onnx
+import onnx.inliner
 import onnx_ir as ir
 import onnxruntime as ort
 import pytest
+from onnx_ir.passes.common import InlinePass
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.builder.store import built_model
 from logitree_nodes.graphs import reducer_graphs
 from logitree_nodes.graphs.graph import Graph
+from logitree_nodes.graphs.paged.lowering import lower
+from logitree_nodes.graphs.paged.mover import mover
 from logitree_nodes.runtime.card import HEAD_FILE, TRUNK_FILE
 from tests.support import checkpoints
 
 KERNELS = json.loads(Path(__file__).with_name("cuda_kernels.json").read_text())
-PRECISIONS = ["float32", "float16"]
+FUSED_SCHEMAS = {x.name: x for x in get_all_operator_schema() if x.domain == "com.microsoft"}
+NARROW = ["float16", "bfloat16"]
 
 
 def typed_nodes(proto):
@@ -25,21 +32,42 @@ def typed_nodes(proto):
     return [node for node in graph.all_nodes() if node.op_type != "Constant"]
 
 
+def lowered(path, precision):
+    """As on a device where each fused operator passes its trial. onnx cannot infer their types."""
+    model = ir.from_proto(onnx.load_from_string(lower(path, lambda *_: None, 16)[0]))
+    InlinePass()(model)
+    for node in model.graph:
+        if node.domain:
+            narrow = node.op_type in ("PagedAttention", "SwiGLU")
+            for value in node.outputs:
+                value.dtype = ir.DataType[precision.upper()] if narrow else ir.DataType.FLOAT
+    return ir.to_proto(model)
+
+
 def type_name(kind):
     if isinstance(kind, ir.SequenceType):
         return f"seq({type_name(kind.elem_type)})"
     return f"tensor({kind.dtype.name.lower()})"
 
 
+def type_variables(node):
+    if node.domain:
+        schema = FUSED_SCHEMAS[node.op_type]
+        return [[x.typeStr for x in formals] for formals in (schema.inputs, schema.outputs)]
+    schema = onnx.defs.get_schema(node.op_type, KERNELS["opset"])
+    return [[x.type_str for x in formals] for formals in (schema.inputs, schema.outputs)]
+
+
 def lacks_a_kernel(node):
-    schema, used = onnx.defs.get_schema(node.op_type, KERNELS["opset"]), []
-    for formals, values in (schema.inputs, node.inputs), (schema.outputs, node.outputs):
-        for at, value in enumerate(values):
-            if value is not None:  # The last formal may stand for many.
-                used.append((formals[min(at, len(formals) - 1)].type_str, type_name(value.type)))
+    used = [
+        (names[min(at, len(names) - 1)], type_name(value.type))  # The last may stand for many.
+        for names, values in zip(type_variables(node), (node.inputs, node.outputs), strict=True)
+        for at, value in enumerate(values)
+        if value is not None and value.name
+    ]
     return not any(
         all(kind in kernel[name].split() for name, kind in used if name in kernel)
-        for kernel in KERNELS["operators"].get(node.op_type, [])
+        for kernel in KERNELS["operators"].get(f"{node.domain}.{node.op_type}".lstrip("."), [])
     )
 
 
@@ -47,21 +75,43 @@ def strays(proto):
     return {node.op_type for node in typed_nodes(proto) if lacks_a_kernel(node)}
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
-def test_a_built_model_has_only_operators_with_cuda_kernels(tmp_path, family, precision):
-    folder = built_model(str(checkpoints.write(family, tmp_path)), Recipe(precision, for_gpu=True))
+def test_a_model_in_float32_has_only_operators_with_cuda_kernels(tmp_path, family):
+    folder = built_model(str(checkpoints.write(family, tmp_path)), Recipe(for_gpu=True))
     for name in TRUNK_FILE, HEAD_FILE:
-        proto = onnx.load(folder / name)
-        assert not strays(proto)
-        narrow = {
-            node.op_type
-            for node in typed_nodes(proto)
-            if any(value.dtype == ir.DataType.FLOAT16 for value in node.outputs)
-        }
-        # Norms, rotations, softmax and sums keep their width.
-        expected = {"Cast", "Gather", "MatMul"} if precision == "float16" else set()
-        assert narrow - {"ScatterND"} == expected
+        assert not strays(onnx.load(folder / name))
+
+
+@pytest.mark.parametrize("precision", NARROW)
+@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+def test_so_has_one_in_16_bits_whether_fused_or_not(tmp_path, family, precision):
+    folder = built_model(str(checkpoints.write(family, tmp_path)), Recipe(precision))
+    for name in TRUNK_FILE, HEAD_FILE:
+        assert not strays(lowered(folder / name, precision))
+        assert not strays(onnx.inliner.inline_local_functions(onnx.load(folder / name)))
+
+
+@pytest.mark.parametrize("precision", NARROW)
+def test_a_fused_layer_is_a_dozen_operators(tmp_path, precision):
+    """With no Shape among them, ONNX Runtime has no reason to put any on the CPU."""
+    folder = built_model(str(checkpoints.write("qwen3", tmp_path)), Recipe(precision))
+    nodes = typed_nodes(lowered(folder / TRUNK_FILE, precision))
+    counts = Counter(node.op_type for node in nodes if node.op_type != "Cast")
+    layer = {"MatMul": 2, "GemmFloat8": 2, "PagedAttention": 1, "SwiGLU": 1}
+    layer["SkipSimplifiedLayerNormalization"] = 2
+    assert {kind: counts.pop(kind) / 3 for kind in layer} == layer
+    assert set(counts.values()) == {1}, "the embedding, the first norm, and the last one's slot"
+    assert not {"Loop", "Shape", "Where"} & counts.keys()
+    for node in nodes:
+        if "Normalization" in node.op_type:
+            assert node.outputs[0].dtype == ir.DataType.FLOAT
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+def test_the_mover_has_cuda_kernels(dtype):
+    for turning in {}, {"heads": 2, "pairs": 3, "interleaved": 1}:
+        graph = mover(["pool.keys.0", "pool.values.0"], dtype, 16, **turning)
+        assert not strays(onnx.load_from_string(graph.to_bytes()))
 
 
 @pytest.mark.parametrize("precision", ["float32", "int16"])
@@ -79,9 +129,10 @@ def test_so_have_the_bodies_of_a_build_for_the_cpu(tmp_path, family, precision):
         assert "Transpose" not in {node.op_type for node in proto.graph.node}
 
 
-@pytest.mark.parametrize("dtype", PRECISIONS)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_so_has_the_reducer(dtype):
-    for graph in reducer_graphs.summarise(dtype), reducer_graphs.take(dtype):
+    graphs = [reducer_graphs.summarise(dtype, 400, every_row=x) for x in (False, True)]
+    for graph in *graphs, reducer_graphs.take(dtype, 400):
         assert not strays(onnx.load_from_string(graph.to_bytes()))
 
 

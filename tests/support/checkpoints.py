@@ -121,14 +121,14 @@ def _write_gpt_neox(folder):
     return _write(folder, config, shapes, tokenizers.byte_level(), None)
 
 
-_WINDOWS = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
 FAMILIES = {
     "gpt2": write_gpt2,
     "gptj": _write_gptj,
     "gpt_neox": _write_gpt_neox,
     "llama": write_llama,
     "mistral": partial(write_llama, model_type="mistral", sliding_window=20),
-    "qwen2": partial(write_llama, model_type="qwen2", **_WINDOWS),
+    "qwen2": partial(write_llama, model_type="qwen2", **WINDOWS),
     "qwen3": partial(write_llama, model_type="qwen3", head_dim=8),
 }
 

@@ -45,7 +45,7 @@ def block_mask(length, spans):
 def forward(folder, ids, spans=()):
     config = json.loads((folder / "config.json").read_text())
     weights = {k: v.astype(float) for k, v in load_file(folder / "model.safetensors").items()}
-    model = {"llama": _llama, "gpt2": _gpt2}[config["model_type"]]
+    model = _gpt2 if config["model_type"] == "gpt2" else _llama
     return model(config, weights, list(ids), block_mask(len(ids), spans))
 
 
@@ -60,6 +60,9 @@ def _attend(q, k, v, mask):
 
 
 def _llama(config, w, ids, mask):
+    """Also Mistral and Qwen, which add windows, biases, and norms of queries and keys."""
+    ages = np.subtract.outer(range(len(ids)), range(len(ids)))
+    windowed = mask & (ages < config.get("sliding_window", np.inf))
     size = config["hidden_size"] // config["num_attention_heads"]
     turn = np.exp(
         1j * np.outer(np.arange(len(ids)), config["rope_theta"] ** -(np.arange(0, size, 2) / size))
@@ -76,11 +79,13 @@ def _llama(config, w, ids, mask):
     for index in range(config["num_hidden_layers"]):
         at = f"model.layers.{index}"
         h = norm(x, f"{at}.input_layernorm.weight")
-        q, k, v = (
-            (h @ w[f"{at}.self_attn.{part}_proj.weight"].T).reshape(len(ids), -1, size)
-            for part in "qkv"
-        )
-        x = x + _attend(rotate(q), rotate(k), v, mask) @ w[f"{at}.self_attn.o_proj.weight"].T
+        names = [f"{at}.self_attn.{part}_proj" for part in "qkv"]
+        products = (h @ w[f"{name}.weight"].T + w.get(f"{name}.bias", 0) for name in names)
+        q, k, v = (rows.reshape(len(ids), -1, size) for rows in products)
+        if config["model_type"] == "qwen3":
+            q, k = (norm(y, f"{at}.self_attn.{n}_norm.weight") for y, n in ((q, "q"), (k, "k")))
+        seen = mask if index < config.get("max_window_layers", 0) else windowed
+        x = x + _attend(rotate(q), rotate(k), v, seen) @ w[f"{at}.self_attn.o_proj.weight"].T
         h = norm(x, f"{at}.post_attention_layernorm.weight")
         gate, up = (h @ w[f"{at}.mlp.{part}_proj.weight"].T for part in ("gate", "up"))
         x = x + (gate / (1 + np.exp(-gate)) * up) @ w[f"{at}.mlp.down_proj.weight"].T

@@ -50,9 +50,9 @@ class PagedBackend:
         self._page_tokens = device.plan.page_tokens or flash_page_tokens(card.head_size)
         self._trunk, fused = fusing.load(folder / TRUNK_FILE, device, self._page_tokens)
         self._head, _ = fusing.load(folder / HEAD_FILE, device, self._page_tokens)
-        self._most_queries = (
-            device.plan.fused_queries if attention.name in fused else _STANDARD_QUERIES
-        )
+        self._most_queries = device.plan.most_queries
+        if attention.name not in fused:
+            self._most_queries = min(self._most_queries, _STANDARD_QUERIES)
         self._pool = PagedPool(self._trunk, card, device, self._page_tokens)
         self._reducer = make_reducer(device, "float32")
         self._running: _Pass | None = None

@@ -16,7 +16,7 @@ class Plan(NamedTuple):
     # For a model in float16 or bfloat16.
     fused: bool  # ONNX Runtime's fused operators are tried.
     page_tokens: int | None  # None for what CUDA's Flash kernel needs.
-    fused_queries: int  # The most new tokens of one sequence that the fused attention is given.
+    most_queries: int  # New tokens of one sequence, in a call of the attention.
 
 
 # Each group costs kernel launches in every layer.
@@ -31,7 +31,7 @@ _CUDA = Plan(
     doubling=True,
     fused=True,
     page_tokens=None,
-    fused_queries=1024,  # Flash launches blocks for the longest sequence, in every sequence.
+    most_queries=1024,  # Flash launches blocks for the longest sequence, in every sequence.
 )
 
 PLANS = {
@@ -47,7 +47,7 @@ PLANS = {
         doubling=False,
         fused=False,
         page_tokens=16,
-        fused_queries=0,
+        most_queries=64,
     ),
     "cuda": _CUDA,
     # No buffer is promised more than 128 MiB.
@@ -57,6 +57,6 @@ PLANS = {
         overlaps=False,
         group_bytes=64 << 20,
         page_tokens=16,
-        fused_queries=16,  # From 32 on it takes another kernel, which is wrong on lavapipe.
+        most_queries=16,  # From 32 on it takes another kernel, which is wrong on lavapipe.
     ),
 }

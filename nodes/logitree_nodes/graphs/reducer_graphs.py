@@ -1,7 +1,7 @@
 """The reducer as graphs of its own, for logits that lie on a GPU.
 
-A row is cut into blocks. Each is summed alone, which keeps a float32 sum exact to a few roundings,
-and only those with the largest maxima are searched for the top few.
+A row is cut into blocks. Each is summed in float32, and only their sums in float64. Only those with
+the largest maxima are searched for the top few.
 """
 
 import numpy as np
@@ -43,7 +43,8 @@ def summarise(dtype: str, vocabulary: int, *, every_row: bool) -> Graph:
             "Div", shifted, graph.input("temperatures", DataType.FLOAT, "readings", 1)
         )
     terms = graph.op("Reshape", graph.op("Exp", shifted), [0, count, BLOCK])
-    exp_sum = graph.op("ReduceSum", graph.op("ReduceSum", terms, [2], keepdims=0), [1])
+    sums = graph.cast(graph.op("ReduceSum", terms, [2], keepdims=0), DataType.DOUBLE)
+    exp_sum = graph.op("ReduceSum", sums, [1])
 
     ids = np.arange(count * BLOCK, dtype=np.float32).reshape(count, BLOCK)
     best = _top(graph, maxima, ids[:, 0], graph.input("top_blocks", DataType.INT64, 1))
@@ -52,7 +53,7 @@ def summarise(dtype: str, vocabulary: int, *, every_row: bool) -> Graph:
     their_ids = graph.op("Reshape", graph.op("Gather", ids, best), [0, -1])
     chosen = _top(graph, candidates, their_ids, graph.input("top", DataType.INT64, 1))
     graph.output(maximum, "row_max", DataType.FLOAT, "readings", 1)
-    graph.output(exp_sum, "row_exp_sum", DataType.FLOAT, "readings", 1)
+    graph.output(exp_sum, "row_exp_sum", DataType.DOUBLE, "readings", 1)
     graph.output(targets, "target_logits", DataType.FLOAT, "entries")
     for name, values in ("top_ids", their_ids), ("top_logits", candidates):
         picked = graph.op("GatherElements", values, chosen, axis=1)

@@ -58,17 +58,17 @@ def test_the_kernel_agrees_with_the_body_however_tokens_are_laid_out(seed):
 
 @pytest.mark.parametrize("spoilt", ["queries", "keys", "values"])
 @pytest.mark.parametrize("poison", [np.inf, -np.inf, np.nan])
-def test_what_is_not_finite_spoils_what_it_does_in_the_body(spoilt, poison):
+def test_what_is_not_finite_spoils_only_the_tokens_that_attend_to_it(spoilt, poison):
     random = np.random.default_rng(0)
     runs = one_by_one([Run(np.arange(100), np.arange(100))])
     operator = of(random, runs, heads=4, kv_heads=2, size=8, window=None)
     operator.inputs["queries"] = random.standard_normal((100, 32), np.float32)
     operator.inputs[spoilt][70, 3] = poison
     [ours], [theirs] = operator.kernel(), operator.body()
-    assert np.isfinite(ours[:70]).all() and not np.isfinite(ours).all()
-    np.testing.assert_allclose(
-        *(np.where(np.isfinite(x), x, np.nan) for x in (ours, theirs)), atol=1e-5
-    )
+    touched = np.arange(100) == 70 if spoilt == "queries" else np.arange(100) >= 70
+    assert (np.isfinite(theirs).all(axis=1) == ~touched).all()
+    assert not np.isfinite(ours[touched]).all()
+    np.testing.assert_allclose(ours[~touched], theirs[~touched], atol=1e-5)
 
 
 def test_a_window_reads_only_its_window():

@@ -209,4 +209,5 @@ attention = Operator(
     _samples,
     _reference,
     in_place=(1, 2),
+    on_trial=lambda window, **others: others | {"window": min(window, 7)},
 )

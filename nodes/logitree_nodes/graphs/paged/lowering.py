@@ -31,8 +31,8 @@ class Trial:
     def __init__(
         self, operator: Operator, given: list[bool], attributes: dict[str, Any], page_tokens: int
     ) -> None:
-        self.operator, self.attributes = operator, attributes
-        samples = operator.samples(np.random.default_rng(0), page=page_tokens, **attributes)
+        self.operator, self.attributes = operator, operator.on_trial(**attributes)
+        samples = operator.samples(np.random.default_rng(0), page=page_tokens, **self.attributes)
         self._operands = [x if wanted else None for x, wanted in zip(samples, given, strict=True)]
 
     def graph(self, body: Body) -> tuple[bytes, dict[str, Array]]:

@@ -1,0 +1,58 @@
+"""How large a pool is, and that it takes no more."""
+
+import numpy as np
+import pytest
+
+from logitree_nodes import ModelError
+from logitree_nodes.backends.loading import auto_cache_slots, load_backend
+from logitree_nodes.backends.memory import Memory
+from logitree_nodes.backends.selection import choose_device
+from logitree_nodes.builder.recipe import Recipe
+from logitree_nodes.builder.store import built_model
+from logitree_nodes.runtime.card import Card
+from tests.support.engine import Engine
+
+PRECISIONS = ["float32", "bfloat16"]
+
+
+def loaded(checkpoint, precision, device):
+    card = Card.read(folder := built_model(str(checkpoint), Recipe(precision, for_gpu=True)))
+    return load_backend(folder, card, chosen := choose_device(device)), card, chosen
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_pool_that_cannot_fit_is_refused_at_the_start(device, llama, precision):
+    with pytest.raises(ModelError, match="lower --cache-mb or --context"):
+        Engine(llama, device=device, precision=precision, cache_mb=1 << 33)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_the_default_cache_follows_the_free_memory(llama, precision, monkeypatch):
+    backend, card, device = loaded(llama, precision, "cpu")
+    for free in 0, 50 << 20, 400 << 20:
+        monkeypatch.setattr(Memory, "free_bytes", lambda _, free=free: free)
+        slots = auto_cache_slots(backend, card, device)
+        assert 0.49 * free <= slots * backend.slot_bytes <= 0.5 * free
+        assert not free or backend.pool_bytes(slots + card.context) < 0.65 * free
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_pool_is_asked_for_at_its_stated_size(device, llama, precision, monkeypatch):
+    (backend, *_), zeros, sizes = loaded(llama, precision, device), Memory.zeros, []
+
+    def counted(memory, shape, dtype):
+        sizes.append(np.prod(shape) * (4 if dtype == "float32" else 2))
+        return zeros(memory, shape, dtype)
+
+    monkeypatch.setattr(Memory, "zeros", counted)
+    backend.allocate(5000)
+    assert 0 <= sum(sizes) - backend.pool_bytes(5000) <= 100_000  # The plan's room for logits.
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_and_takes_just_that_of_a_gpu(llama, precision):
+    backend, _, device = loaded(llama, precision, "cuda")
+    slots, before = (9 << 30) // backend.slot_bytes, Memory(device).free_bytes()
+    backend.allocate(slots)
+    assert before - Memory(device).free_bytes() < backend.pool_bytes(slots) + (1 << 30)
