@@ -234,7 +234,7 @@ def _add_engine_options(command: argparse.ArgumentParser) -> None:
         "--cache-mb",
         type=_count,
         metavar="N",
-        help="size of the prefix cache (default: 1024, or half of a CUDA GPU's free memory; 0: off)",
+        help="size of the prefix cache (default: 1024, or half a CUDA GPU's free memory; 0: off)",
     )
     command.add_argument(
         "--threads",

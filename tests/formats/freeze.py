@@ -1,6 +1,7 @@
 """Stores repositories in the current format, for every later release to open.
 
 Run it once for each new format version: python -m tests.formats.freeze
+Formats 2 and 4 in float16 are from `_in_float16`, with the `logitree` command of their time.
 """
 
 import shutil
@@ -16,15 +17,26 @@ SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "nu
 
 def freeze():
     """Each checkpoint goes in too, so that the test can work out its expected scores."""
-    target = HERE / f"v{FORMAT_VERSION}"
-    assert not target.with_suffix(".zip").exists(), "a released format is never frozen again"
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as export:
-        llama = checkpoints.write_llama(Path(folder, "packed/checkpoint"), **SIZES)
-        gpt2 = checkpoints.write_gpt2(Path(folder, "padded/checkpoint"), n_embd=6)
-        for kind, model in ("packed", llama), ("padded", exports.write(gpt2, Path(export))):
-            out = Path(folder, kind, "repository")
-            servers.logitree("build", model, "--out", out).check_returncode()
-        shutil.make_archive(target, "zip", folder)
+    for suffix, write in ("", _in_float32), ("-float16", _in_float16):
+        if not (target := HERE / f"v{FORMAT_VERSION}{suffix}").with_suffix(".zip").exists():
+            with tempfile.TemporaryDirectory() as folder:
+                write(Path(folder))
+                shutil.make_archive(target, "zip", folder)
+
+
+def _in_float32(folder):
+    _build(checkpoints.write_llama(folder / "packed/checkpoint", **SIZES), folder / "packed")
+    gpt2 = checkpoints.write_gpt2(folder / "padded/checkpoint", n_embd=6)
+    with tempfile.TemporaryDirectory() as export:
+        _build(exports.write(gpt2, Path(export)), folder / "padded")
+
+
+def _in_float16(folder):
+    _build(checkpoints.write_llama(folder / "checkpoint", **SIZES), folder, "--precision=float16")
+
+
+def _build(model, folder, *flags):
+    servers.logitree("build", model, "--out", folder / "repository", *flags).check_returncode()
 
 
 if __name__ == "__main__":

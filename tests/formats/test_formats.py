@@ -48,6 +48,16 @@ def test_a_repository_of_each_format_still_serves(tmp_path, version, kind):
             assert c.perplexity("The capital is Paris").sum == pytest.approx(whole, abs=1e-4)
 
 
+@pytest.mark.parametrize("version", [2, 4, *range(5, FORMAT_VERSION + 1)])
+def test_and_one_in_float16(tmp_path, version):
+    shutil.unpack_archive(HERE / f"v{version}-float16.zip", tmp_path)
+    pair, repository = ([1, 30], list(range(40, 80))), tmp_path / "repository"
+    assert Card.read(repository / "logits/1").format_version == version
+    expected = oracle.score_pair(tmp_path / "checkpoint", *pair)["logprobs"]
+    with servers.embedded("--model-repository", repository) as server, Client(server.url()) as c:
+        assert c.score(*pair).logprobs == pytest.approx(expected, abs=0.02)
+
+
 def test_a_program_written_against_the_first_release(server, llama, tmp_path):
     command = [sys.executable, HERE / "released_program.py", server.url(), server.url("grpc")]
     path = {"PATH": str(Path(servers.LOGITREE).parent)}

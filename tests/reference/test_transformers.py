@@ -7,7 +7,7 @@ import pytest
 
 from logitree import Client
 from logitree_nodes.graphs.graph import Graph
-from tests.support import oracle, servers
+from tests.support import checkpoints, oracle, servers
 from tests.support.engine import Engine
 from tests.support.reference import reference_logits, reference_logprobs, scored
 
@@ -117,8 +117,17 @@ def test_float16_gives_finite_scores_near_float64(transformers, monkeypatch, nam
     assert errors_in("float16", name, transformers, 300).max() < tolerance
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_the_oracle_of_the_other_tests(transformers, request, family):
-    folder, ids = request.getfixturevalue(family), list(range(100, 400))
+@pytest.mark.parametrize("name", [GPT2, SMOL, PYTHIA])
+def test_bfloat16_is_no_worse_than_it_is_in_transformers(transformers, name):
+    pairs, exact = exact_scores(name, transformers, 300)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16")
+    theirs = np.concatenate([reference_logprobs(model, *pair)[0] for pair in pairs])
+    theirs = reported(np.abs(theirs - exact), f"{name} in transformers' bfloat16")
+    assert errors_in("bfloat16", name, transformers, 300).mean() <= theirs.mean()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "qwen2", "qwen3"])
+def test_the_oracle_of_the_other_tests(transformers, tmp_path, family):
+    folder, ids = checkpoints.write(family, tmp_path), list(range(100, 400))
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float64")
     np.testing.assert_allclose(oracle.forward(folder, ids), reference_logits(model, ids), atol=1e-4)
