@@ -21,6 +21,7 @@ from tokenizers import Tokenizer
 from tritonclient.grpc import model_config_pb2
 
 from benchmarks import arguments as benchmark
+from benchmarks.gpu import arguments as gpu_report
 from logitree_cli import hosting
 from logitree_cli.arguments import DEFAULT_MODEL, parse
 from logitree_cli.main import main
@@ -125,6 +126,7 @@ class Reader:
             self.server = self.stack.enter_context(servers.embedded(*words))
         elif arguments.model not in self.exported:
             arguments.cache_mb, arguments.context = 1, None  # The pages size these for real models.
+            arguments.device = arguments.device and "cpu"
             model = arguments.model or (None if folder else str(self.model))
             with hosting.load(arguments, model, folder) as repository:
                 assert "score_text" in repository.models
@@ -161,6 +163,8 @@ def check_make(words):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sys, "argv", ["benchmarks", *flags])
             benchmark.parse(None)
+    if "gpu-report" in targets:
+        gpu_report.parse(flags)
 
 
 def check_docker(words):

@@ -42,7 +42,7 @@ def test_each_standard_body_agrees_with_numpy(tmp_path, monkeypatch, caplog, fam
 def test_an_operator_that_the_device_lacks(models, caplog):
     check_scores(models["rotary"])
     assert "PagedAttention runs as its slower standard body, since " in caplog.text
-    assert "SiluGate runs as 16-bit steps, since SwiGLU fails (" in caplog.text
+    assert "SiluGate runs as 16-bit steps, since SwiGLU has no kernel" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["PagedAttention", "AddNorm", "SiluGate", "WideProduct"])

@@ -1,5 +1,6 @@
 """Loads a paged model's graphs, with the fused operators that prove right on the device."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,6 +13,9 @@ from logitree_nodes.runtime.arrays import Array
 
 # The check of the block tables would wait for the GPU in every layer.
 _SETTINGS = {"session.paged_attention.skip_input_sanitizer": "1"}
+_NO_KERNEL = re.compile(
+    "assigned to the default CPU EP|Could not find an implem|Failed to find kernel"
+)
 
 
 def load(path: Path, device: Device, page_tokens: int) -> tuple[Session, set[str]]:
@@ -35,7 +39,7 @@ def load(path: Path, device: Device, page_tokens: int) -> tuple[Session, set[str
         try:
             results = run(*trial.graph(body))
         except Exception as error:  # ONNX Runtime's errors have no common base.
-            return f"fails ({cause(error)})"
+            return "has no kernel" if _NO_KERNEL.search(str(error)) else f"fails ({cause(error)})"
         return trial.fault(results)
 
     graph, fused = lower(path, judge, page_tokens)

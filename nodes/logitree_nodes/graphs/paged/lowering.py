@@ -69,27 +69,33 @@ class Trial:
 
 def lower(path: Path, judge: Judge, page_tokens: int) -> tuple[bytes, set[str]]:
     """The graph, whose weights stay in their file, and the operators that are fused throughout."""
-    model, standard = ir.load(path), set()
+    model, standard, second_best = ir.load(path), dict[str, str](), dict[str, str]()
     calls = {node.op_identifier(): node for node in model.graph if node.op_type in OPERATORS}
     for key, node in calls.items():
         given = [value is not None for value in node.inputs]
         given += [False] * (len(model.functions[key].inputs) - len(given))
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-        if body := _best(Trial(OPERATORS[node.op_type], given, attributes, page_tokens), judge):
-            model.functions[key] = lowered = function(key, body, given, attributes)
-            model.opset_imports.update(lowered.opset_imports)
-        else:
-            standard.add(node.op_type)
-    return bytes(ir.to_proto(model).SerializeToString()), OPERATORS.keys() - standard
+        operator = OPERATORS[node.op_type]
+        title, faults = _best(Trial(operator, given, attributes, page_tokens), judge)
+        if title is None:
+            standard[operator.name] = faults
+            continue
+        model.functions[key] = lowered = function(key, operator.fused[title], given, attributes)
+        model.opset_imports.update(lowered.opset_imports)
+        if faults:
+            second_best[operator.name] = f"{title}, since {faults}"
+    for name, choice in second_best.items():
+        _log.info("%s runs as %s", name, choice)
+    for name, faults in standard.items():
+        _log.warning("%s runs as its slower standard body, since %s", name, faults)
+    return bytes(ir.to_proto(model).SerializeToString()), OPERATORS.keys() - standard.keys()
 
 
-def _best(trial: Trial, judge: Judge) -> Body | None:
-    faults, name = list[str](), trial.operator.name
+def _best(trial: Trial, judge: Judge) -> tuple[str | None, str]:
+    """The title of the first fused body that is right, and what is wrong with those before it."""
+    faults = list[str]()
     for title, body in trial.operator.fused.items():
         if not (fault := judge(trial, body)):
-            if faults:
-                _log.info("%s runs as %s, since %s", name, title, " and ".join(faults))
-            return body
+            return title, " and ".join(faults)
         faults.append(f"{title} {fault}")
-    _log.warning("%s runs as its slower standard body, since %s", name, " and ".join(faults))
-    return None
+    return None, " and ".join(faults)
