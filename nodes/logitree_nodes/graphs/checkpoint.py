@@ -44,6 +44,10 @@ class Weight:
         shape = *parts[0].shape[:-1], sum(part.shape[-1] for part in parts)
         return replace(parts[0], shape=shape, load=lambda: np.hstack([x.load() for x in parts]))
 
+    def mapped(self, change: Callable[[Array], Array]) -> "Weight":
+        """With other values, of the same shape."""
+        return Weight(self.name, self.shape, lambda: np.asarray(change(self.load()), np.float32))
+
     def transposed(self) -> "Weight":
         return replace(self, shape=self.shape[::-1], load=lambda: self.load().T)
 
@@ -120,7 +124,8 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
-    def get(self, name: str, *shape: int) -> Weight:
+    def get(self, name: str, *shape: int, part: tuple[int | slice, ...] = ()) -> Weight:
+        """With `part`, no more than that index of the tensor is ever read."""
         if name not in self and (bare := _ROOT.sub("", name)) in self:
             name = bare
         if name not in self:
@@ -134,9 +139,10 @@ class Weights:
 
         def load() -> Floats:
             with safe_open(path, "numpy") as file:
-                return np.asarray(file.get_tensor(name), np.float32)
+                stored = file.get_slice(name)[part] if part else file.get_tensor(name)
+                return np.asarray(stored, np.float32)
 
-        return Weight(name, shape, load, stored=_FLOAT_TYPES[dtype])
+        return Weight(name, np.broadcast_to(0, shape)[part].shape, load, stored=_FLOAT_TYPES[dtype])
 
     def unused(self) -> list[str]:
         return sorted(
