@@ -144,7 +144,8 @@ class Logits(Monitored):
             continuations.append(continuation)
             if own.scored:
                 question = Question(continuation, own.options, own.top, summary, row)
-                jobs[row] = Job(prompt, continuation, scope, question, spans, rotary, leases[row])
+                job = Job(prompt, continuation, scope, question, spans, rotary, leases[row])
+                jobs[row] = self._offset(job)
             yield
         numbers = enumerate(column(inputs, "choice_set", 0, len(terms)))
         sets = [number if row in jobs else 0 for row, number in numbers]
@@ -177,7 +178,8 @@ class Logits(Monitored):
                 ids = self._fed(as_ids(inputs["input_ids"][row, mask[row]]))
             spans = self._spans(inputs, "input_spans", row, len(ids))
             output = logits[row, : len(ids)]
-            jobs[row] = Job(ids, ids[:0], scope, output, spans, self._card.rotary, leases[row])
+            job = Job(ids, ids[:0], scope, output, spans, self._card.rotary, leases[row])
+            jobs[row] = self._offset(job)
             yield
 
         def results() -> Steps[Tensors]:
@@ -193,6 +195,11 @@ class Logits(Monitored):
             return {"logits": logits, "last_logits": last}
 
         return _Work(jobs, results())
+
+    def _offset(self, job: Job) -> Job:
+        if offset := self._card.offset(job.length):
+            job.scope = job.scope._replace(offset=offset)
+        return job
 
     def _spans(self, inputs: Tensors, name: str, row: int, length: int) -> Ints | None:
         if name not in inputs:

@@ -23,7 +23,7 @@ class LoadedBackend(Backend, Protocol):
 
 def load_backend(folder: Path, card: Card, device: Device) -> LoadedBackend:
     device = with_kernels(device, card)
-    if not card.paging:
+    if not card.paged:
         return PooledBackend(folder, card, device)
     from logitree_nodes.backends.paged import PagedBackend  # It takes a second to import.
 

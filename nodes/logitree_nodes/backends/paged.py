@@ -53,7 +53,7 @@ class PagedBackend:
         self._most_queries = device.plan.most_queries
         if attention.name not in fused:
             self._most_queries = min(self._most_queries, _STANDARD_QUERIES)
-        self._pool = PagedPool(self._trunk, card, device, self._page_tokens)
+        self._pool = PagedPool(folder, self._trunk, card, device, self._page_tokens)
         self._reducer = make_reducer(device, "float32")
         self._running: _Pass | None = None
         self.overlaps, self.slot_bytes = device.plan.overlaps, self._pool.slot_bytes

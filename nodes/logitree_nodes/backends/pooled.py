@@ -42,7 +42,7 @@ class PooledBackend:
             if name.startswith("pool.")
         }
         self._pool: dict[str, Tensor] = {}
-        kv_bytes = 2 * 4 * self._slot["pool.keys.0"][0]
+        kv_bytes = 2 * 4 * max(x for name, (x, _) in self._slot.items() if "keys" in name)
         self._tiling = None if device.isa else Tiling(device.plan, card.head_size, kv_bytes)
         # The standard body of a head's own reducer is slow, and its bits move with the batch.
         reduces = "row_max" in self._head.outputs and device.isa

@@ -47,7 +47,7 @@ def with_kernels(device: Device, card: Card) -> Device:
                 "GPU: build it with --device %s, in float32, float16 or bfloat16",
                 device.kind,
             )
-        elif card.precision == "float16" and not card.paging:
+        elif card.precision == "float16" and not card.paged:
             _log.warning(
                 "The model is in format %d, which is slow on a GPU, and may hide an overflow: "
                 "build it again",

@@ -16,12 +16,13 @@ from logitree_nodes.builder.source import chosen_export, file_names
 from logitree_nodes.builder.tokens import write_tokenizer
 from logitree_nodes.graphs import skeleton
 from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
-from logitree_nodes.graphs.decoder import Decoder, Rotary, Size
+from logitree_nodes.graphs.decoder import Decoder, Size
 from logitree_nodes.graphs.families import family_of
 from logitree_nodes.graphs.graph import Graph
 from logitree_nodes.graphs.paged import skeleton as paged
+from logitree_nodes.graphs.paged.mover import mover
 from logitree_nodes.runtime import digests
-from logitree_nodes.runtime.card import HEAD_FILE, TRUNK_FILE, Card, Paging
+from logitree_nodes.runtime.card import HEAD_FILE, MOVER_FILE, TRUNK_FILE, TURNER_FILE, Card
 from logitree_nodes.runtime.node import ModelError
 
 _log = logging.getLogger(__name__)
@@ -57,7 +58,7 @@ def _write_graphs(checkpoint: Checkpoint, recipe: Recipe, card: Card, target: Pa
     decoder = dataclasses.replace(decoder, context=_context(decoder.context, recipe))
     if unused := weights.unused():
         _log.warning("config.json has no use for %d tensors, such as %s", len(unused), unused[0])
-    graphs = dict(zip((TRUNK_FILE, HEAD_FILE), _graphs(decoder, recipe), strict=True))
+    graphs = graphs_of(decoder, recipe)
     total = sum(graph.weight_bytes for graph in graphs.values())
     with tqdm(desc="Building", total=total, unit="B", unit_scale=True) as progress:
         for name, graph in graphs.items():
@@ -68,21 +69,27 @@ def _write_graphs(checkpoint: Checkpoint, recipe: Recipe, card: Card, target: Pa
         context=decoder.context,
         precision=recipe.precision,
         for_kernels=not recipe.plain,
-        paging=_paging(decoder.rotary) if recipe.paged else None,
-        head_size=decoder.layers[0].query.weight.shape[1] // decoder.heads,
-        rotary=decoder.rotary is not None,
+        paged=recipe.paged,
+        head_size=min(kept.head_size for kept in decoder.kept),
+        rotary=not decoder.learned_positions,
+        short_context=decoder.short_context,
+        recurrent=bool(decoder.recurrences),
     )
 
 
-def _graphs(decoder: Decoder, recipe: Recipe) -> list[Graph]:
+def graphs_of(decoder: Decoder, recipe: Recipe) -> dict[str, Graph]:
+    precision = recipe.precision
     if recipe.paged:
-        return [part(decoder, recipe.precision) for part in (paged.trunk, paged.head)]
-    parts = skeleton.trunk, skeleton.head
-    return [part(decoder, recipe.precision, plain=recipe.plain) for part in parts]
-
-
-def _paging(rotary: Rotary | None) -> Paging:
-    return Paging(tuple(rotary.frequencies.tolist()), rotary.interleaved) if rotary else Paging()
+        return {
+            TRUNK_FILE: paged.trunk(decoder, precision),
+            HEAD_FILE: paged.head(decoder, precision),
+            MOVER_FILE: mover(decoder, precision, turning=False),
+            TURNER_FILE: mover(decoder, precision, turning=True),
+        }
+    return {
+        TRUNK_FILE: skeleton.trunk(decoder, precision, plain=recipe.plain),
+        HEAD_FILE: skeleton.head(decoder, precision, plain=recipe.plain),
+    }
 
 
 def _copy_export(

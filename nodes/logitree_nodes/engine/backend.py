@@ -12,8 +12,8 @@ class Run(NamedTuple):
 
     path: Ints  # The slot of each position of the sequence.
     positions: Ints  # Ascending.
-    shifts: Ints | None = None  # By position: how far each key has moved since it was computed.
-    offset: int = 0  # Is added to the positions that a model has learned.
+    shifts: Ints | None = None  # By position: how far a key has moved, plus the offset, or 0.
+    offset: int = 0  # Is added to a position to find its row in a model's tables.
 
 
 class Reading(NamedTuple):

@@ -60,10 +60,10 @@ def _isolated(spans: Ints) -> list[tuple[int, int]]:
 class Placement:
     """The slots that a sequence holds, and what each of its tokens attends to."""
 
-    __slots__ = ("slots",)
+    __slots__ = ("_offset", "slots")
 
-    def __init__(self, slots: Ints) -> None:
-        self.slots = slots  # By position.
+    def __init__(self, slots: Ints, offset: int) -> None:
+        self.slots, self._offset = slots, offset  # The slots are by position.
 
     def empty(self, filled: Bools) -> Ints:
         """The positions to compute, given which of the pool's slots are filled."""
@@ -72,18 +72,19 @@ class Placement:
 
     def runs(self, positions: Ints) -> list[Run]:
         """The tokens at these ascending positions, in that order."""
-        return [Run(self.slots, positions)]
+        return [Run(self.slots, positions, None, self._offset)]
 
 
 class _WithBlocks(Placement):
     def __init__(self, strands: list[Strand], paths: Sequence[Path]) -> None:
-        self._strands, self._paths = strands, paths
+        self._strands, self._paths, self._offset = strands, paths, strands[0].scope.offset
         length = sum(len(path.slots) for path in paths)
         self.slots, self._shifts, self._strand_at = np.zeros((3, length), np.int64)
         for index, (strand, own) in enumerate(zip(strands, paths, strict=True)):
             self.slots[strand.positions], self._strand_at[strand.positions] = own.slots, index
         for block in strands[1:]:
-            self._shifts[block.positions] = block.positions[0] - block.scope.offset
+            if moved := block.positions[0] - (block.scope.offset - self._offset):
+                self._shifts[block.positions] = moved + self._offset
 
     def empty(self, filled: Bools) -> Ints:
         empty = np.flatnonzero(~filled[self.slots])
@@ -96,10 +97,12 @@ class _WithBlocks(Placement):
 
     def _run(self, positions: Ints) -> Run:
         if not (index := self._strand_at[positions[0]]):
-            return Run(self.slots, positions, self._shifts)
+            return Run(self.slots, positions, self._shifts, self._offset)
         block, path = self._strands[index], self._paths[index]
         return Run(path.slots, positions - block.positions[0], offset=block.scope.offset)
 
 
 def place(strands: list[Strand], paths: Sequence[Path]) -> Placement:
-    return Placement(paths[0].slots) if len(paths) == 1 else _WithBlocks(strands, paths)
+    if len(paths) > 1:
+        return _WithBlocks(strands, paths)
+    return Placement(paths[0].slots, strands[0].scope.offset)

@@ -134,11 +134,12 @@ def depth_first(jobs: Sequence[Job]) -> Steps[Sequence[Job]]:
     for start in range(0, len(jobs), _SORTED_AT_ONCE):
         batch = []
         for at, job in enumerate(jobs[start : start + _SORTED_AT_ONCE], start):
-            batch.append((job.scope.salt, job.scope.owner is None, _key(job, pieces), at))
+            salt, owner, offset = job.scope
+            batch.append((salt, owner is None, offset, _key(job, pieces), at))
             yield
         batches.append(sorted(batch))
     ordered = []
-    for _, _, _, at in heapq.merge(*batches):
+    for _, _, _, _, at in heapq.merge(*batches):
         ordered.append(jobs[at])
         yield
     return ordered

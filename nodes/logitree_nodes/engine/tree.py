@@ -19,7 +19,7 @@ class Scope(NamedTuple):
 
     salt: bytes = b""
     owner: object = None  # With an owner, nothing is kept once it is released.
-    offset: int = 0  # The position of the first token.
+    offset: int = 0  # The first token's row in a model's tables of positions.
 
 
 @dataclass(eq=False, slots=True)

@@ -16,6 +16,7 @@ from logitree_nodes.runtime.arrays import Array
 _OPSET = 23  # The first with Attention, RMSNormalization and RotaryEmbedding.
 _IR_VERSION = 11
 _DOMAIN = "logitree"
+_SEQUENCE = ir.SequenceType(ir.TensorType(DataType.FLOAT))
 
 Operand = Value | Weight | Array | list[int] | None
 Body = Callable[..., list[Value]]
@@ -62,9 +63,11 @@ class Graph:
         self.output(value, name, dtype)
         value.shape = None
 
-    def output_like(self, model: Value, value: Value, name: str) -> None:
-        value.name, value.type, value.shape = name, model.type, model.shape
-        self._graph.outputs.append(value)
+    def update(self, pool: Value, updated: Value) -> Value:
+        """Makes it the output that a caller binds to the same tensor as that input."""
+        updated.name, updated.type, updated.shape = f"{pool.name}.out", pool.type, pool.shape
+        self._graph.outputs.append(updated)
+        return updated
 
     def op(self, kind: str, *operands: Operand, **attributes: Any) -> Value:
         return self.ops(kind, 1, *operands, **attributes)[0]
@@ -76,7 +79,7 @@ class Graph:
         domain, _, kind = kind.rpartition(".")
         wanted = [True] * outputs if isinstance(outputs, int) else outputs
         values = [Value(name=self._name(kind) if named else "") for named in wanted]
-        inputs, name = [self._value(operand) for operand in operands], self._name(kind)
+        inputs, name = [self.value(operand) for operand in operands], self._name(kind)
         self._graph.append(
             ir.node(kind, inputs, attributes, domain=domain, outputs=values, name=name)
         )
@@ -90,7 +93,7 @@ class Graph:
 
         Each variant is an overload.
         """
-        inputs = [self._value(operand) for operand in operands]
+        inputs = [self.value(operand) for operand in operands]
         if self.plain:
             return body(self, *inputs, **attributes)
         given = [value is not None for value in inputs]
@@ -111,21 +114,50 @@ class Graph:
         is_wide = table.dtype in ("float32", DataType.FLOAT)
         return picked if is_wide else self.cast(picked, DataType.FLOAT)
 
+    def size(self, value: Value, axis: int = 0) -> Value:
+        return self.op("Squeeze", self.op("Shape", value, start=axis, end=axis + 1))
+
+    def times(self, value: Value, factor: float) -> Value:
+        return value if factor == 1 else self.op("Mul", value, np.array(factor, np.float32))
+
     def indices(self, value: Value, axis: int) -> Value:
         """0, 1 and so on, up to the size of an axis."""
-        size = self.op("Squeeze", self.op("Shape", value, start=axis, end=axis + 1))
-        return self.op("Range", np.array(0, np.int64), size, np.array(1, np.int64))
+        return self.op(
+            "Range", np.array(0, np.int64), self.size(value, axis), np.array(1, np.int64)
+        )
+
+    def sequence(self, *floats: Value) -> Value:
+        if floats:
+            result = self.op("SequenceConstruct", *floats)
+        else:
+            result = self.op("SequenceEmpty", dtype=int(DataType.FLOAT))
+        result.type = _SEQUENCE
+        return result
+
+    def loop(self, times: Value, body: Body, *carried: Value) -> list[Value]:
+        """`body` gets each index below `times` and the carried floats or sequences, and gives the
+        next of those. The results are the last of them, and a stack of each further one."""
+        inner = Graph(self._numbers)
+        inner._functions = self._functions
+        index = inner.input(self._name("index"), DataType.INT64)
+        go_on = inner.input(self._name("go_on"), DataType.BOOL)
+        kinds = [value.type or ir.TensorType(DataType.FLOAT) for value in carried]
+        inner._graph.inputs.extend(own := [Value(name=self._name("so_far"), type=x) for x in kinds])
+        inner._graph.outputs.append(inner.op("Identity", go_on))
+        inner._graph.outputs.extend(steps := body(inner, index, *own))
+        results = self.ops("Loop", len(steps), times, None, *carried, body=inner._graph)
+        self._graph.opset_imports.update(inner._graph.opset_imports)
+        for result, kind in zip(results, kinds, strict=False):
+            result.type = kind
+        return results
 
     def collect(self, times: Value, body: Callable[["Graph", Value], Value], onto: Value) -> Value:
         """Run `body` for each index below `times`, and append its floats to a sequence."""
-        inner = Graph(self._numbers)
-        index = inner.input(self._name("index"), DataType.INT64)
-        go_on = inner.input(self._name("go_on"), DataType.BOOL)
-        floats = ir.SequenceType(ir.TensorType(DataType.FLOAT))
-        inner._graph.inputs.append(so_far := Value(name=self._name("so_far"), type=floats))
-        inner._graph.outputs.append(inner.op("Identity", go_on))
-        inner._graph.outputs.append(inner.op("SequenceInsert", so_far, body(inner, index)))
-        return self.op("Loop", times, None, onto, body=inner._graph)
+
+        def append(inner: Graph, index: Value, so_far: Value) -> list[Value]:
+            return [inner.op("SequenceInsert", so_far, body(inner, index))]
+
+        return self.loop(times, append, onto)[0]
 
     def save(self, path: Path, written: Callable[[int], Any]) -> None:
         """Weights go to a file beside the graph, since a protobuf ends at 2 GB."""
@@ -152,7 +184,7 @@ class Graph:
     def _name(self, stem: str) -> str:
         return f"{stem}_{next(self._numbers)}"
 
-    def _value(self, operand: Operand) -> Value | None:
+    def value(self, operand: Operand) -> Value | None:
         if operand is None or isinstance(operand, Value):
             return operand
         if not isinstance(operand, Weight):

@@ -23,8 +23,9 @@ CARD_FILE = "card.json"
 TOKENIZER_FILE = "tokenizer.json"
 TRUNK_FILE = "trunk.onnx"
 HEAD_FILE = "head.onnx"
+MOVER_FILE, TURNER_FILE = "mover.onnx", "turner.onnx"  # Of a paged model.
 EXPORT_FILE = "export/model.onnx"  # In a folder, beside the data files that it names.
-GRAPH_FILES = f"{TRUNK_FILE}*", f"{HEAD_FILE}*", "export/*"  # Patterns, for their data too.
+GRAPH_FILES = "*.onnx*", "export/*"  # Patterns, for their data too.
 
 
 class StateTokens(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -36,13 +37,6 @@ class StateTokens(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     end_id: int
 
 
-class Paging(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """How the keys of a model in 16 bits are turned, as they are copied to another place."""
-
-    frequencies: tuple[float, ...] = ()
-    interleaved: bool = False
-
-
 class Card(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     name: str = ""  # The Hugging Face id, or the folder's name.
@@ -52,14 +46,18 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     padded: bool = False  # It has a user's export, and no trunk or head.
     precision: str = "float32"  # Of the trunk and the head.
     for_kernels: bool = False  # They are written in the operators of our kernels.
-    paging: Paging | None = None  # Their attention reads pages.
-    head_size: int = 0
+    paged: bool = False  # Their attention reads pages.
+    head_size: int = 0  # The smallest.
     banned_ids: tuple[int, ...] = ()
     bos_id: int | None = None
     eos_id: int | None = None
     end_ids: tuple[int, ...] = ()  # Besides `eos_id`, those that end a generation.
     state_tokens: StateTokens | None = None
     rotary: bool = False  # Its positions are not learned, so a block can move.
+    short_context: int = (
+        0  # If not 0, a longer sequence has this offset in the tables of positions.
+    )
+    recurrent: bool = False  # Some layers carry a state from token to token.
     chat_template: str | None = None
     special_tokens: dict[str, str] = {}  # By role, such as bos_token, for the template.
     splits_special: bool = False  # A special token's name in a text is encoded as plain text.
@@ -75,9 +73,17 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
         """How many ids it can be fed."""
         return self.vocabulary + (self.state_tokens.count if self.state_tokens else 0)
 
+    def offset(self, length: int) -> int:
+        return self.short_context if length > self.short_context else 0
+
     def check_isolation(self) -> None:
         if self.padded:
             raise InputError("an ONNX export cannot isolate a part: serve the model's safetensors")
+        if self.recurrent:
+            raise InputError(
+                "a model with recurrent layers cannot isolate a part, since its state runs through "
+                "all the tokens: send the parts without `isolated`"
+            )
         if self.format_version < 2:
             raise InputError("this model was built before isolated parts: build it again")
 

@@ -3,7 +3,17 @@
 import msgspec
 
 from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
-from logitree_nodes.graphs.decoder import Activation, Decoder, Layer, Linear, Norm, Size
+from logitree_nodes.graphs.decoder import (
+    Activation,
+    Attention,
+    Block,
+    Decoder,
+    KeysValues,
+    Linear,
+    Mlp,
+    Norm,
+    Size,
+)
 
 ALIASES = {
     "hidden_size": "n_embd",
@@ -39,30 +49,30 @@ def describe(checkpoint: Checkpoint, weights: Weights, state_tokens: int) -> Dec
     def norm(name: str) -> Norm:
         return Norm.read(weights, f"transformer.{name}", hidden, epsilon, bias=True)
 
-    def layer(index: int) -> Layer:
+    def layer(index: int) -> list[Block]:
         fused = linear(f"h.{index}.attn.c_attn", hidden, 3 * hidden)
         scale = (hidden // config.n_head) ** -0.5 if config.scale_attn_weights else 1.0
-        return Layer(
-            attention_norm=norm(f"h.{index}.ln_1"),
-            query=fused.columns(slice(hidden)),
-            key=fused.columns(slice(hidden, 2 * hidden)),
-            value=fused.columns(slice(2 * hidden, None)),
-            attention_scale=scale / (index + 1 if config.scale_attn_by_inverse_layer_idx else 1),
+        query, key, value = (fused.columns(slice(x * hidden, (x + 1) * hidden)) for x in range(3))
+        attention = Attention(
+            heads=config.n_head,
+            query=query,
+            kept=KeysValues(heads=config.n_head, key=key, value=value),
+            scale=scale / (index + 1 if config.scale_attn_by_inverse_layer_idx else 1),
             output=linear(f"h.{index}.attn.c_proj", hidden, hidden),
-            mlp_norm=norm(f"h.{index}.ln_2"),
+        )
+        mlp = Mlp(
+            activation=config.activation_function,
             up=linear(f"h.{index}.mlp.c_fc", hidden, inner),
             down=linear(f"h.{index}.mlp.c_proj", inner, hidden),
         )
+        return [Block(norm(f"h.{index}.ln_1"), attention), Block(norm(f"h.{index}.ln_2"), mlp)]
 
     embedding = weights.get("transformer.wte.weight", config.vocab_size + state_tokens, hidden)
     return Decoder(
         context=config.n_positions,
-        heads=config.n_head,
-        kv_heads=config.n_head,
-        activation=config.activation_function,
         embedding=embedding,
         learned_positions=weights.get("transformer.wpe.weight", config.n_positions, hidden),
-        layers=[layer(index) for index in range(config.n_layer)],
+        steps=[block for index in range(config.n_layer) for block in layer(index)],
         final_norm=norm("ln_f"),
         head=Linear.head(weights, embedding, config.vocab_size, tied=config.tie_word_embeddings),
     )

@@ -4,7 +4,17 @@ import msgspec
 import numpy as np
 
 from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
-from logitree_nodes.graphs.decoder import Activation, Decoder, Layer, Linear, Norm, Size
+from logitree_nodes.graphs.decoder import (
+    Activation,
+    Attention,
+    Block,
+    Decoder,
+    KeysValues,
+    Linear,
+    Mlp,
+    Norm,
+    Size,
+)
 from logitree_nodes.graphs.rotary import read_rope, rotary
 
 
@@ -33,38 +43,39 @@ def describe(checkpoint: Checkpoint, weights: Weights, state_tokens: int) -> Dec
         rope_theta=config.rotary_emb_base,
         partial_rotary_factor=config.rotary_pct,
     )
+    turn = rotary(rope, hidden // heads)
 
     def norm(name: str) -> Norm:
         return Norm.read(weights, name, hidden, config.layer_norm_eps, bias=True)
 
-    def layer(name: str) -> Layer:
+    def layer(name: str) -> list[Block]:
         bias, attention = config.attention_bias, f"{name}.attention"
         fused = Linear.read(weights, f"{attention}.query_key_value", hidden, 3 * hidden, bias=bias)
         role = np.arange(3 * hidden) // (hidden // heads) % 3
         query, key, value = (fused.columns(np.flatnonzero(role == at)) for at in range(3))
-        return Layer(
-            attention_norm=norm(f"{name}.input_layernorm"),
+        mixer = Attention(
+            heads=heads,
             query=query,
-            key=key,
-            value=value,
-            attention_scale=(hidden // heads) ** -0.5,
+            kept=KeysValues(heads=heads, key=key, value=value, rotary=turn),
+            scale=(hidden // heads) ** -0.5,
             output=Linear.read(weights, f"{attention}.dense", hidden, hidden, bias=bias),
-            parallel=config.use_parallel_residual,
-            mlp_norm=norm(f"{name}.post_attention_layernorm"),
+        )
+        mlp = Mlp(
+            activation=config.hidden_act,
             up=Linear.read(weights, f"{name}.mlp.dense_h_to_4h", hidden, inner, bias=True),
             down=Linear.read(weights, f"{name}.mlp.dense_4h_to_h", inner, hidden, bias=True),
         )
+        first = Block(norm(f"{name}.input_layernorm"), mixer)
+        second = Block(norm(f"{name}.post_attention_layernorm"), mlp)
+        return [Block(None, (first, second))] if config.use_parallel_residual else [first, second]
 
+    names = (f"gpt_neox.layers.{index}" for index in range(config.num_hidden_layers))
     embedding = weights.get("gpt_neox.embed_in.weight", config.vocab_size + state_tokens, hidden)
     head = "lm_head" if "lm_head.weight" in weights else "embed_out"
     return Decoder(
         context=config.max_position_embeddings,
-        heads=heads,
-        kv_heads=heads,
-        activation=config.hidden_act,
         embedding=embedding,
-        rotary=rotary(rope, hidden // heads),
-        layers=[layer(f"gpt_neox.layers.{index}") for index in range(config.num_hidden_layers)],
+        steps=[block for name in names for block in layer(name)],
         final_norm=norm("gpt_neox.final_layer_norm"),
         head=Linear.head(
             weights, embedding, config.vocab_size, tied=config.tie_word_embeddings, name=head

@@ -5,7 +5,17 @@ from dataclasses import replace
 import msgspec
 
 from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
-from logitree_nodes.graphs.decoder import Activation, Decoder, Layer, Linear, Norm, Size
+from logitree_nodes.graphs.decoder import (
+    Activation,
+    Attention,
+    Block,
+    Decoder,
+    KeysValues,
+    Linear,
+    Mlp,
+    Norm,
+    Size,
+)
 from logitree_nodes.graphs.families.gpt2 import ALIASES
 from logitree_nodes.graphs.rotary import Rope, rotary
 from logitree_nodes.runtime.node import ModelError
@@ -29,38 +39,36 @@ def describe(checkpoint: Checkpoint, weights: Weights, state_tokens: int) -> Dec
     hidden, inner = config.n_embd, config.n_inner or 4 * config.n_embd
     if config.rotary_dim > (head_size := hidden // config.n_head):
         raise ModelError(f"config.json has a rotary_dim above the size of a head, {head_size}")
+    turn = replace(rotary(Rope(), config.rotary_dim), interleaved=True)
 
     def norm(name: str) -> Norm:
         return Norm.read(weights, name, hidden, config.layer_norm_epsilon, bias=True)
 
-    def layer(name: str) -> Layer:
+    def layer(name: str) -> Block:
         query, key, value, output = (
             Linear.read(weights, f"{name}.attn.{part}_proj", hidden, hidden, bias=False)
             for part in ("q", "k", "v", "out")
         )
-        return Layer(
-            attention_norm=(shared := norm(f"{name}.ln_1")),
+        attention = Attention(
+            heads=config.n_head,
             query=query,
-            key=key,
-            value=value,
-            attention_scale=head_size**-0.5,
+            kept=KeysValues(heads=config.n_head, key=key, value=value, rotary=turn),
+            scale=head_size**-0.5,
             output=output,
-            parallel=True,
-            mlp_norm=shared,
+        )
+        mlp = Mlp(
+            activation=config.activation_function,
             up=Linear.read(weights, f"{name}.mlp.fc_in", hidden, inner, bias=True),
             down=Linear.read(weights, f"{name}.mlp.fc_out", inner, hidden, bias=True),
         )
+        return Block(norm(f"{name}.ln_1"), (Block(None, attention), Block(None, mlp)))
 
     embedding = weights.get("transformer.wte.weight", config.vocab_size + state_tokens, hidden)
     head = Linear.head(weights, embedding, config.vocab_size, tied=config.tie_word_embeddings)
     return Decoder(
         context=config.n_positions,
-        heads=config.n_head,
-        kv_heads=config.n_head,
-        activation=config.activation_function,
         embedding=embedding,
-        rotary=replace(rotary(Rope(), config.rotary_dim), interleaved=True),
-        layers=[layer(f"transformer.h.{index}") for index in range(config.n_layer)],
+        steps=[layer(f"transformer.h.{index}") for index in range(config.n_layer)],
         final_norm=norm("transformer.ln_f"),
         head=replace(head, bias=weights.get("lm_head.bias", config.vocab_size)),
     )

@@ -1,18 +1,31 @@
 """Llama: rotary positions, RMSNorm, grouped-query attention and a gated MLP."""
 
-from typing import ClassVar
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Generic, TypeVar
 
 import msgspec
 
 from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
-from logitree_nodes.graphs.decoder import Activation, Decoder, Layer, Linear, Norm, Size
-from logitree_nodes.graphs.rotary import read_rope, rotary
+from logitree_nodes.graphs.decoder import (
+    Activation,
+    Attention,
+    Block,
+    Decoder,
+    Experts,
+    KeysValues,
+    Linear,
+    Mlp,
+    Norm,
+    Rotary,
+    Size,
+    Step,
+)
+from logitree_nodes.graphs.rotary import Rope, read_rope, rotary
 from logitree_nodes.runtime.node import ModelError
 
 
 class Config(msgspec.Struct):
-    """Llama's relatives derive from this, and say how they differ."""
-
     vocab_size: Size = 32000
     max_position_embeddings: Size = 2048
     hidden_size: Size = 4096
@@ -27,64 +40,111 @@ class Config(msgspec.Struct):
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
 
-    norms_heads: ClassVar[bool] = False
 
-    def has_bias(self, projection: str) -> bool:
-        return self.mlp_bias if projection.startswith("mlp") else self.attention_bias
+C = TypeVar("C", bound=Config)
 
-    def window(self, layer: int) -> int | None:
-        return None
+
+class Llama(Generic[C]):
+    """Its relatives derive from this, and say how they differ."""
+
+    settings: type[C]
+    norms_heads = False  # Of queries and keys.
+    turns_a_part = False  # Whether it reads partial_rotary_factor.
+
+    def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
+        self.checkpoint, self.weights = checkpoint, weights
+        self.config = config = checkpoint.settings(self.settings)
+        self.hidden, self.heads = config.hidden_size, config.num_attention_heads
+        self.kv_heads = config.num_key_value_heads or self.heads
+        self.head_size = config.head_dim or self.hidden // self.heads
 
     @classmethod
     def describe(cls, checkpoint: Checkpoint, weights: Weights, state_tokens: int) -> Decoder:
-        config = checkpoint.settings(cls)
-        hidden, heads = config.hidden_size, config.num_attention_heads
-        kv_heads, size = config.num_key_value_heads or heads, config.head_dim or hidden // heads
-        if heads % kv_heads:
+        return cls(checkpoint, weights).decoder(state_tokens)
+
+    def decoder(self, state_tokens: int) -> Decoder:
+        config, vocabulary = self.config, self.config.vocab_size
+        if self.heads % self.kv_heads:
             raise ModelError("num_attention_heads is not a multiple of num_key_value_heads")
-        rope = read_rope(checkpoint.config, config.max_position_embeddings)
-        if rope.partial_rotary_factor != 1:
-            raise ModelError("config.json sets partial_rotary_factor, which this family lacks")
-
-        def norm(name: str, width: int = hidden) -> Norm:
-            return Norm.read(weights, name, width, config.rms_norm_eps, bias=False)
-
-        def layer(index: int) -> Layer:
-            name, inner = f"model.layers.{index}", config.intermediate_size
-
-            def linear(part: str, inputs: int, outputs: int) -> Linear:
-                bias = config.has_bias(part)
-                return Linear.read(weights, f"{name}.{part}_proj", inputs, outputs, bias=bias)
-
-            return Layer(
-                attention_norm=norm(f"{name}.input_layernorm"),
-                query=linear("self_attn.q", hidden, heads * size),
-                key=linear("self_attn.k", hidden, kv_heads * size),
-                value=linear("self_attn.v", hidden, kv_heads * size),
-                query_norm=norm(f"{name}.self_attn.q_norm", size) if cls.norms_heads else None,
-                key_norm=norm(f"{name}.self_attn.k_norm", size) if cls.norms_heads else None,
-                attention_scale=size**-0.5,
-                window=config.window(index),
-                output=linear("self_attn.o", heads * size, hidden),
-                mlp_norm=norm(f"{name}.post_attention_layernorm"),
-                gate=linear("mlp.gate", hidden, inner),
-                up=linear("mlp.up", hidden, inner),
-                down=linear("mlp.down", inner, hidden),
-            )
-
-        vocabulary = config.vocab_size
-        embedding = weights.get("model.embed_tokens.weight", vocabulary + state_tokens, hidden)
+        rows = vocabulary + state_tokens
+        embedding = self.weights.get("model.embed_tokens.weight", rows, self.hidden)
+        layers = [self.layer(f"model.layers.{x}", x) for x in range(config.num_hidden_layers)]
         return Decoder(
             context=config.max_position_embeddings,
-            heads=heads,
-            kv_heads=kv_heads,
-            activation=config.hidden_act,
             embedding=embedding,
-            rotary=rotary(rope, size),
-            layers=[layer(index) for index in range(config.num_hidden_layers)],
-            final_norm=norm("model.norm"),
-            head=Linear.head(weights, embedding, vocabulary, tied=config.tie_word_embeddings),
+            steps=[step for layer in layers for step in layer],
+            final_norm=self.norm("model.norm"),
+            head=Linear.head(self.weights, embedding, vocabulary, tied=config.tie_word_embeddings),
         )
 
+    def layer(self, name: str, index: int) -> Sequence[Step]:
+        return [
+            Block(self.norm(f"{name}.input_layernorm"), self.attention(f"{name}.self_attn", index)),
+            Block(self.norm(f"{name}.post_attention_layernorm"), self.feed_forward(name, index)),
+        ]
 
-describe = Config.describe
+    def attention(self, name: str, index: int) -> Attention:
+        size, width = self.head_size, self.heads * self.head_size
+        return Attention(
+            heads=self.heads,
+            query=self.linear(f"{name}.q_proj", self.hidden, width),
+            query_norm=self.norm(f"{name}.q_norm", size) if self.norms_heads else None,
+            kept=self.kept(name, index),
+            scale=size**-0.5,
+            window=self.window(index),
+            output=self.linear(f"{name}.o_proj", width, self.hidden),
+        )
+
+    def kept(self, name: str, index: int) -> KeysValues:
+        size, width = self.head_size, self.kv_heads * self.head_size
+        return KeysValues(
+            heads=self.kv_heads,
+            key=self.linear(f"{name}.k_proj", self.hidden, width),
+            value=self.linear(f"{name}.v_proj", self.hidden, width),
+            key_norm=self.norm(f"{name}.k_norm", size) if self.norms_heads else None,
+            rotary=self.rotary(index),
+        )
+
+    def feed_forward(self, layer: str, index: int) -> Mlp | Experts | tuple[Block, ...]:
+        return self.mlp(f"{layer}.mlp", self.config.intermediate_size)
+
+    def mlp(self, name: str, inner: int) -> Mlp:
+        return Mlp(
+            activation=self.config.hidden_act,
+            gate=self.linear(f"{name}.gate_proj", self.hidden, inner),
+            up=self.linear(f"{name}.up_proj", self.hidden, inner),
+            down=self.linear(f"{name}.down_proj", inner, self.hidden),
+        )
+
+    def window(self, index: int) -> int | None:
+        return None
+
+    def rotary(self, index: int) -> Rotary | None:
+        """Layers that turn alike must give the same object, or each gets tables of its own."""
+        return self._rotary
+
+    @cached_property
+    def _rotary(self) -> Rotary:
+        if (rope := self.rope()).partial_rotary_factor != 1 and not self.turns_a_part:
+            raise ModelError("config.json sets partial_rotary_factor, which this family lacks")
+        return rotary(rope, self.head_size)
+
+    def rope(self) -> Rope:
+        return read_rope(self.checkpoint.config, self.config.max_position_embeddings)
+
+    def norm(self, name: str, width: int | None = None) -> Norm:
+        width = width or self.hidden
+        return Norm.read(self.weights, name, width, self.config.rms_norm_eps, bias=False)
+
+    def linear(self, name: str, inputs: int, outputs: int) -> Linear:
+        return Linear.read(self.weights, name, inputs, outputs, bias=self.has_bias(name))
+
+    def has_bias(self, name: str) -> bool:
+        return self.config.attention_bias if ".self_attn." in name else self.config.mlp_bias
+
+
+class _Llama(Llama[Config]):
+    settings = Config
+
+
+describe = _Llama.describe

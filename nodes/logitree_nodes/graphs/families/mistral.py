@@ -15,11 +15,15 @@ class _Config(llama.Config):
         if self.layer_types is not None:
             raise ValueError("layer_types makes it a Ministral model: export that to ONNX")
 
-    def has_bias(self, projection: str) -> bool:
+
+class _Mistral(llama.Llama[_Config]):
+    settings = _Config
+
+    def has_bias(self, name: str) -> bool:
         return False
 
-    def window(self, layer: int) -> int | None:
-        return self.sliding_window
+    def window(self, index: int) -> int | None:
+        return self.config.sliding_window
 
 
-describe = _Config.describe
+describe = _Mistral.describe

@@ -1,6 +1,6 @@
 """Qwen2 and 2.5: Llama with biased queries, keys and values, and a window in some layers."""
 
-from typing import Literal
+from typing import Literal, TypeVar
 
 from logitree_nodes.graphs.decoder import Size
 from logitree_nodes.graphs.families import llama
@@ -20,14 +20,24 @@ class Config(llama.Config):
         if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("layer_types must have num_hidden_layers entries")
 
-    def has_bias(self, projection: str) -> bool:
-        return projection in ("self_attn.q", "self_attn.k", "self_attn.v")
 
-    def window(self, layer: int) -> int | None:
-        slides = layer >= self.max_window_layers
-        if self.layer_types:
-            slides = self.layer_types[layer] == "sliding_attention"
-        return self.sliding_window if self.use_sliding_window and slides else None
+C = TypeVar("C", bound=Config)
 
 
-describe = Config.describe
+class Qwen2(llama.Llama[C]):
+    def has_bias(self, name: str) -> bool:
+        return name.endswith(("q_proj", "k_proj", "v_proj"))
+
+    def window(self, index: int) -> int | None:
+        config = self.config
+        slides = index >= config.max_window_layers
+        if config.layer_types:
+            slides = config.layer_types[index] == "sliding_attention"
+        return config.sliding_window if config.use_sliding_window and slides else None
+
+
+class _Qwen2(Qwen2[Config]):
+    settings = Config
+
+
+describe = _Qwen2.describe

@@ -7,10 +7,13 @@ from logitree_nodes.graphs.families import qwen2
 class _Config(qwen2.Config):
     head_dim: Size | None = 128
 
+
+class _Qwen3(qwen2.Qwen2[_Config]):
+    settings = _Config
     norms_heads = True
 
-    def has_bias(self, projection: str) -> bool:
-        return self.attention_bias and projection.startswith("self_attn")
+    def has_bias(self, name: str) -> bool:
+        return self.config.attention_bias and ".self_attn." in name
 
 
-describe = _Config.describe
+describe = _Qwen3.describe

@@ -20,17 +20,11 @@ class Layout(NamedTuple):
     key_shifts: Value | None = None
 
     @staticmethod
-    def inputs(graph: Graph, *, movable: bool) -> "Layout":
-        shapes: list[list[int | str]] = [
-            ["tokens"],
-            ["queries"],
-            ["tokens"],
-            ["keys"],
-            ["groups", 5],
-        ]
+    def inputs(graph: Graph, positions: Value, *, movable: bool) -> "Layout":
+        shapes: list[list[int | str]] = [["queries"], ["tokens"], ["keys"], ["groups", 5]]
         shapes += [["moved_groups", 5], ["moved_keys"]] if movable else []
-        named = zip(Layout._fields, shapes, strict=False)
-        return Layout(*(graph.input(name, DataType.INT64, *shape) for name, shape in named))
+        named = zip(Layout._fields[1:], shapes, strict=False)
+        return Layout(positions, *(graph.input(x, DataType.INT64, *shape) for x, shape in named))
 
 
 def attention(
@@ -44,14 +38,15 @@ def attention(
     kv_heads: int,
     scale: float,
     window: int | None,
+    cap: float | None = None,
 ) -> Value:
     """From [tokens, width], and keys and values of [slots, kv width], to [tokens, width].
 
-    A key that has moved is turned on by its shift, with waves of amplitude 1.
+    A key that has moved is turned on by its shift, if there are waves, whose amplitude is 1.
     """
     tables = (moving.cosines, moving.sines) if moving else (None, None)
     settings = {"heads": heads, "kv_heads": kv_heads, "scale": scale, "window": window or 0}
-    settings |= moving.attributes if moving else {}
+    settings |= {"cap": float(cap or 0)} | (moving.attributes if moving else {})
     return graph.call("Attention", _body, queries, *pools, *layout, *tables, **settings)[0]
 
 
@@ -65,6 +60,7 @@ def _body(
     kv_heads: int,
     scale: float,
     window: int,
+    cap: float,
     **turning: int,
 ) -> list[Value]:
     """Groups with moved keys have a loop of their own, so the others pay nothing for the turn."""
@@ -79,7 +75,7 @@ def _body(
 
         tokens, slots = by_tile(layout.query_tokens, ends[:2]), by_tile(layout.key_slots, ends[2:])
         gathered = body.gather_floats(keys, slots)  # [tiles, keys, kv width]
-        if shifts is not None:
+        if shifts is not None and turning:
             moves = by_tile(shifts, ends[2:])
             waves = (body.op("Gather", table, moves) for table in tables)
             gathered = turn(body, gathered, *waves, heads=kv_heads, **turning)
@@ -91,13 +87,13 @@ def _body(
             kv_heads=kv_heads,
             scale=scale,
             window=window,
+            cap=cap,
         )
 
-    groups = graph.op("SequenceEmpty", dtype=int(DataType.FLOAT))
+    groups = graph.sequence()
     for bounds, shifts in (layout.moved_bounds, layout.key_shifts), (layout.group_bounds, None):
         if bounds is not None:
-            count = graph.op("Squeeze", graph.op("Shape", bounds, end=1))
-            groups = graph.collect(count, partial(attend, bounds, shifts), onto=groups)
+            groups = graph.collect(graph.size(bounds), partial(attend, bounds, shifts), onto=groups)
     return [graph.op("Gather", graph.op("ConcatFromSequence", groups, axis=0), layout.token_rows)]
 
 
@@ -110,6 +106,7 @@ def masked_attention(
     kv_heads: int,
     scale: float,
     window: int,
+    cap: float,
 ) -> Value:
     """From queries, keys and values of [tiles, count, width] to [tiles * queries, width].
 
@@ -123,6 +120,7 @@ def masked_attention(
         q_num_heads=heads,
         kv_num_heads=kv_heads,
         scale=scale,
+        softcap=cap,
     )
     return graph.op("Flatten", _spoiled(graph, mixed, by=queries), axis=2)
 

@@ -12,14 +12,16 @@ from logitree_nodes.graphs.operators.panels import Matrix, pack, unpack
 from logitree_nodes.graphs.operators.product import multiply
 
 
-def head(graph: Graph, rows: Value, linear: Linear, precision: str) -> None:
+def head(
+    graph: Graph, rows: Value, linear: Linear, precision: str, cap: float | None = None
+) -> None:
     """Ends a graph, with the logits of its `whole_rows` and the summary of its readings.
 
     A plain one gives every row's logits, and leaves the rest to `reducer_graphs`.
     """
     depth, vocabulary = linear.weight.shape
     if graph.plain:
-        logits = multiply(graph, rows, Matrix(linear.weight, linear.bias))
+        logits = capped(graph, multiply(graph, rows, Matrix(linear.weight, linear.bias)), cap)
         graph.output(logits, "logits", DataType.FLOAT, "tokens", vocabulary)
         return
     asked = (
@@ -36,7 +38,14 @@ def head(graph: Graph, rows: Value, linear: Linear, precision: str) -> None:
         linear = Linear(centred, linear.bias)
     weights = *pack([linear], gated=False, quantised=precision == "int16"), mean
     logits, maximum, exp_sum, target_logits, top_ids, top_logits = graph.call(
-        "Head", _body, rows, *asked, *weights, depth=depth, vocabulary=vocabulary
+        "Head",
+        _body,
+        rows,
+        *asked,
+        *weights,
+        depth=depth,
+        vocabulary=vocabulary,
+        cap=float(cap or 0),
     )
     graph.output(logits, "logits", DataType.FLOAT, "wholes", vocabulary)
     graph.output(maximum, "row_max", DataType.FLOAT, "readings", 1)
@@ -44,6 +53,14 @@ def head(graph: Graph, rows: Value, linear: Linear, precision: str) -> None:
     graph.output(target_logits, "target_logits", DataType.FLOAT, "entries")
     graph.output(top_ids, "top_ids", DataType.INT64, "readings", "best")
     graph.output(top_logits, "top_logits", DataType.FLOAT, "readings", "best")
+
+
+def capped(graph: Graph, logits: Value, cap: float | None) -> Value:
+    """An infinite logit becomes NaN, or its overflow would pass for a score."""
+    if not cap:
+        return logits
+    squashed = graph.times(graph.op("Tanh", graph.times(logits, 1 / cap)), cap)
+    return graph.op("Add", squashed, graph.op("Sub", logits, logits))
 
 
 def _reduce(graph: Graph, logits: Value, *readings: Value) -> list[Value]:
@@ -63,12 +80,15 @@ def _reduce(graph: Graph, logits: Value, *readings: Value) -> list[Value]:
     return [maximum, exp_sum, graph.op("GatherND", rows, places), top_ids, top_logits]
 
 
-def _body(graph: Graph, rows: Value, *others: Value, depth: int, vocabulary: int) -> list[Value]:
+def _body(
+    graph: Graph, rows: Value, *others: Value, depth: int, vocabulary: int, cap: float
+) -> list[Value]:
     *asked, weights, scales, bias, mean = others
     [matrix] = unpack(graph, weights, scales, bias, depth=depth, widths=[vocabulary], gated=False)
     logits = multiply(graph, rows, matrix)
     if mean is not None:
         logits = graph.op("Add", logits, graph.op("MatMul", rows, mean))
+    logits = capped(graph, logits, cap)
     return [graph.op("Gather", logits, asked[0]), *_reduce(graph, logits, *asked[1:])]
 
 

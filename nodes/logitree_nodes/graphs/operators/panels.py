@@ -16,8 +16,8 @@ from logitree_nodes.graphs.decoder import Linear
 from logitree_nodes.graphs.graph import Graph
 from logitree_nodes.runtime.arrays import Array, Floats
 
-_PANEL = 32
-_SLAB = 32 * _PANEL  # Columns that are packed at once, which bounds the copies.
+PANEL = 32
+_SLAB = 32 * PANEL  # Columns that are packed at once, which bounds the copies.
 
 # No block of a column is longer than this, and no block of a row. So their product fits an int32.
 _BLOCK, _LONGEST, _LARGEST = 64, 46_300, 32_767
@@ -39,7 +39,7 @@ class Matrix(NamedTuple):
 def pack(linears: Sequence[Linear], *, gated: bool, quantised: bool) -> Panels:
     """In 16 bits if that loses nothing, or if `quantised`."""
     name, depth = linears[0].weight.name, linears[0].weight.shape[0]
-    columns, panels = _columns([linear.weight.shape[1] for linear in linears], gated)
+    columns, panels = columns_of([linear.weight.shape[1] for linear in linears], gated)
 
     def slabs() -> Iterator[tuple[Array, Floats]]:
         for linear, places in zip(linears, columns, strict=True):
@@ -49,12 +49,12 @@ def pack(linears: Sequence[Linear], *, gated: bool, quantised: bool) -> Panels:
 
     def by_column(parts: Callable[[], Iterator[tuple[Array, Array]]]) -> Weight:
         def load() -> Floats:
-            joined = np.zeros(panels * _PANEL, np.float32)
+            joined = np.zeros(panels * PANEL, np.float32)
             for places, part in parts():
                 joined[places] = part
             return joined
 
-        return Weight(name, (panels * _PANEL,), load)
+        return Weight(name, (panels * PANEL,), load)
 
     def biases() -> Iterator[tuple[Array, Array]]:
         return ((at, x.bias.load()) for x, at in zip(linears, columns, strict=True) if x.bias)
@@ -64,14 +64,14 @@ def pack(linears: Sequence[Linear], *, gated: bool, quantised: bool) -> Panels:
     words, pair = (-(-depth // _BLOCK) * _BLOCK // 2, 2) if quantised else (depth, 1)
 
     def weights() -> Array:
-        packed = np.zeros((panels, words, _PANEL, pair), dtype)
+        packed = np.zeros((panels, words, PANEL, pair), dtype)
         for places, slab in slabs():
             values = _quantised(slab) if quantised else slab
-            packed[places // _PANEL, :, places % _PANEL] = values.T.reshape(-1, words, pair)
+            packed[places // PANEL, :, places % PANEL] = values.T.reshape(-1, words, pair)
         return packed.reshape(panels, words, -1)
 
     return Panels(
-        Weight(name, (panels, words, _PANEL * pair), weights, dtype),
+        Weight(name, (panels, words, PANEL * pair), weights, dtype),
         by_column(lambda: ((at, _scales(slab)) for at, slab in slabs())) if quantised else None,
         by_column(biases) if any(linear.bias for linear in linears) else None,
     )
@@ -91,7 +91,7 @@ def unpack(
     if scales is None:
         joined = graph.op("Reshape", graph.op("Transpose", weights, perm=[1, 0, 2]), [depth, -1])
     else:
-        pairs = graph.op("Reshape", weights, [0, 0, _PANEL, 2])
+        pairs = graph.op("Reshape", weights, [0, 0, PANEL, 2])
         rows = graph.op("Transpose", pairs, perm=[1, 3, 0, 2])
         joined = graph.op("Reshape", rows, [-(-depth // _BLOCK) * _BLOCK, -1])
         joined = graph.op("Slice", joined, [0], [depth])
@@ -107,17 +107,17 @@ def unpack(
             weight = graph.op("Mul", weight, own(scales))
         return Matrix(weight, None if bias is None else own(bias))
 
-    return [matrix(places) for places in _columns(widths, gated)[0]]
+    return [matrix(places) for places in columns_of(widths, gated)[0]]
 
 
-def _columns(widths: Sequence[int], gated: bool) -> tuple[list[Array], int]:
+def columns_of(widths: Sequence[int], gated: bool) -> tuple[list[Array], int]:
     """Where the columns of each matrix are among those of the panels, and the number of panels."""
     if gated:
-        panel, place = np.divmod(np.arange(widths[0]), _PANEL // 2)
-        gate = panel * _PANEL + place
-        return [gate, gate + _PANEL // 2], int(panel[-1]) + 1
-    starts = np.cumsum([0, *(-(-width // _PANEL) for width in widths)])
-    columns = [start * _PANEL + np.arange(n) for start, n in zip(starts, widths, strict=False)]
+        panel, place = np.divmod(np.arange(widths[0]), PANEL // 2)
+        gate = panel * PANEL + place
+        return [gate, gate + PANEL // 2], int(panel[-1]) + 1
+    starts = np.cumsum([0, *(-(-width // PANEL) for width in widths)])
+    columns = [start * PANEL + np.arange(n) for start, n in zip(starts, widths, strict=False)]
     return columns, int(starts[-1])
 
 

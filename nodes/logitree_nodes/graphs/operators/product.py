@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from onnx_ir import Value
 
-from logitree_nodes.graphs.decoder import Activation, Linear
+from logitree_nodes.graphs.decoder import Linear
 from logitree_nodes.graphs.graph import Graph
 from logitree_nodes.graphs.operators.panels import Matrix, pack, unpack
 
@@ -15,6 +15,7 @@ ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "sigmoid": "sigmoid",
     "silu": "silu",
     "swish": "silu",
 }
@@ -26,7 +27,7 @@ def product(
     linears: Sequence[Linear],
     precision: str,
     *,
-    activation: Activation | None = None,
+    activation: str | None = None,
     gated: bool = False,
     residual: Value | None = None,
 ) -> list[Value]:
@@ -92,6 +93,8 @@ def activate(graph: Graph, rows: Value, activation: str) -> Value:
     match activation:
         case "silu":
             return graph.op("Mul", rows, graph.op("Sigmoid", rows))
+        case "sigmoid":
+            return graph.op("Sigmoid", rows)
         case "relu":
             return graph.op("Relu", rows)
         case "gelu":

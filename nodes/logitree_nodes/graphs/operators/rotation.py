@@ -19,14 +19,18 @@ class Waves(NamedTuple):
     interleaved: bool
 
     @staticmethod
-    def of(rotary: Rotary, context: int) -> "Waves":
-        angles = np.outer(np.arange(context, dtype=np.float32), rotary.frequencies)
+    def of(rotary: Rotary, context: int, short_context: int = 0) -> "Waves":
+        """The rows of a sequence that is longer than `short_context` start at that number."""
+        parts = [(short_context or context, rotary.frequencies)]
+        if short_context and rotary.long_frequencies is not None:
+            parts.append((context, rotary.long_frequencies))
 
         def table(wave: np.ufunc) -> Weight:
             def load() -> Floats:
+                angles = np.vstack([np.outer(np.arange(n, dtype=np.float32), x) for n, x in parts])
                 return np.asarray(rotary.amplitude * wave(angles, dtype=np.float64), np.float32)
 
-            return Weight(wave.__name__, angles.shape, load)
+            return Weight(wave.__name__, (short_context + context, len(rotary.frequencies)), load)
 
         return Waves(table(np.cos), table(np.sin), rotary.interleaved)
 

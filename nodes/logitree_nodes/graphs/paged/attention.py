@@ -47,6 +47,10 @@ class Shape(NamedTuple):
     pairs: int
     interleaved: int
     epsilon: float
+    cap: float  # Or 0.
+    writes: (
+        int  # If not, an earlier call has written these keys and values, and no pool is given back.
+    )
 
     @property
     def widths(self) -> list[int]:
@@ -61,11 +65,11 @@ def flash_page_tokens(head_size: int) -> int:
 def _standard(graph: Graph, *operands: Any, **attributes: Any) -> list[Value]:
     x, shape = Operands[Value](*operands), Shape(**attributes)
     queries, *new = _placed(graph, x, shape)
-    pools = []
-    for pool, rows in zip((x.keys, x.values), new, strict=True):
+    pools = [x.keys, x.values]
+    for at, rows in enumerate(new if shape.writes else ()):
         by_head = graph.op("Reshape", rows, [0, shape.kv_heads, shape.head_size])
         narrow = graph.cast(by_head, DataType(shape.dtype))
-        pools.append(graph.op("ScatterND", pool, x.places, narrow))
+        pools[at] = graph.op("ScatterND", pools[at], x.places, narrow)
     starts, pasts, tables = (graph.cast(y, DataType.INT64) for y in (x.starts, x.pasts, x.tables))
     page = graph.op("Shape", x.keys, start=1, end=2)
 
@@ -93,12 +97,13 @@ def _standard(graph: Graph, *operands: Any, **attributes: Any) -> list[Value]:
             kv_heads=shape.kv_heads,
             scale=shape.scale,
             window=shape.window,
+            cap=shape.cap,
         )
         return body.op("Slice", mixed, [0], body.op("Unsqueeze", count, [0]))
 
-    none = graph.op("SequenceEmpty", dtype=int(DataType.FLOAT))
-    each = graph.collect(graph.op("Size", pasts), attend, onto=none)
-    return [graph.cast(graph.op("ConcatFromSequence", each, axis=0), DataType(shape.dtype)), *pools]
+    each = graph.collect(graph.op("Size", pasts), attend, onto=graph.sequence())
+    mixed = graph.cast(graph.op("ConcatFromSequence", each, axis=0), DataType(shape.dtype))
+    return [mixed, *pools] if shape.writes else [mixed]
 
 
 def _padded_range(graph: Graph, count: Value, step: int) -> Value:
@@ -136,7 +141,7 @@ def _fused(graph: Graph, *operands: Any, **attributes: Any) -> list[Value]:
     scales = (y and graph.cast(y, DataType(shape.dtype)) for y in (x.query_scale, x.key_scale))
     return graph.ops(
         "com.microsoft.PagedAttention",
-        3,
+        3 if shape.writes else 1,
         *(x.rows, None, None, x.keys, x.values, x.starts, x.pasts, x.tables, x.cosines, x.sines),
         *(None, None, *scales, None, None, x.bounds),
         num_heads=shape.heads,
@@ -146,6 +151,7 @@ def _fused(graph: Graph, *operands: Any, **attributes: Any) -> list[Value]:
         do_rotary=int(x.cosines is not None),
         rotary_interleaved=shape.interleaved,
         qk_norm_epsilon=shape.epsilon,
+        softcap=shape.cap,
     )
 
 
@@ -195,11 +201,12 @@ def _reference(*operands: Any, **attributes: Any) -> list[Array]:
         seen = pools[:, table].reshape(2, -1, *keys.shape[1:]).transpose(0, 2, 1, 3)
         seen = seen.repeat(shape.heads // shape.kv_heads, axis=1)
         scores = shape.scale * queries[start:stop].swapaxes(0, 1) @ seen[0].swapaxes(1, 2)
+        scores = shape.cap * np.tanh(scores / shape.cap) if shape.cap else scores
         ages = x.positions[start:stop, None] - np.arange(seen.shape[2])
         scores[:, (ages < 0) | (ages >= (shape.window or np.inf))] = -np.inf
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         mixed.append(np.hstack(weights / weights.sum(-1, keepdims=True) @ seen[1]))
-    return [np.concatenate(mixed), *pools]
+    return [np.concatenate(mixed), *pools][: 3 if shape.writes else 1]
 
 
 attention = Operator(
@@ -209,5 +216,7 @@ attention = Operator(
     _samples,
     _reference,
     in_place=(1, 2),
-    on_trial=lambda window, **others: others | {"window": min(window, 7)},
+    on_trial=lambda window, cap, **others: (
+        others | {"window": min(window, 7), "cap": min(cap, 2.0)}
+    ),
 )

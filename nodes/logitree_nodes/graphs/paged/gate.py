@@ -33,7 +33,7 @@ def _samples(random: np.random.Generator, *, dtype: int, width: int, **_: Any) -
     return [random.standard_normal((5, width)).astype(DataType(dtype).numpy())]
 
 
-def _reference(rows: Array, *, activation: str, gated: int, **_: int) -> list[Array]:
+def reference(rows: Array, *, activation: str, gated: int, **_: int) -> list[Array]:
     x, factor = np.split(rows, 2, axis=1) if gated else (rows, np.ones(1))
     share = {
         "silu": 1 / (1 + np.exp(-x)),
@@ -44,5 +44,5 @@ def _reference(rows: Array, *, activation: str, gated: int, **_: int) -> list[Ar
     return [x * share[activation] * factor]
 
 
-gate = Operator("Gate", _standard, {"16-bit steps": _stepwise}, _samples, _reference)
+gate = Operator("Gate", _standard, {"16-bit steps": _stepwise}, _samples, reference)
 silu_gate = gate._replace(name="SiluGate", fused={"SwiGLU": _swiglu, **gate.fused})

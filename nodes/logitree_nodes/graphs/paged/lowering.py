@@ -10,6 +10,8 @@ import onnx_ir as ir
 
 from logitree_nodes.graphs.graph import Body, Graph, function
 from logitree_nodes.graphs.paged.attention import attention
+from logitree_nodes.graphs.paged.delta_rule import delta_rule
+from logitree_nodes.graphs.paged.experts import experts
 from logitree_nodes.graphs.paged.gate import gate, silu_gate
 from logitree_nodes.graphs.paged.norm import add_norm
 from logitree_nodes.graphs.paged.operator import Operator
@@ -18,7 +20,10 @@ from logitree_nodes.runtime.arrays import Array
 
 _log = logging.getLogger(__name__)
 
-OPERATORS = {x.name: x for x in (attention, add_norm, gate, silu_gate, product, wide_product)}
+OPERATORS = {
+    x.name: x
+    for x in (attention, delta_rule, experts, add_norm, gate, silu_gate, product, wide_product)
+}
 _ROUNDINGS = 4  # How far a result may be off, in roundings of the largest one.
 
 Judge = Callable[["Trial", Body], str | None]
@@ -49,7 +54,7 @@ class Trial:
             values.append(value if sent == dtype else graph.cast(value, dtype))
         for at, result in enumerate(body(graph, *values, **self.attributes)):
             if at in self.operator.in_place and (pool := values[at]):
-                graph.output_like(pool, result, f"pool.{at}.out")
+                graph.update(pool, result)
             wide = graph.cast(result, ir.DataType.FLOAT)
             graph.output_of_any_rank(wide, f"result.{at}", ir.DataType.FLOAT)
         return graph.to_bytes(), inputs
@@ -70,7 +75,8 @@ class Trial:
 def lower(path: Path, judge: Judge, page_tokens: int) -> tuple[bytes, set[str]]:
     """The graph, whose weights stay in their file, and the operators that are fused throughout."""
     model, standard, second_best = ir.load(path), dict[str, str](), dict[str, str]()
-    calls = {node.op_identifier(): node for node in model.graph if node.op_type in OPERATORS}
+    nodes = model.graph.all_nodes()
+    calls = {node.op_identifier(): node for node in nodes if node.op_type in OPERATORS}
     for key, node in calls.items():
         given = [value is not None for value in node.inputs]
         given += [False] * (len(model.functions[key].inputs) - len(given))

@@ -5,21 +5,38 @@ the logits are float32.
 """
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 from onnx_ir import DataType, Value
 
 from logitree_nodes.graphs.checkpoint import Weight
-from logitree_nodes.graphs.decoder import Decoder, Layer, Linear, Norm
+from logitree_nodes.graphs.decoder import (
+    Attention,
+    Decoder,
+    Experts,
+    KeysValues,
+    Linear,
+    Mlp,
+    Norm,
+    Recurrence,
+    Rotary,
+    bodies,
+)
+from logitree_nodes.graphs.flow import Flow
 from logitree_nodes.graphs.graph import Graph
+from logitree_nodes.graphs.operators import experts as plain_experts
+from logitree_nodes.graphs.operators.head import capped
 from logitree_nodes.graphs.operators.norm import normalise
-from logitree_nodes.graphs.operators.product import ACTIVATIONS
+from logitree_nodes.graphs.operators.product import ACTIVATIONS, activate
+from logitree_nodes.graphs.operators.recurrence import in_segments, sizes
 from logitree_nodes.graphs.operators.rotation import Waves
 from logitree_nodes.graphs.paged.attention import Shape, attention
+from logitree_nodes.graphs.paged.delta_rule import delta_rule
+from logitree_nodes.graphs.paged.experts import experts
 from logitree_nodes.graphs.paged.gate import gate, silu_gate
 from logitree_nodes.graphs.paged.norm import add_norm
 from logitree_nodes.graphs.paged.product import product, wide_product
-from logitree_nodes.graphs.skeleton import embed, store
 
 _LARGEST_PAGE = 256  # The fused operator wants a rotation for each row of a sequence's pages.
 
@@ -27,21 +44,11 @@ _LARGEST_PAGE = 256  # The fused operator wants a rotation for each row of a seq
 def trunk(decoder: Decoder, precision: str) -> Graph:
     """Ids in; every layer's keys and values into pages, and the last norm into slots."""
     net = _Trunk(decoder, precision)
-    graph, norm = net.graph, decoder.layers[0].attention_norm
-    stream = embed(graph, decoder, precision, net.positions)
-    normed = normalise(graph, stream, norm.scale, norm.bias, norm.epsilon)
-    next_norms = [*(layer.attention_norm for layer in decoder.layers[1:]), decoder.final_norm]
-    for index, (layer, next_norm) in enumerate(zip(decoder.layers, next_norms, strict=True)):
-        update = net.attend(index, layer, normed)
-        if layer.parallel:
-            norm = layer.mlp_norm
-            normed = normalise(graph, stream, norm.scale, norm.bias, norm.epsilon)
-            update = graph.op("Add", update, net.mlp(layer, normed))
-        else:
-            normed, stream = net.add_norm(stream, update, layer.mlp_norm)
-            update = net.mlp(layer, normed)
-        normed, stream = net.add_norm(stream, update, next_norm)
-    store(graph, net.hidden_pool(), graph.input("slots", DataType.INT64, "tokens"), normed)
+    graph = net.graph
+    net.embed()
+    net.run(decoder.steps)
+    normed, slots = net.read(decoder.final_norm), graph.input("slots", DataType.INT64, "tokens")
+    net.store("pool.hidden", slots, normed, decoder.embedding.shape[1])
     graph.output(graph.op("ReduceSum", normed, [1]), "checksum", DataType.FLOAT, "tokens", 1)
     return graph
 
@@ -51,45 +58,40 @@ def head(decoder: Decoder, precision: str) -> Graph:
 
     Logits may all lie near 1,000, where 16 bits have steps of 0.5 or 4.
     """
-    net = _Net(decoder, precision)
-    graph, (mean, centred) = net.graph, decoder.head.weight.about_its_mean()
-    rows = graph.op("Gather", net.hidden_pool(), graph.input("slots", DataType.INT64, "rows"))
-    logits = net.product(net.narrow(rows), [Linear(centred, decoder.head.bias)], wide=True)
+    graph, (mean, centred) = Graph(), decoder.head.weight.about_its_mean()
+    pool = graph.input("pool.hidden", DataType.FLOAT, "capacity", centred.shape[0])
+    rows = graph.op("Gather", pool, graph.input("slots", DataType.INT64, "rows"))
+    narrow = graph.cast(rows, DataType[precision.upper()])
+    logits = _product(graph, narrow, [Linear(centred, decoder.head.bias)], precision, wide=True)
+    means = graph.op("MatMul", rows, mean)
+    if decoder.logit_cap:
+        logits = capped(graph, graph.op("Add", logits, means), decoder.logit_cap)
+        means = graph.op("Sub", means, means)
     graph.output(logits, "logits", DataType.FLOAT, "rows", centred.shape[1])
-    graph.output(graph.op("MatMul", rows, mean), "means", DataType.FLOAT, "rows", 1)
+    graph.output(means, "means", DataType.FLOAT, "rows", 1)
     return graph
 
 
-class _Net:
+def _product(
+    graph: Graph, rows: Value, linears: Sequence[Linear], precision: str, *, wide: bool
+) -> Value:
+    """The results side by side."""
+    matrix = Weight.joined([linear.weight.rounded(precision) for linear in linears])
+    biases = [linear.bias for linear in linears if linear.bias]
+    return (wide_product if wide else product)(
+        graph,
+        *(rows, matrix, Weight.joined(biases) if biases else None),
+        dtype=int(DataType[precision.upper()]),
+        wide=int(wide),
+        depth=matrix.shape[0],
+        width=matrix.shape[1],
+    )[0]
+
+
+class _Trunk(Flow):
     def __init__(self, decoder: Decoder, precision: str) -> None:
-        self.graph, self._decoder, self._precision = Graph(), decoder, precision
-        self._dtype, self._width = DataType[precision.upper()], decoder.embedding.shape[1]
-
-    def hidden_pool(self) -> Value:
-        return self.graph.input("pool.hidden", DataType.FLOAT, "capacity", self._width)
-
-    def narrow(self, rows: Value) -> Value:
-        return self.graph.cast(rows, self._dtype)
-
-    def product(self, rows: Value, linears: Sequence[Linear], *, wide: bool = False) -> Value:
-        """The results side by side."""
-        matrix = Weight.joined([linear.weight.rounded(self._precision) for linear in linears])
-        biases = [linear.bias for linear in linears if linear.bias]
-        return (wide_product if wide else product)(
-            self.graph,
-            *(rows, matrix, Weight.joined(biases) if biases else None),
-            dtype=int(self._dtype),
-            wide=int(wide),
-            depth=matrix.shape[0],
-            width=matrix.shape[1],
-        )[0]
-
-
-class _Trunk(_Net):
-    def __init__(self, decoder: Decoder, precision: str) -> None:
-        super().__init__(decoder, precision)
-        graph, rotary = self.graph, decoder.rotary
-        self.positions = graph.input("positions", DataType.INT64, "tokens")
+        super().__init__(graph := Graph(), decoder)
+        self._precision, self._dtype = precision, DataType[precision.upper()]
         self._layout = (
             graph.input("starts", DataType.INT32, "edges"),
             graph.input("pasts", DataType.INT32, "sequences"),
@@ -98,54 +100,131 @@ class _Trunk(_Net):
             self.positions,
             graph.input("places", DataType.INT64, "tokens", 2),
         )
-        self._waves: list[Weight | None] = [None, None]
-        if rotary:
-            waves = Waves.of(rotary, decoder.context + -decoder.context % _LARGEST_PAGE)
-            self._waves = [waves.cosines.rounded(precision), waves.sines.rounded(precision)]
+        self._narrowed: dict[Value, Value] = {}
+        self._narrow_waves = cache(self._fused_waves)
+        self._placed: dict[KeysValues, tuple[Value, Value]] = {}
+        self._pools: dict[KeysValues, list[Value]] = {}
 
-    def add_norm(self, stream: Value, update: Value, norm: Norm) -> list[Value]:
-        operands, dtype = (stream, update, norm.scale, norm.bias), int(self._dtype)
-        return add_norm(self.graph, *operands, dtype=dtype, epsilon=norm.epsilon, width=self._width)
+    def table(self, weight: Weight) -> Weight:
+        return weight.rounded(self._precision)
 
-    def mlp(self, layer: Layer, normed: Value) -> Value:
-        widening = [layer.gate, layer.up] if layer.gate else [layer.up]
-        activation = ACTIVATIONS[self._decoder.activation]
-        [inner] = (silu_gate if layer.gate and activation == "silu" else gate)(
+    def norm(self, rows: Value, weights: Norm | None) -> Value:
+        if not weights:
+            return rows
+        by_head = self.graph.op("Reshape", rows, [0, -1, *weights.scale.shape])
+        normed = normalise(self.graph, by_head, weights.scale, weights.bias, weights.epsilon)
+        return self.graph.op("Reshape", normed, [0, -1])
+
+    def add_norm(self, stream: Value, update: Value, weights: Norm) -> list[Value]:
+        operands, [width] = (stream, update, weights.scale, weights.bias), weights.scale.shape
+        settings = {"dtype": int(self._dtype), "epsilon": weights.epsilon, "width": width}
+        return add_norm(self.graph, *operands, **settings)
+
+    def project(
+        self, rows: Value, linear: Linear, activation: str | None = None, onto: Value | None = None
+    ) -> Value:
+        return activate(self.graph, self._product(rows, linear, wide=True), ACTIVATIONS[activation])
+
+    def scaled(self, rows: Value, factors: Value) -> Value:
+        return self._is_narrow(self.graph.op("Mul", rows, self._narrow(factors)))
+
+    def widen(self, rows: Value, mlp: Mlp) -> Value:
+        linears = [mlp.gate, mlp.up] if mlp.gate else [mlp.up]
+        activation = ACTIVATIONS[mlp.activation]
+        [inner] = (silu_gate if mlp.gate and activation == "silu" else gate)(
             self.graph,
-            self.product(self.narrow(normed), widening),
+            self._product(rows, *linears),
             dtype=int(self._dtype),
             activation=activation,
-            gated=len(widening) - 1,
-            width=len(widening) * layer.up.weight.shape[1],
+            gated=len(linears) - 1,
+            width=len(linears) * mlp.up.width,
         )
-        return self.product(inner, [layer.down], wide=True)
+        return self._is_narrow(inner)
 
-    def attend(self, index: int, layer: Layer, normed: Value) -> Value:
-        graph, shape = self.graph, self._shape(layer)
-        rows = self.product(self.narrow(normed), [layer.query, layer.key, layer.value])
-        if self._dtype == DataType.FLOAT16 and not layer.key_norm:
+    def recur(self, rows: Value, inputs: Value, layer: Recurrence, states: Value) -> list[Value]:
+        gates = (self.project(rows, linear) for linear in (layer.decay, layer.rate))
+        weights = map(self.graph.value, (layer.decay_speed, layer.decay_bias))
+        operands = inputs, *gates, *weights, self.segments, states
+        return in_segments(delta_rule)(
+            self.graph, *operands, dtype=int(self._dtype), **sizes(layer)
+        )
+
+    def consult(self, rows: Value, router_rows: Value, layer: Experts) -> Value:
+        logits = self.graph.op("MatMul", router_rows, layer.router.weight)
+        weights = plain_experts.matrices(layer, self._precision)
+        settings = plain_experts.attributes(layer) | {"dtype": int(self._dtype)}
+        return experts(self.graph, self._narrow(rows), logits, *weights, **settings)[0]
+
+    def attend(self, rows: Value, layer: Attention) -> Value:
+        graph, kept, fusing = self.graph, layer.kept, self._fuses_placing(layer)
+        rotary = kept.rotary if fusing else None
+        norms = (layer.query_norm, kept.key_norm) if fusing else (None, None)
+        joined = (
+            self._product(rows, layer.query, kept.key, kept.value)
+            if fusing
+            else self._place(rows, layer)
+        )
+        shape = self._shape(layer, rotary)
+        if self._dtype == DataType.FLOAT16 and not norms[1]:
             # An infinite key may just get a weight of 0. Like a norm, this makes NaN of it.
             zeros = np.zeros((sum(shape.widths), 1), np.float16)
-            rows = graph.op("Add", rows, graph.op("MatMul", rows, zeros))
-        sizes = "pages", "page", shape.kv_heads, shape.head_size
-        pools = [graph.input(f"pool.{x}.{index}", self._dtype, *sizes) for x in ("keys", "values")]
-        scales = (norm.scale if norm else None for norm in (layer.query_norm, layer.key_norm))
-        operands = rows, *pools, *self._layout, *self._waves, *scales
+            joined = graph.op("Add", joined, graph.op("MatMul", joined, zeros))
+        pools = self._pools.get(kept) or self._new_pools(kept)
+        waves = self._narrow_waves(rotary) if rotary else (None, None)
+        operands = joined, *pools, *self._layout, *waves, *(x and x.scale for x in norms)
         mixed, *updated = attention(graph, *operands, **shape._asdict())
-        for pool, value in zip(pools, updated, strict=True):
-            graph.output_like(pool, value, f"{pool.name}.out")
-        return self.product(mixed, [layer.output], wide=True)
+        if updated:
+            self._pools[kept] = list(map(graph.update, pools, updated))
+        return self._is_narrow(mixed)
 
-    def _shape(self, layer: Layer) -> Shape:
-        decoder, rotary = self._decoder, self._decoder.rotary
+    def _fuses_placing(self, layer: Attention) -> bool:
+        """Whether the operator's own norms and rotation are all that this layer needs."""
+        kept, layers = layer.kept, bodies(self.decoder.steps, Attention)
+        widths = {norm and norm.scale.shape[0] for norm in (layer.query_norm, kept.key_norm)}
+        is_shared = sum(other.kept is kept for other in layers) > 1
+        extras = is_shared, kept.value_norm, layer.query_factors, self.decoder.short_context
+        return widths in ({None}, {kept.head_size}) and not any(extras)
+
+    def _place(self, rows: Value, layer: Attention) -> Value:
+        if (kept := layer.kept) not in self._placed:
+            keys, values = (self.project(rows, linear) for linear in (kept.key, kept.value))
+            self._placed[kept] = self.placed(keys, values, kept)
+        queries = self.placed_queries(self.project(rows, layer.query), layer)
+        return self._narrow(self.graph.op("Concat", queries, *self._placed[kept], axis=1))
+
+    def _shape(self, layer: Attention, rotary: Rotary | None) -> Shape:
+        kept = layer.kept
         return Shape(
             dtype=int(self._dtype),
-            heads=decoder.heads,
-            kv_heads=decoder.kv_heads,
-            head_size=layer.query.weight.shape[1] // decoder.heads,
-            scale=layer.attention_scale,
+            heads=layer.heads,
+            kv_heads=kept.heads,
+            head_size=kept.head_size,
+            scale=layer.scale,
             window=layer.window or 0,
             pairs=len(rotary.frequencies) if rotary else 0,
             interleaved=int(bool(rotary and rotary.interleaved)),
-            epsilon=(layer.key_norm or layer.attention_norm).epsilon,
+            epsilon=(kept.key_norm or self.decoder.final_norm).epsilon,
+            cap=float(layer.cap or 0),
+            writes=int(kept not in self._pools),
         )
+
+    def _new_pools(self, kept: KeysValues) -> list[Value]:
+        index, shape = self.decoder.kept.index(kept), ("pages", "page", kept.heads, kept.head_size)
+        return [
+            self.graph.input(f"pool.{x}.{index}", self._dtype, *shape) for x in ("keys", "values")
+        ]
+
+    def _fused_waves(self, rotary: Rotary) -> tuple[Weight, Weight]:
+        waves = Waves.of(rotary, self.decoder.context + -self.decoder.context % _LARGEST_PAGE)
+        return waves.cosines.rounded(self._precision), waves.sines.rounded(self._precision)
+
+    def _product(self, rows: Value, *linears: Linear, wide: bool = False) -> Value:
+        return _product(self.graph, self._narrow(rows), linears, self._precision, wide=wide)
+
+    def _narrow(self, rows: Value) -> Value:
+        if rows not in self._narrowed:
+            self._narrowed[rows] = self.graph.cast(rows, self._dtype)
+        return self._narrowed[rows]
+
+    def _is_narrow(self, rows: Value) -> Value:
+        return self._narrowed.setdefault(rows, rows)

@@ -15,6 +15,7 @@ typedef Floats Lanes[SCORE_VECTORS];
 
 typedef struct {
     int64_t head_size;
+    float cap;                                      // Or 0.
     Ints first[SCORE_VECTORS], last[SCORE_VECTORS]; // The positions that each lane sees.
     Lanes maximum, sum;                             // Of its scores so far, and of their weights.
     Lanes *queries, *mixed;                         // [head_size]
@@ -110,6 +111,9 @@ INLINE void attend_with(Bundle *b, const KeyBlock *block, const KeyBlock *next, 
         }
         score(b, block, start, vectors);
     }
+    for (int64_t key = 0; b->cap && key < block->count; key++)
+        UNROLLED (int v = 0; v < vectors; v++)
+            b->scores[key][v] = capped(b->scores[key][v], b->cap);
     if (block->partly_hidden) hide(b, block, vectors);
     Lanes shrink;
     weigh(b, block->count, shrink, vectors);

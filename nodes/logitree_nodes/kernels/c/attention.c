@@ -19,7 +19,7 @@ typedef struct {
     const int64_t *positions, *query_tokens, *token_rows;
     float *mixed;
     int64_t heads, kv_heads, head_size, window;
-    float scale;
+    float scale, cap;
     Waves waves;
     Errand *errands;
     int64_t errand_count;
@@ -84,6 +84,7 @@ static void run_errand(void *job, int64_t task, int64_t worker) {
     int64_t kv_head = task / a->errand_count, size = a->head_size;
     _Alignas(64) Bundle b;
     b.head_size = size;
+    b.cap = a->cap;
     b.queries = a->lanes + worker * 2 * size;
     b.mixed = b.queries + size;
     for (int v = 0; v < SCORE_VECTORS; v++) b.first[v] = b.last[v] = 0;
@@ -146,10 +147,14 @@ static void plan_errands(Call *call, Attention *a, int64_t tokens, int64_t capac
     a->errands = scratch(call, queries * pieces(a->heads / a->kv_heads, BUNDLE), sizeof(Errand));
     Tensor moved = input(call, "moved_bounds", SHAPE(ANY, 5));
     if (moved.given) {
-        Tensor shifts = input(call, "key_shifts", SHAPE(ANY));
-        a->waves = read_waves(call, a->head_size);
-        require(call, shifts.given && all_below(shifts.data, shifts.shape[0], a->waves.positions),
-                "has a shift out of range");
+        Tensor shifts = {}; // A layer that turns no keys has no use for them.
+        if (input(call, "cosines", SHAPE(ANY, ANY)).given) {
+            shifts = input(call, "key_shifts", SHAPE(ANY));
+            a->waves = read_waves(call, a->head_size);
+            require(call,
+                    shifts.given && all_below(shifts.data, shifts.shape[0], a->waves.positions),
+                    "has a shift out of range");
+        }
         done = add_errands(call, a, moved, done, queries, slots, shifts);
     }
     Tensor bounds = input(call, "group_bounds", SHAPE(ANY, 5));
@@ -166,6 +171,7 @@ static void attention(Call *call) {
         .kv_heads = integer(call, "kv_heads"),
         .window = integer(call, "window"),
         .scale = real(call, "scale"),
+        .cap = real_or_zero(call, "cap"),
     };
     require(call,
             width > 0 && a.heads > 0 && a.kv_heads > 0 && width % a.heads == 0 &&

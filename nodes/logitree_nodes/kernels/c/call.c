@@ -6,7 +6,7 @@
 
 #include "ort.h"
 
-enum { MOST_SCRATCH = 16 };
+enum { MOST_SCRATCH = 24 };
 
 struct Call {
     const Kernel *kernel;
@@ -87,6 +87,15 @@ float real(Call *call, const char *attribute) {
     float value;
     TRY(call, KernelInfoGetAttribute_float, call->kernel->info, attribute, &value);
     return value;
+}
+
+float real_or_zero(Call *call, const char *attribute) {
+    const Kernel *kernel = call->kernel;
+    float value;
+    Status *absent =
+        ORT(kernel->api, KernelInfoGetAttribute_float, kernel->info, attribute, &value);
+    if (absent) ORT(kernel->api, ReleaseStatus, absent);
+    return absent ? 0 : value;
 }
 
 size_t one_of(Call *call, const char *attribute, const char *const *names) {

@@ -44,6 +44,7 @@ void *output(Call *call, size_t index, Shape shape);
 int64_t integer(Call *call, const char *attribute);
 size_t integers(Call *call, const char *attribute, int64_t *values, size_t most);
 float real(Call *call, const char *attribute);
+float real_or_zero(Call *call, const char *attribute); // For one that older builds lack.
 size_t one_of(Call *call, const char *attribute, const char *const *names);
 void *scratch(Call *call, int64_t count, size_t size); // Is freed when the call ends.
 
@@ -64,7 +65,7 @@ typedef struct {
     Port inputs[MOST_PORTS], outputs[MOST_PORTS];
 } Operator;
 
-enum { OPERATORS = 5 };
+enum { OPERATORS = 8 };
 
 // The kernels, as compiled for one instruction set.
 typedef struct {

@@ -17,7 +17,7 @@ static const double DOUBLE_ROUNDER = 0x1.8p52;
         value;                                                                                     \
     })
 
-// For x <= 0. Below -64 it is 0, so that no product with it is a slow subnormal.
+// For x < 88. Below -64 it is 0, so that no product with it is a slow subnormal.
 INLINE Floats exponential(Floats x) {
     Floats rounded = fused(x, 1.44269504f, ROUNDER), n = rounded - ROUNDER;
     Floats r = fused(n, 1.90465430e-9f, fused(n, -0.693147182f, x)); // x - n ln 2
@@ -44,6 +44,22 @@ INLINE Floats sigmoid(Floats x) {
     return (x < 0 ? small : 1) / (1 + small);
 }
 
+// cap * tanh(x / cap). An infinite x gives NaN, or its overflow would pass for a score.
+INLINE Floats capped(Floats x, float cap) {
+    Floats u = x * (1 / cap), size = __builtin_elementwise_abs(u), square = u * u;
+    Floats small = exponential(-2 * size), far = (1 - small) / (1 + small) * cap;
+    Floats near = x * POLYNOMIAL(square, 62.f / 2835, -17.f / 315, 2.f / 15, -1.f / 3, 1);
+    return (size < 0.3f ? near : x < 0 ? -far : far) + (x - x);
+}
+
+// log(1 + exp x), by the series of log(1 + y) = 2 atanh(y / (2 + y)).
+INLINE Floats softplus(Floats x) {
+    Floats y = exponential(-__builtin_elementwise_abs(x)), s = y / (2 + y), square = s * s;
+    Floats series =
+        POLYNOMIAL(square, 2.f / 15, 2.f / 13, 2.f / 11, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2);
+    return fused(s, series, x < 0 ? 0 : x);
+}
+
 // The normal distribution's. Its tail over exp(-x^2 / 2) is smooth in t, and the polynomial
 // interpolates that at Chebyshev's nodes from t = 0.22 to 1, to within 2e-7 of its value.
 INLINE Floats cumulative_normal(Floats x) {
@@ -54,14 +70,16 @@ INLINE Floats cumulative_normal(Floats x) {
     return x < 0 ? tail : 1 - tail;
 }
 
-typedef enum { IDENTITY, RELU, SILU, GELU, GELU_TANH } Activation;
-static const char *const ACTIVATIONS[] = {"identity", "relu", "silu", "gelu", "gelu_tanh", NULL};
+typedef enum { IDENTITY, RELU, SILU, GELU, GELU_TANH, SIGMOID } Activation;
+static const char *const ACTIVATIONS[] = {"identity",  "relu",    "silu", "gelu",
+                                          "gelu_tanh", "sigmoid", NULL};
 
 INLINE Floats activate(Activation activation, Floats x) {
     switch (activation) {
     case IDENTITY: return x;
     case RELU: return x < 0 ? 0 : x;
     case SILU: return x * sigmoid(x);
+    case SIGMOID: return sigmoid(x);
     case GELU: return x * cumulative_normal(x);
     case GELU_TANH: // (1 + tanh u) / 2 is the sigmoid of 2u.
         return x * sigmoid(x * fused(x * x, 0.0713548163f, 1.59576912f));

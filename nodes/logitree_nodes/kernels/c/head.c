@@ -17,6 +17,7 @@ typedef struct {
     const int64_t *whole_rows, *reading_rows;
     const double *temperatures;
     const Place *place;
+    float cap;         // Or 0.
     float *common;     // [rows]: what the weights' mean adds to each logit, or NULL.
     Partial *partials; // [readings][chunks]
     Rank *heaps;       // [workers][readings][top]
@@ -28,12 +29,13 @@ typedef struct {
 static void make_logits(const Head *h, Patch patch, Workspace *space) {
     const Factors f = h->factors;
     multiply(&f, patch, space);
-    if (!f.scales && !f.bias && !h->common) return;
+    if (!f.scales && !f.bias && !h->common && !h->cap) return;
     for (int64_t row = 0; row < patch.rows; row++) {
         float common = h->common ? h->common[patch.row + row] : 0;
         for (int64_t column = 0; column < patch.panels * PANEL; column += LANES) {
             float *totals = &space->totals[row][column];
-            store(totals, with_bias(&f, totals, patch.panel * PANEL + column) + common);
+            Floats x = with_bias(&f, totals, patch.panel * PANEL + column) + common;
+            store(totals, h->cap ? capped(x, h->cap) : x);
         }
     }
 }
@@ -109,6 +111,7 @@ static void read_questions(Call *call, Head *h) {
 static void head(Call *call) {
     Head h = {.vocabulary = integer(call, "vocabulary"), .workers = workers(call)};
     require(call, 0 < h.vocabulary && h.vocabulary <= INT32_MAX, "has a vocabulary out of range");
+    h.cap = real_or_zero(call, "cap");
     h.chunks = pieces(h.vocabulary, CHUNK);
     const Factors f = h.factors = read_factors(call, pieces(h.vocabulary, PANEL));
     read_questions(call, &h);

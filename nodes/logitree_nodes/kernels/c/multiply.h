@@ -21,6 +21,7 @@ typedef struct {
     int64_t patch_rows;
     Type type;
     const float *source;        // [rows][depth]
+    const int64_t *order;       // If not NULL, where each row is in the source.
     float *packed;              // [words / BLOCK][rows][BLOCK]
     float *row_scales;          // [words / SCALED_WORDS][rows]
     const char *weights;        // [panels][words][PANEL]
@@ -56,7 +57,7 @@ INLINE float quantise(const float *values, int64_t count, float *words) {
 static void pack(void *job, int64_t task, int64_t) {
     const Factors f = *(Factors *)job;
     for (int64_t row = task * PACKED_ROWS; row < least((task + 1) * PACKED_ROWS, f.rows); row++) {
-        const float *values = f.source + row * f.depth;
+        const float *values = f.source + (f.order ? f.order[row] : row) * f.depth;
         for (int64_t word = 0; word < f.words; word += f.type == INT16 ? SCALED_WORDS : LANES) {
             float *to = f.packed + (word / BLOCK * f.rows + row) * BLOCK + word % BLOCK;
             if (f.type == INT16)
@@ -67,26 +68,40 @@ static void pack(void *job, int64_t task, int64_t) {
     }
 }
 
+static Factors read_weights(Call *call, const char *weights, const char *scales, int64_t depth,
+                            int64_t panels) {
+    Type type = input(call, weights, SHAPE(ANY, ANY, ANY)).type;
+    require(call, type == FLOAT || type == BFLOAT16 || type == FLOAT16 || type == INT16,
+            "has weights of an unknown type");
+    require(call, depth > 0, "has rows of no width");
+    Factors f = {.depth = depth, .panels = panels, .type = type};
+    f.words = type == INT16 ? pieces(depth, 2 * SCALED_WORDS) * SCALED_WORDS : depth;
+    f.weights = input(call, weights, SHAPE(panels, f.words, PANEL << (type == INT16))).data;
+    f.scales = input(call, scales, SHAPE(panels * PANEL)).data;
+    require(call, (type == INT16) == (f.scales != NULL), "takes scales with int16 weights alone");
+    return f;
+}
+
+static void set_rows(Factors *f, int64_t rows) {
+    int64_t even_share = pieces(most(rows, 1), most(pieces(rows, MOST_ROWS), 1));
+    f->rows = rows;
+    f->patch_rows = pieces(even_share, TILE_ROWS) * TILE_ROWS;
+}
+
+static void make_room(Call *call, Factors *f, int64_t rows) {
+    set_rows(f, rows);
+    f->workspaces = scratch(call, workers(call), sizeof(Workspace));
+    f->packed = scratch(call, pieces(f->words, BLOCK) * rows, BLOCK * sizeof(float));
+    f->row_scales = scratch(call, f->words / SCALED_WORDS * rows, sizeof(float));
+}
+
 // Checks the inputs that the product and the head have in common, and packs the rows.
 static Factors read_factors(Call *call, int64_t panels) {
     Tensor rows = input(call, "rows", SHAPE(ANY, ANY));
-    Type type = input(call, "weights", SHAPE(ANY, ANY, ANY)).type;
-    require(call, type == FLOAT || type == BFLOAT16 || type == FLOAT16 || type == INT16,
-            "has weights of an unknown type");
-    Factors f = {.rows = rows.shape[0], .depth = rows.shape[1], .panels = panels, .type = type};
-    require(call, f.depth > 0, "has rows of no width");
-    f.source = rows.data;
-    f.words = type == INT16 ? pieces(f.depth, 2 * SCALED_WORDS) * SCALED_WORDS : f.depth;
-    f.weights = input(call, "weights", SHAPE(panels, f.words, PANEL << (type == INT16))).data;
-    f.scales = input(call, "scales", SHAPE(panels * PANEL)).data;
+    Factors f = read_weights(call, "weights", "scales", rows.shape[1], panels);
     f.bias = input(call, "bias", SHAPE(panels * PANEL)).data;
-    require(call, (type == INT16) == (f.scales != NULL), "takes scales with int16 weights alone");
-
-    int64_t even_share = pieces(most(f.rows, 1), most(pieces(f.rows, MOST_ROWS), 1));
-    f.patch_rows = pieces(even_share, TILE_ROWS) * TILE_ROWS;
-    f.workspaces = scratch(call, workers(call), sizeof(Workspace));
-    f.packed = scratch(call, pieces(f.words, BLOCK) * f.rows, BLOCK * sizeof(float));
-    f.row_scales = scratch(call, f.words / SCALED_WORDS * f.rows, sizeof(float));
+    f.source = rows.data;
+    make_room(call, &f, rows.shape[0]);
     in_parallel(call, pieces(f.rows, PACKED_ROWS), pack, &f);
     return f;
 }

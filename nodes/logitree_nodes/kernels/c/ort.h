@@ -28,6 +28,7 @@ typedef struct Status Status; // NULL on success.
     X(89, KernelContext_GetOutputCount, Status *, void *, size_t *)                                \
     X(90, KernelContext_GetInput, Status *, void *, size_t, void **)                               \
     X(91, KernelContext_GetOutput, Status *, void *, size_t, const int64_t *, size_t, void **)     \
+    X(93, ReleaseStatus, void, Status *)                                                           \
     X(99, ReleaseTensorTypeAndShapeInfo, void, void *)                                             \
     X(132, ReleaseAllocator, void, void *)                                                         \
     X(163, KernelInfoGetAttributeArray_int64, Status *, void *, const char *, int64_t *, size_t *) \

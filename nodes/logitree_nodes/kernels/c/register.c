@@ -70,7 +70,7 @@ EXPORT Status *RegisterCustomOps(void *options, const ApiBase *base) {
     const InstructionSet *set = instruction_set(isa);
     if (!set) return ORT(api, CreateStatus, ORT_BAD_ARGUMENT, "logitree.isa cannot run here");
 
-    // These two kilobytes must outlive the session, whose end we are not told of.
+    // These few kilobytes must outlive the session, whose end we are not told of.
     Offer *offers = malloc(OPERATORS * sizeof(Offer));
     if (!offers) return ORT(api, CreateStatus, ORT_BAD_ARGUMENT, "out of memory");
     void *domain;

@@ -2,9 +2,12 @@
 #include <stdlib.h>
 
 #include "attention.c"
+#include "convolution.c"
+#include "experts.c"
 #include "head.c"
 #include "norm.c"
 #include "product.c"
+#include "recurrence.c"
 #include "rotation.c"
 
 // The head's own sum, for logits that have left it.
@@ -36,4 +39,7 @@ static double multiply_add(int64_t times) {
 #define NAME(name) QUOTED(name)
 
 const InstructionSet SET = {
-    NAME(SET), {&ATTENTION, &HEAD, &NORM, &PRODUCT, &ROTATION}, exp_sum, multiply_add};
+    NAME(SET),
+    {&ATTENTION, &CONVOLUTION, &EXPERTS, &HEAD, &NORM, &PRODUCT, &RECURRENCE, &ROTATION},
+    exp_sum,
+    multiply_add};
