@@ -17,7 +17,7 @@ _MOST_TOP = 16
 class Instant:
     """Its summaries are drawn once, and copied for each reading as they would be from a device."""
 
-    slot_bytes, head_rows, overlaps = 1, 2048, True
+    slot_bytes, state_bytes, head_rows, overlaps = 1, 0, 2048, True
 
     def __init__(self) -> None:
         random, shape = np.random.default_rng(0), (self.head_rows, _MOST_TOP)
@@ -25,7 +25,7 @@ class Instant:
         sums, ids = random.uniform(1, 9, self.head_rows), random.integers(VOCABULARY, size=shape)
         self._drawn = Summary(best[:, 0], sums, best[:, -1], ids, best)
 
-    def allocate(self, slots: int) -> None:
+    def allocate(self, slots: int, states: int) -> None:
         pass
 
     def start(self, work: Work) -> Results:

@@ -4,6 +4,7 @@ Those that cannot choose from theirs get whole rows, in a second call that compu
 """
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -35,7 +36,7 @@ class Generator(Node):
         self._prompts = PromptReader(self._card)
         self._lexicon = Lexicon(self._encoder.tokenizer)
         self._logits_model = setup.parameters.get("logits_model", "logits")
-        self._refusals = 0  # Calls for summaries that failed in a row, though whole rows came.
+        self._refusals = 0.0  # Calls for summaries that failed, before any did not.
         # In one call, a generation has a whole row of logits, or up to two of ids and candidates.
         cells = max(self._card.vocabulary, 2 * self._card.context, 2 * rules.MAX_TOP_K)
         self._most = min(setup.integer("max_running", 64, least=1), MAX_CELLS // cells)
@@ -95,7 +96,7 @@ class Generator(Node):
         if not outputs:  # Here, once the failure has let go of its memory.
             self._do_without_summaries(running)
             return
-        self._refusals = 0
+        self._refusals = -math.inf
         summary = Summary(*(outputs[name] for name in SUMMARY_NAMES))
         bounds = pairwise(accumulate(map(len, questions), initial=0))
         for generation, rows in zip(running, starmap(range, bounds), strict=True):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from logitree_nodes.backends.export import Export
-from logitree_nodes.backends.loading import auto_cache_slots, load_backend
+from logitree_nodes.backends.loading import auto_cache_bytes, load_backend, shared_out
 from logitree_nodes.backends.padded import PaddedScheduler
 from logitree_nodes.backends.selection import choose_device
 from logitree_nodes.choice.forks import endings
@@ -227,11 +227,15 @@ def _scheduler(setup: Setup, card: Card) -> Scheduler | PaddedScheduler:
     is_auto = setup.parameters.get("cache_mb", "auto") == "auto"
     cache_bytes = 0 if is_auto else setup.integer("cache_mb", 0) << 20
     backend = load_backend(folder, card, device)
-    cache_slots = cache_bytes // backend.slot_bytes
-    if is_auto:
-        cache_slots = auto_cache_slots(backend, card, device)
+    slots, states = shared_out(
+        auto_cache_bytes(backend, card, device) if is_auto else cache_bytes, backend
+    )
     return Scheduler(
-        backend, context=card.context, cache_slots=cache_slots, pass_tokens=pass_tokens
+        backend,
+        context=card.context,
+        cache_slots=slots,
+        cache_states=states,
+        pass_tokens=pass_tokens,
     )
 
 

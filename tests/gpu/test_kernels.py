@@ -17,8 +17,7 @@ from logitree_nodes.builder.store import built_model
 from logitree_nodes.graphs import reducer_graphs
 from logitree_nodes.graphs.graph import Graph
 from logitree_nodes.graphs.paged.lowering import lower
-from logitree_nodes.graphs.paged.mover import mover
-from logitree_nodes.runtime.card import HEAD_FILE, TRUNK_FILE
+from logitree_nodes.runtime.card import HEAD_FILE, MOVER_FILE, TRUNK_FILE, TURNER_FILE
 from tests.support import checkpoints
 
 KERNELS = json.loads(Path(__file__).with_name("cuda_kernels.json").read_text())
@@ -36,9 +35,9 @@ def lowered(path, precision):
     """As on a device where each fused operator passes its trial. onnx cannot infer their types."""
     model = ir.from_proto(onnx.load_from_string(lower(path, lambda *_: None, 16)[0]))
     InlinePass()(model)
-    for node in model.graph:
+    for node in model.graph.all_nodes():
         if node.domain:
-            narrow = node.op_type in ("PagedAttention", "SwiGLU")
+            narrow = node.op_type in ("MoE", "PagedAttention", "SwiGLU")
             for value in node.outputs:
                 value.dtype = ir.DataType[precision.upper()] if narrow else ir.DataType.FLOAT
     return ir.to_proto(model)
@@ -86,7 +85,7 @@ def test_a_model_in_float32_has_only_operators_with_cuda_kernels(tmp_path, famil
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_so_has_one_in_16_bits_whether_fused_or_not(tmp_path, family, precision):
     folder = built_model(str(checkpoints.write(family, tmp_path)), Recipe(precision))
-    for name in TRUNK_FILE, HEAD_FILE:
+    for name in TRUNK_FILE, HEAD_FILE, MOVER_FILE, TURNER_FILE:
         assert not strays(lowered(folder / name, precision))
         assert not strays(onnx.inliner.inline_local_functions(onnx.load(folder / name)))
 
@@ -97,7 +96,7 @@ def test_a_fused_layer_is_a_dozen_operators(tmp_path, precision):
     folder = built_model(str(checkpoints.write("qwen3", tmp_path)), Recipe(precision))
     nodes = typed_nodes(lowered(folder / TRUNK_FILE, precision))
     counts = Counter(node.op_type for node in nodes if node.op_type != "Cast")
-    layer = {"MatMul": 2, "GemmFloat8": 2, "PagedAttention": 1, "SwiGLU": 1}
+    layer = {"MatMul": 4, "PagedAttention": 1, "SwiGLU": 1}
     layer["SkipSimplifiedLayerNormalization"] = 2
     assert {kind: counts.pop(kind) / 3 for kind in layer} == layer
     assert set(counts.values()) == {1}, "the embedding, the first norm, and the last one's slot"
@@ -105,13 +104,6 @@ def test_a_fused_layer_is_a_dozen_operators(tmp_path, precision):
     for node in nodes:
         if "Normalization" in node.op_type:
             assert node.outputs[0].dtype == ir.DataType.FLOAT
-
-
-@pytest.mark.parametrize("dtype", NARROW)
-def test_the_mover_has_cuda_kernels(dtype):
-    for turning in {}, {"heads": 2, "pairs": 3, "interleaved": 1}:
-        graph = mover(["pool.keys.0", "pool.values.0"], dtype, 16, **turning)
-        assert not strays(onnx.load_from_string(graph.to_bytes()))
 
 
 @pytest.mark.parametrize("precision", ["float32", "int16"])

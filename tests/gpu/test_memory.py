@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from logitree_nodes import ModelError
-from logitree_nodes.backends.loading import auto_cache_slots, load_backend
+from logitree_nodes.backends.loading import auto_cache_bytes, load_backend
 from logitree_nodes.backends.memory import Memory
 from logitree_nodes.backends.selection import choose_device
 from logitree_nodes.builder.recipe import Recipe
@@ -31,9 +32,19 @@ def test_the_default_cache_follows_the_free_memory(llama, precision, monkeypatch
     backend, card, device = loaded(llama, precision, "cpu")
     for free in 0, 50 << 20, 400 << 20:
         monkeypatch.setattr(Memory, "free_bytes", lambda _, free=free: free)
-        slots = auto_cache_slots(backend, card, device)
+        slots = auto_cache_bytes(backend, card, device) // backend.slot_bytes
         assert 0.49 * free <= slots * backend.slot_bytes <= 0.5 * free
         assert not free or backend.pool_bytes(slots + card.context) < 0.65 * free
+
+
+def test_but_no_tensor_passes_what_cuda_can_count(llama, monkeypatch):
+    backend, card, device = loaded(llama, "bfloat16", "cpu")
+    backend.widest_row, card = 3584, replace(card, context=32768)
+    monkeypatch.setattr(Memory, "free_bytes", lambda _: 1 << 40)
+    slots = auto_cache_bytes(backend, card, device) // backend.slot_bytes + card.context + 3072
+    assert 1 << 30 < 1.25 * slots * 3584 < 1 << 31
+    with pytest.raises(ModelError, match="at most 2,147,483,647 numbers"):
+        Memory(device).filled([1 << 20, 2048], "float32", 0)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -45,7 +56,7 @@ def test_a_pool_is_asked_for_at_its_stated_size(device, llama, precision, monkey
         return zeros(memory, shape, dtype)
 
     monkeypatch.setattr(Memory, "zeros", counted)
-    backend.allocate(5000)
+    backend.allocate(5000, 0)
     assert 0 <= sum(sizes) - backend.pool_bytes(5000) <= 100_000  # The plan's room for logits.
 
 
@@ -54,5 +65,5 @@ def test_a_pool_is_asked_for_at_its_stated_size(device, llama, precision, monkey
 def test_and_takes_just_that_of_a_gpu(llama, precision):
     backend, _, device = loaded(llama, precision, "cuda")
     slots, before = (9 << 30) // backend.slot_bytes, Memory(device).free_bytes()
-    backend.allocate(slots)
+    backend.allocate(slots, 0)
     assert before - Memory(device).free_bytes() < backend.pool_bytes(slots) + (1 << 30)

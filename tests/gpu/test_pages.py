@@ -14,12 +14,12 @@ CONTEXT = 160
 class Hashing:
     """Computes each pass twice: from its runs as they are defined, and through its waves."""
 
-    slot_bytes, head_rows, overlaps = 1, 64, False
+    slot_bytes, state_bytes, head_rows, overlaps = 1, 0, 64, False
 
     def __init__(self, size, most):
         self.size, self.most, self.count = size, most, -(-CONTEXT // size)
 
-    def allocate(self, slots):
+    def allocate(self, slots, states):
         self.pages = Pages(slots, self.count, self.size)
         self.expected, self.slots, self.rows = {}, {}, {}
 

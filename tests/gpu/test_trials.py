@@ -45,7 +45,7 @@ def test_an_operator_that_the_device_lacks(models, caplog):
     assert "SiluGate runs as 16-bit steps, since SwiGLU has no kernel" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["PagedAttention", "AddNorm", "SiluGate", "WideProduct"])
+@pytest.mark.parametrize("name", ["PagedAttention", "AddNorm", "SiluGate", "NarrowProduct"])
 def test_one_that_is_a_little_off(models, monkeypatch, caplog, name):
     standard = OPERATORS[name].standard
 

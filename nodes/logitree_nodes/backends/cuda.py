@@ -23,6 +23,8 @@ def options(index: int, *, exact: bool) -> dict[str, object]:
         "device_id": index,
         "use_tf32": 0,  # It would round float32 factors to 10 bits.
         "user_compute_stream": "1",  # CUDA's default one. All sessions share it, and run in order.
+        # Flash, efficient, unfused and decoder attention. cuDNN's compiles for each new shape.
+        "sdpa_kernel": 1 | 2 | 16 | 512,
         "arena_extend_strategy": "kSameAsRequested" if exact else "kNextPowerOfTwo",
     }
 

@@ -28,7 +28,7 @@ def load(path: Path, device: Device, page_tokens: int) -> tuple[Session, set[str
     def run(graph: bytes, inputs: Mapping[str, Array]) -> list[Array]:
         session = Session(graph, device, settings=_SETTINGS | alone)
         pools = {
-            name: memory.zeros(array.shape, array.dtype.name)
+            name: memory.filled(array.shape, array.dtype.name, float(array.flat[0]))
             for name, array in inputs.items()
             if name.startswith("pool.")
         }

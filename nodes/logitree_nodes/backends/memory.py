@@ -1,5 +1,6 @@
 """Tensors that stay on a device."""
 
+import math
 from collections.abc import Sequence
 from functools import cache, cached_property
 
@@ -8,8 +9,10 @@ from onnxruntime import OrtValue
 
 from logitree_nodes.backends import cuda
 from logitree_nodes.backends.device import Device
-from logitree_nodes.backends.session import ONNX_TYPES, Call, Session
+from logitree_nodes.backends.session import ONNX_TYPES, Call, Session, cause
 from logitree_nodes.runtime.node import ModelError
+
+MOST_NUMBERS = (1 << 31) - 1  # Some of CUDA's kernels count in 32 bits.
 
 
 class Memory:
@@ -21,16 +24,22 @@ class Memory:
 
     def zeros(self, shape: Sequence[int], dtype: str) -> OrtValue:
         if self._device.kind != "cpu":
-            return self._filler(dtype).run_on_device(_filling(shape, 0), "filled")
+            return self.filled(shape, dtype, 0)
         # These take no memory until they are written.
         array = np.zeros(shape, "uint16" if dtype == "bfloat16" else dtype)
         return OrtValue.ortvalue_from_numpy_with_onnx_type(array, ONNX_TYPES[dtype])
 
+    def filled(self, shape: Sequence[int], dtype: str, value: float) -> OrtValue:
+        if math.prod(shape) > MOST_NUMBERS:
+            raise ModelError(f"a tensor on a GPU has at most {MOST_NUMBERS:,} numbers")
+        return self._filler(dtype).run_on_device(_filling(shape, value), "filled")
+
     def prove(self) -> None:
-        """Raises unless the device runs a kernel, and all that was started before it."""
-        [filled] = self._filler("float32").run(_filling([3], 7), "filled")
-        if filled.tolist() != [7] * 3:
-            raise ModelError(f"it gave {filled} for three sevens")
+        """Raises unless the device runs its kernels, and all that was started before them."""
+        prover = Session(_filler("float32", reduced=True), self._device)
+        [largest] = prover.run(_filling([3, 300], 7), "filled")
+        if largest.tolist() != [[7]] * 3:
+            raise ModelError(f"it gave {largest.ravel()} for three sevens")
 
     def wait(self) -> None:
         """Other threads run meanwhile, which they do not during a copy."""
@@ -50,10 +59,10 @@ class Memory:
         return cuda.free_bytes()
 
 
-def no_room(device: Device, size: int) -> ModelError:
+def no_room(device: Device, size: int, error: Exception) -> ModelError:
     return ModelError(
         f"{device} has no room for the {size / 1e9:.1f} GB that the cache and one full context "
-        "take: lower --cache-mb or --context"
+        f"take ({cause(error)}): lower --cache-mb or --context"
     )
 
 
@@ -61,7 +70,8 @@ def _filling(shape: Sequence[int], value: float) -> dict[str, np.ndarray]:
     return {"shape": np.array(shape, np.int64), "value": np.array([value], np.float32)}
 
 
-def _filler(dtype: str) -> bytes:
+def _filler(dtype: str, *, reduced: bool = False) -> bytes:
+    """CUDA's reductions need cuDNN, which is loaded only at its first use."""
     from onnx_ir import DataType  # It takes a second to import.
 
     from logitree_nodes.graphs.graph import Graph
@@ -69,5 +79,6 @@ def _filler(dtype: str) -> bytes:
     graph, kind = Graph(), DataType(ONNX_TYPES[dtype])
     value = graph.cast(graph.input("value", DataType.FLOAT, 1), kind)
     filled = graph.op("Expand", value, graph.input("shape", DataType.INT64, "rank"))
+    filled = graph.op("ReduceMax", filled, [1]) if reduced else filled
     graph.output_of_any_rank(filled, "filled", kind)
     return graph.to_bytes()

@@ -17,6 +17,7 @@ from logitree_nodes.backends.memory import Memory, no_room
 from logitree_nodes.backends.paged_pool import PagedPool
 from logitree_nodes.backends.pages import Pages
 from logitree_nodes.backends.reducer import Reduction, make_reducer
+from logitree_nodes.backends.segments import StatePool, parents, segments
 from logitree_nodes.backends.session import Call, View, in_place
 from logitree_nodes.engine.backend import Reading, Results, Run, Work
 from logitree_nodes.graphs.paged.attention import attention, flash_page_tokens
@@ -54,6 +55,8 @@ class PagedBackend:
         if attention.name not in fused:
             self._most_queries = min(self._most_queries, _STANDARD_QUERIES)
         self._pool = PagedPool(folder, self._trunk, card, device, self._page_tokens)
+        self._states = StatePool(self._trunk)
+        self.state_bytes, self.widest_row = self._states.row_bytes, self._pool.widest_row
         self._reducer = make_reducer(device, "float32")
         self._running: _Pass | None = None
         self.overlaps, self.slot_bytes = device.plan.overlaps, self._pool.slot_bytes
@@ -62,13 +65,16 @@ class PagedBackend:
     def pool_bytes(self, slots: int) -> int:
         return self._pool.size(slots)
 
-    def allocate(self, slots: int) -> None:
+    def allocate(self, slots: int, states: int) -> None:
         try:
             self._pool.allocate(self._memory, slots)
+            self._pool.tensors |= self._states.allocate(self._memory, states)
             self._logits = self._memory.zeros((self.head_rows, self._vocabulary), "float32")
-        except Exception:  # ONNX Runtime's errors have no common base.
-            raise no_room(self._device, self.pool_bytes(slots)) from None
-        self._pages = Pages(slots, self._pool.pages(slots), self._page_tokens)
+        except Exception as error:  # ONNX Runtime's errors have no common base.
+            raise no_room(
+                self._device, self.pool_bytes(slots) + states * self.state_bytes, error
+            ) from None
+        self._pages = Pages(slots, self._pool.pages(slots), self._page_tokens, in_order=states > 0)
         # A GPU loads or compiles its kernels at their first use.
         zero, one = np.zeros(1, np.int64), np.ones(1, np.int64)
         reading = Reading(zero, list, zero, Entries(zero, zero, np.ones(1), one))
@@ -119,8 +125,11 @@ class PagedBackend:
 
     def _prepare(self, work: Work, most_queries: int) -> _Pass:
         prepared, pool = _Pass(work, [], [], []), self._pool
+        before = parents(work.runs) if self.state_bytes else {}
         for wave in self._pages.plan(work.runs, work.ids, most_queries) if work.runs else ():
             inputs = wave.inputs | pool.tensors
+            if before:
+                inputs["segments"] = segments(wave.saves.slots, before, work.states)
             trunk = self._trunk.call(inputs, "checksum", into=in_place(pool.tensors))
             prepared.steps += [*pool.loading(wave.loads), trunk, *pool.saving(wave.saves)]
             prepared.trunks.append(trunk)

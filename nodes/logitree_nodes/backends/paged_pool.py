@@ -31,6 +31,7 @@ class PagedPool:
         self._hidden_width = cast(int, trunk.inputs["pool.hidden"].shape[1])
         self._row_bytes = 2 * sum(map(math.prod, self._heads.values()))
         self.slot_bytes = self._row_bytes + 4 * self._hidden_width
+        self.widest_row = max(self._hidden_width, *map(math.prod, self._heads.values()))
         self._mover, self._turner = (Session(folder / x, device) for x in (MOVER_FILE, TURNER_FILE))
         self.tensors: dict[str, Tensor] = {}  # As the trunk and the head take them.
         self._flat: dict[str, Tensor] = {}

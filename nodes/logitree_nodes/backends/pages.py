@@ -42,8 +42,9 @@ class _Stretch(NamedTuple):
 
 
 class Pages:
-    def __init__(self, slots: int, count: int, size: int) -> None:
-        self._size = size
+    def __init__(self, slots: int, count: int, size: int, *, in_order: bool = False) -> None:
+        """`in_order` keeps the runs as they are, for a model that can start only where they do."""
+        self._size, self._in_order = size, in_order
         # By slot.
         self._ids = np.zeros(slots, np.int64)
         self._stamps = np.zeros(slots, np.int64)  # A new one whenever it is filled.
@@ -70,7 +71,7 @@ class Pages:
         self._stamp += len(slots)
         self._stretches, self._loads = defaultdict(list), defaultdict(list)
         self._start_round()
-        for run in _deepest_first(runs):
+        for run in runs if self._in_order else _deepest_first(runs):
             unplaced = self._saved_by[run.path[run.positions]] == _UNPLACED
             for start, stop in _spans(run.positions[unplaced]):
                 while not self._place(run, start, stop):

@@ -14,6 +14,7 @@ import numpy as np
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.memory import Memory, no_room
 from logitree_nodes.backends.reducer import Reductions, make_reducer
+from logitree_nodes.backends.segments import StatePool, parents, segments
 from logitree_nodes.backends.session import Session, Tensor, in_place
 from logitree_nodes.backends.tiles import Tiling, layout, one_by_one
 from logitree_nodes.engine.backend import Results, Run, Work
@@ -42,6 +43,11 @@ class PooledBackend:
             if name.startswith("pool.")
         }
         self._pool: dict[str, Tensor] = {}
+        self._states = StatePool(self._trunk)
+        self.state_bytes, self.widest_row = (
+            self._states.row_bytes,
+            max(x for x, _ in self._slot.values()),
+        )
         kv_bytes = 2 * 4 * max(x for name, (x, _) in self._slot.items() if "keys" in name)
         self._tiling = None if device.isa else Tiling(device.plan, card.head_size, kv_bytes)
         # The standard body of a head's own reducer is slow, and its bits move with the batch.
@@ -53,22 +59,25 @@ class PooledBackend:
     def pool_bytes(self, slots: int) -> int:
         return slots * self.slot_bytes
 
-    def allocate(self, slots: int) -> None:
+    def allocate(self, slots: int, states: int) -> None:
         memory = Memory(self._device)
         try:
             for name, (width, dtype) in self._slot.items():
                 self._pool[name] = memory.zeros((slots, width), dtype.name)
-        except Exception:  # ONNX Runtime's errors have no common base.
-            raise no_room(self._device, self.pool_bytes(slots)) from None
+            self._pool |= self._states.allocate(memory, states)
+        except Exception as error:  # ONNX Runtime's errors have no common base.
+            raise no_room(
+                self._device, self.pool_bytes(slots) + states * self.state_bytes, error
+            ) from None
 
     def start(self, work: Work) -> Results:
         if work.runs:
-            self.fill(work.runs, work.ids)
+            self.fill(work)
         return (self.read(each.runs(), each.whole, each.entries) for each in work.readings)
 
-    def fill(self, runs: Sequence[Run], ids: Ints) -> None:
-        if np.isnan(self._fill(runs, ids)):
-            self._fill(one_by_one(runs), ids)
+    def fill(self, work: Work) -> None:
+        if np.isnan(self._fill(work.runs, work)):
+            self._fill(one_by_one(work.runs), work)
 
     def read(self, runs: Sequence[Run], whole: Ints, entries: Entries) -> tuple[Floats, Summary]:
         logits, summary = self._read(runs, whole, entries)
@@ -76,8 +85,11 @@ class PooledBackend:
             return self._read(one_by_one(runs), whole, entries)
         return logits, summary
 
-    def _fill(self, runs: Sequence[Run], ids: Ints) -> float:
-        inputs = self._inputs(runs, {"ids": ids})
+    def _fill(self, runs: Sequence[Run], work: Work) -> float:
+        inputs = self._inputs(runs, {"ids": work.ids})
+        if self.state_bytes:
+            slots = np.concatenate([run.path[run.positions] for run in runs])
+            inputs["segments"] = segments(slots, parents(work.runs), work.states)
         [checksum] = self._trunk.run(inputs, "checksum", into=in_place(self._pool))
         return float(checksum[0])
 

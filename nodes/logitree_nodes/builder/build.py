@@ -82,7 +82,7 @@ def graphs_of(decoder: Decoder, recipe: Recipe) -> dict[str, Graph]:
     if recipe.paged:
         return {
             TRUNK_FILE: paged.trunk(decoder, precision),
-            HEAD_FILE: paged.head(decoder, precision),
+            HEAD_FILE: paged.head(decoder),
             MOVER_FILE: mover(decoder, precision, turning=False),
             TURNER_FILE: mover(decoder, precision, turning=True),
         }

@@ -6,6 +6,7 @@ from itertools import takewhile
 from logitree_nodes.engine.job import Job, Order
 from logitree_nodes.engine.leases import Leases
 from logitree_nodes.engine.ledger import Ledger
+from logitree_nodes.engine.states import States
 from logitree_nodes.engine.tree import Path, Scope, Tree
 from logitree_nodes.runtime.arrays import Ints
 
@@ -23,8 +24,10 @@ class Admission:
     the ones before. Orders wait in line, but a pass's worth of short ones may go past the line.
     """
 
-    def __init__(self, *, context: int, cache_slots: int, short: int) -> None:
-        self.ledger = Ledger(slots := capacity(context, cache_slots, short))
+    def __init__(
+        self, *, context: int, cache_slots: int, short: int, states: States | None
+    ) -> None:
+        self.ledger = Ledger(slots := capacity(context, cache_slots, short), states)
         self._tree = Tree(slots, on_evict=self.ledger.clear)
         self._leases = Leases(self._tree)
         self._cache_slots, self._short = cache_slots, short

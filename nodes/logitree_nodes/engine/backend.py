@@ -1,6 +1,6 @@
 """All that the engine asks of a model. It knows no graph, device or runtime."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from logitree_nodes.runtime.arrays import Floats, Ints
@@ -31,6 +31,9 @@ class Work(NamedTuple):
     runs: Sequence[Run]  # To be filled. There may be none.
     ids: Ints
     readings: Sequence[Reading]
+    states: Mapping[int, int] = {}
+    """By slot, the row that has a recurrent model's state after that token, or is to get it. The
+    token before each run has one. Row 0 is the state before any token."""
 
 
 Results = Iterator[tuple[Floats, Summary]]
@@ -41,10 +44,11 @@ class Backend(Protocol):
     """A model with a pool. A slot holds whatever the model must keep of one token."""
 
     slot_bytes: int
+    state_bytes: int  # 0 unless the model is recurrent.
     head_rows: int  # The most tokens in one reading.
     overlaps: bool  # It computes while Python goes on, so the next pass may be started meanwhile.
 
-    def allocate(self, slots: int) -> None:
+    def allocate(self, slots: int, states: int) -> None:
         """All at once, so that a pool that cannot fit fails now, and not amid users' calls."""
 
     def start(self, work: Work) -> Results:

@@ -1,12 +1,15 @@
 """One forward pass: new tokens through the trunk, then scored rows through the head."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from logitree_nodes.engine.backend import Backend, Results, Run, Work
 from logitree_nodes.engine.blocks import Placement, counting, place
-from logitree_nodes.engine.job import Job, Question
+from logitree_nodes.engine.job import Job, Order, Question
 from logitree_nodes.engine.ledger import Ledger
 from logitree_nodes.engine.readings import Chunk, Wanted, chunks
+from logitree_nodes.engine.states import StatesOfPass
 from logitree_nodes.runtime.arrays import Ints
 
 _USUAL_BUDGET = 1024
@@ -24,6 +27,7 @@ class ForwardPass:
         self._backend, self._ledger = backend, ledger
         self._tokens_left = self._rows_left = self._strands_left = budget
         self._cells_left = 2 * max(budget, _USUAL_BUDGET) ** 2
+        self._states = ledger.states and StatesOfPass(ledger.states)
         self._runs: list[Run] = []
         self._ids: list[Ints] = []
         self._wanted: list[Wanted] = []
@@ -35,6 +39,7 @@ class ForwardPass:
     @property
     def full(self) -> bool:
         has_room = self._tokens_left > 0 and self._rows_left > 0
+        has_room &= not (self._states and self._states.full)
         return not (has_room and self._strands_left > 0 and self._cells_left > 0)
 
     @property
@@ -42,9 +47,11 @@ class ForwardPass:
         """Grows whenever a job brings work for the model."""
         return len(self._runs) + len(self._wanted)
 
-    def take(self, job: Job) -> None:
+    def take(self, job: Job, order: Order, after: Job | None) -> None:
+        """`after` is the order's next job."""
         self._before.append((job, job.rows_read, job.tokens_computed))
-        filled = self._take_tokens(job, placement := place(job.strands, job.paths))
+        placement = place(job.strands, job.paths)
+        filled = self._take_tokens(job, placement, order.forks(job, after))
         self._strands_left -= len(job.paths)  # A job that is wholly cached still takes time.
         self._cells_left -= job.length
         self._take_rows(job, placement, filled)
@@ -55,7 +62,8 @@ class ForwardPass:
             self._asked_at = self._ledger.clock
             ids = np.concatenate([np.empty(0, np.int64), *self._ids])
             readings = [chunk.reading() for chunk in self._chunks]
-            self._results = self._backend.start(Work(self._runs, ids, readings))
+            states = self._states.rows if self._states else {}
+            self._results = self._backend.start(Work(self._runs, ids, readings, states))
 
     def hand_out(self) -> None:
         """Waits for the back end."""
@@ -69,11 +77,15 @@ class ForwardPass:
         for job, *progress in self._before:
             job.rows_read, job.tokens_computed = progress
 
-    def _take_tokens(self, job: Job, placement: Placement) -> int:
+    def _take_tokens(self, job: Job, placement: Placement, forks: Iterable[int]) -> int:
         """Tells how many of the job's first tokens will be filled after this pass."""
         if not len(empty := placement.empty(self._ledger.filled)):
             return job.length
+        if self._states:
+            empty = self._states.resume(job, placement.slots, empty.item(0))
         taken = empty[: self._spend(empty)]
+        if self._states and not self._states.take(job, placement.slots, taken, forks):
+            return empty.item(0)
         self._runs += placement.runs(taken)
         self._ids.append(job.tokens[taken])
         self._ledger.filled[placement.slots[taken]] = True  # So that later jobs share them.

@@ -5,7 +5,7 @@ The prefix that all of an order's jobs share is its stem, and the rest of a job 
 
 import heapq
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -104,6 +104,11 @@ class Order:
         self.longest = max(lengths := [job.length for job in jobs])
         self.branch = self.longest - len(self.stem)
         self.most_tokens = sum(lengths) - (len(jobs) - 1) * len(self.stem)
+
+    def forks(self, job: Job, after: Job | None) -> Iterator[int]:
+        """The lengths at which later jobs are known to leave this one."""
+        if after:
+            yield from (len(self.stem), len(_shared(job, after)))
 
     def pop_finished(self) -> list[Job]:
         """The jobs that are done, or all if the order was cancelled or failed."""

@@ -3,6 +3,7 @@
 import numpy as np
 
 from logitree_nodes.engine.job import Question
+from logitree_nodes.engine.states import States
 from logitree_nodes.runtime.arrays import Bools, Ints
 from logitree_nodes.scoring.summary import Summary
 
@@ -10,7 +11,8 @@ _KEPT_TOP = 8
 
 
 class Ledger:
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, states: States | None = None) -> None:
+        self.states = states
         self.filled = np.zeros(slots, bool)  # Along a path, the filled slots come first.
         self.summaries = Summary.reserved(slots, _KEPT_TOP)
         self._targets = np.zeros(slots, np.int64)
@@ -24,6 +26,8 @@ class Ledger:
         self._cleared_at[slots] = self.clock
         self.filled[slots] = False
         self._tops[slots] = 0
+        if self.states:
+            self.states.clear(slots)
 
     def has_summary(self, slots: Ints) -> bool:
         """Of any of these. It is far quicker than `answers`."""

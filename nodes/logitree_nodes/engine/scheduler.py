@@ -1,13 +1,14 @@
 """Orders take turns to fill a pass."""
 
 from collections import deque
-from itertools import filterfalse
+from itertools import filterfalse, islice, zip_longest
 from typing import NamedTuple
 
 from logitree_nodes.engine.admission import Admission, capacity
 from logitree_nodes.engine.backend import Backend
 from logitree_nodes.engine.forward import ForwardPass
 from logitree_nodes.engine.job import Order
+from logitree_nodes.engine.states import States
 
 _LONGEST_SHORT_ORDER = 1024  # The pool keeps room for three times this.
 
@@ -26,12 +27,24 @@ class Scheduler:
     """
 
     def __init__(
-        self, backend: Backend, *, context: int, cache_slots: int, pass_tokens: int
+        self,
+        backend: Backend,
+        *,
+        context: int,
+        cache_slots: int,
+        pass_tokens: int,
+        cache_states: int = 0,
     ) -> None:
         self._backend, self._pass_tokens, self._cache_slots = backend, pass_tokens, cache_slots
         short = min(pass_tokens, _LONGEST_SHORT_ORDER)
-        backend.allocate(capacity(context, cache_slots, short))
-        self._admission = Admission(context=context, cache_slots=cache_slots, short=short)
+        slots, states = capacity(context, cache_slots, short), None
+        if backend.state_bytes:
+            # So the states along a text take no more room than its slots.
+            states = States(slots, cache_states, backend.state_bytes // backend.slot_bytes)
+        backend.allocate(slots, states.rows if states else 0)
+        self._admission = Admission(
+            context=context, cache_slots=cache_slots, short=short, states=states
+        )
         self._turns: deque[Order] = deque()
         self._served: list[Order] = []
         self._after_large = False
@@ -101,10 +114,10 @@ class Scheduler:
 
     def _offer(self, order: Order, forward: ForwardPass) -> None:
         size = forward.size
-        for job in order.jobs:
+        for job, after in zip_longest(order.jobs, islice(order.jobs, 1, None)):
             if forward.full or not self._admission.start(job):
                 break
-            forward.take(job)
+            forward.take(job, order, after)
         order.passes += forward.size > size
 
     def _take_back(self, passes: list[_Started], error: Exception) -> None:

@@ -144,6 +144,10 @@ class Weights:
 
         return Weight(name, np.broadcast_to(0, shape)[part].shape, load, stored=_FLOAT_TYPES[dtype])
 
+    def skip(self, *names: str) -> None:
+        """A checkpoint may have these, though the model has no use for them."""
+        self._asked.update(names)
+
     def unused(self) -> list[str]:
         return sorted(
             name for name in self._stored.keys() - self._asked if not _BUFFER.search(name)

@@ -181,7 +181,7 @@ class Experts:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Lookup:
-    """An MLP that gates a vector of the token itself: a table's row, and its projected embedding."""
+    """An MLP that gates a vector of the token itself: a table's row plus its embedding."""
 
     activation: Activation
     gate: Linear

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from logitree_nodes.graphs.decoder import Rotary, Size
 from logitree_nodes.runtime.arrays import Floats
@@ -18,7 +19,7 @@ _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class Rope(msgspec.Struct, forbid_unknown_fields=True):
-    rope_type: Literal["default", "dynamic", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "dynamic", "linear", "llama3", "proportional", "yarn"] = "default"
     rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10000.0
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     factor: _Positive = 1.0
@@ -34,6 +35,9 @@ class Rope(msgspec.Struct, forbid_unknown_fields=True):
     # Some YaRN checkpoints carry these, and transformers does not read them.
     attn_factor: Any = None
     finetuned: Any = None
+    # An image has several axes of positions, which are all alike in a text.
+    mrope_section: Any = None
+    mrope_interleaved: Any = None
 
 
 def read_rope(config: dict[str, Any], context: int, **defaults: float) -> Rope:
@@ -58,6 +62,10 @@ def read_rope(config: dict[str, Any], context: int, **defaults: float) -> Rope:
 
 
 def rotary(rope: Rope, head_size: int) -> Rotary:
+    if rope.rope_type == "proportional":  # The whole head's waves, of which the slow ones stand.
+        whole = rotary(replace(rope, rope_type="linear", partial_rotary_factor=1), head_size)
+        whole.frequencies[int(rope.partial_rotary_factor * head_size // 2) :] = 0
+        return whole
     width = int(head_size * rope.partial_rotary_factor)
     if width % 2 or not width:
         raise ModelError(f"config.json turns {width} dimensions of a head, and RoPE needs pairs")

@@ -26,6 +26,7 @@ class Deferred:
     def __init__(self, real):
         self._real, self._due = real, lambda: None
         self.slot_bytes, self.head_rows, self.allocate = real.slot_bytes, 50, real.allocate
+        self.state_bytes = real.state_bytes
         self.events, self.fails_at_start = [], lambda work: False
 
     def start(self, work):

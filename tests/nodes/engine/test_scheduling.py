@@ -164,9 +164,9 @@ def test_a_failed_pass_leaves_the_cache_sound(llama, monkeypatch):
 def test_a_pass_that_runs_out_of_memory_fails_only_the_call_that_caused_it(
     llama, monkeypatch, seed
 ):
-    def fill(model, runs, ids, real=PooledBackend.fill):
-        real(model, runs, ids)
-        if 399 in ids:
+    def fill(model, work, real=PooledBackend.fill):
+        real(model, work)
+        if 399 in work.ids:
             raise MemoryError
 
     random = np.random.default_rng(seed)

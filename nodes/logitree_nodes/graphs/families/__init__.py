@@ -5,13 +5,24 @@ from collections.abc import Callable
 
 from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
 from logitree_nodes.graphs.decoder import Decoder
-from logitree_nodes.graphs.families import gpt2, gpt_neox, gptj, llama, mistral, qwen2, qwen3
+from logitree_nodes.graphs.families import (
+    gemma4,
+    gpt2,
+    gpt_neox,
+    gptj,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+)
 from logitree_nodes.runtime.node import ModelError
 
 Family = Callable[[Checkpoint, Weights, int], Decoder]
 """Describes a checkpoint that has the given number of state tokens."""
 
 FAMILIES: dict[str, Family] = {
+    "gemma4_text": gemma4.describe,
     "gpt2": gpt2.describe,
     "gptj": gptj.describe,
     "gpt_neox": gpt_neox.describe,
@@ -19,6 +30,8 @@ FAMILIES: dict[str, Family] = {
     "mistral": mistral.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
+    "qwen3_5_moe_text": qwen3_5.describe_sparse,
+    "qwen3_5_text": qwen3_5.describe,
 }
 
 

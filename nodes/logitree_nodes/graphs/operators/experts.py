@@ -144,7 +144,7 @@ def _mix(
 ) -> Value:
     """A pair is a token and one of its choices. Only experts that have a pair run."""
     finite = graph.op("Where", graph.op("Equal", logits, logits), logits, np.zeros((), np.float32))
-    _, chosen = graph.ops("TopK", 2, finite, [top])
+    chosen = graph.ops("TopK", 2, finite, [top])[1]
     shares = graph.op("GatherElements", graph.op("Softmax", logits), chosen, axis=1)
     if normalised:
         shares = graph.op(

@@ -29,8 +29,8 @@ def recurrence(
     graph: Graph, layer: Recurrence, inputs: tuple[Value, ...], segments: Value, states: Value
 ) -> list[Value]:
     """The inputs are as for `delta_rule`."""
-    operands = *inputs, layer.decay_speed, layer.decay_bias, segments, states
-    return graph.call("Recurrence", in_segments(delta_rule), *operands, **sizes(layer))
+    others = layer.decay_speed, layer.decay_bias, segments, states
+    return graph.call("Recurrence", in_segments(delta_rule), *inputs, *others, **sizes(layer))
 
 
 def sizes(layer: Recurrence) -> dict[str, int]:

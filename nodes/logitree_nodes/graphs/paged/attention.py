@@ -162,16 +162,19 @@ def _after_placing(graph: Graph, *operands: Any, **attributes: Any) -> list[Valu
     return _fused(graph, *placed, **attributes)
 
 
-def _samples(random: np.random.Generator, *, page: int, **attributes: Any) -> list[Array]:
-    """The second sequence goes on from a page that the first writes in the same call."""
-    shape = Shape(**attributes)
+def _samples(random: np.random.Generator, *, page: int, single: int, **kind: Any) -> list[Array]:
+    """A sequence goes on from a page that another writes in the same call. A device may have
+    another kernel for `single` tokens. The rest of a page may hold anything, and so has NaN."""
+    shape = Shape(**kind)
     narrow = DataType(shape.dtype).numpy()
     counts, pasts, tables = [page + 3, 5, 1], [0, page, 0], np.array([[2, 0], [2, 3], [1, 0]])
+    if single:
+        counts, pasts, tables = [1, 1, 1], [0, 1, 2], tables[[0, 0, 0]]
     positions = np.concatenate([past + np.arange(n) for n, past in zip(counts, pasts, strict=True)])
     pages = tables[np.repeat(range(3), counts), positions // page]
     angles = random.uniform(0, 7, (2 * page, shape.pairs))
-    pool = np.zeros((4, page, shape.kv_heads, shape.head_size), narrow)
-    layout = np.cumsum([0, *counts]), pasts, tables, [page + 3, page + 5]
+    pool = np.full((4, page, shape.kv_heads, shape.head_size), np.nan, narrow)
+    layout = np.cumsum([0, *counts]), pasts, tables, [max(counts), positions.max() + 1]
     return [
         random.standard_normal((sum(counts), sum(shape.widths))).astype(narrow),
         *(pool, pool, *(np.array(part, np.int32) for part in layout)),
@@ -199,7 +202,7 @@ def _reference(*operands: Any, **attributes: Any) -> list[Array]:
     mixed = []
     for table, start, stop in zip(x.tables, x.starts, x.starts[1:], strict=False):
         seen = pools[:, table].reshape(2, -1, *keys.shape[1:]).transpose(0, 2, 1, 3)
-        seen = seen.repeat(shape.heads // shape.kv_heads, axis=1)
+        seen = seen[:, :, : x.positions[stop - 1] + 1].repeat(shape.heads // shape.kv_heads, axis=1)
         scores = shape.scale * queries[start:stop].swapaxes(0, 1) @ seen[0].swapaxes(1, 2)
         scores = shape.cap * np.tanh(scores / shape.cap) if shape.cap else scores
         ages = x.positions[start:stop, None] - np.arange(seen.shape[2])
@@ -216,6 +219,7 @@ attention = Operator(
     _samples,
     _reference,
     in_place=(1, 2),
+    cases=({"single": 0}, {"single": 1}),
     on_trial=lambda window, cap, **others: (
         others | {"window": min(window, 7), "cap": min(cap, 2.0)}
     ),

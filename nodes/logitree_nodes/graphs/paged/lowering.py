@@ -15,14 +15,13 @@ from logitree_nodes.graphs.paged.experts import experts
 from logitree_nodes.graphs.paged.gate import gate, silu_gate
 from logitree_nodes.graphs.paged.norm import add_norm
 from logitree_nodes.graphs.paged.operator import Operator
-from logitree_nodes.graphs.paged.product import product, wide_product
+from logitree_nodes.graphs.paged.product import product
 from logitree_nodes.runtime.arrays import Array
 
 _log = logging.getLogger(__name__)
 
 OPERATORS = {
-    x.name: x
-    for x in (attention, delta_rule, experts, add_norm, gate, silu_gate, product, wide_product)
+    x.name: x for x in (attention, delta_rule, experts, add_norm, gate, silu_gate, product)
 }
 _ROUNDINGS = 4  # How far a result may be off, in roundings of the largest one.
 
@@ -34,14 +33,15 @@ class Trial:
     """One operator as a model calls it."""
 
     def __init__(
-        self, operator: Operator, given: list[bool], attributes: dict[str, Any], page_tokens: int
+        self, operator: Operator, given: list[bool], attributes: dict[str, Any], **case: int
     ) -> None:
         self.operator, self.attributes = operator, operator.on_trial(**attributes)
-        samples = operator.samples(np.random.default_rng(0), page=page_tokens, **self.attributes)
+        random = np.random.default_rng(0)
+        samples = operator.samples(random, **case, **self.attributes)
         self._operands = [x if wanted else None for x, wanted in zip(samples, given, strict=True)]
 
     def graph(self, body: Body) -> tuple[bytes, dict[str, Array]]:
-        """With its inputs. Floats travel as float32, but for pools, which start as zeros."""
+        """With its inputs. Floats travel as float32, but for pools, which have one value."""
         graph, inputs, values = Graph(), {}, list[ir.Value | None]()
         for at, array in enumerate(self._operands):
             if array is None:
@@ -67,7 +67,9 @@ class Trial:
         for ours, right in zip(results, expected, strict=True):
             if ours.shape != right.shape:
                 return f"gives the shape {ours.shape} for {right.shape}"
-            if not (error := np.abs(ours - right).max() / np.abs(right).max()) <= _ROUNDINGS * step:
+            known = ~np.isnan(right)
+            error = np.abs(ours - right)[known].max() / np.abs(right[known]).max()
+            if not error <= _ROUNDINGS * step:
                 return f"differs from numpy by {error:.1%}"
         return None
 
@@ -82,7 +84,8 @@ def lower(path: Path, judge: Judge, page_tokens: int) -> tuple[bytes, set[str]]:
         given += [False] * (len(model.functions[key].inputs) - len(given))
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}
         operator = OPERATORS[node.op_type]
-        title, faults = _best(Trial(operator, given, attributes, page_tokens), judge)
+        trials = [Trial(operator, given, attributes, page=page_tokens, **x) for x in operator.cases]
+        title, faults = _best(trials, judge)
         if title is None:
             standard[operator.name] = faults
             continue
@@ -97,11 +100,11 @@ def lower(path: Path, judge: Judge, page_tokens: int) -> tuple[bytes, set[str]]:
     return bytes(ir.to_proto(model).SerializeToString()), OPERATORS.keys() - standard.keys()
 
 
-def _best(trial: Trial, judge: Judge) -> tuple[str | None, str]:
+def _best(trials: list[Trial], judge: Judge) -> tuple[str | None, str]:
     """The title of the first fused body that is right, and what is wrong with those before it."""
     faults = list[str]()
-    for title, body in trial.operator.fused.items():
-        if not (fault := judge(trial, body)):
+    for title, body in trials[0].operator.fused.items():
+        if not (fault := next(filter(None, (judge(trial, body) for trial in trials)), None)):
             return title, " and ".join(faults)
         faults.append(f"{title} {fault}")
     return None, " and ".join(faults)

@@ -18,6 +18,7 @@ class Operator(NamedTuple):
     samples: Callable[..., list[Array]]  # From a random generator: operands to try a body on.
     reference: Callable[..., list[Array]]  # From such operands, as doubles: the results.
     in_place: tuple[int, ...] = ()  # Operands whose updates are the results of the same index.
+    cases: tuple[dict[str, int], ...] = ({},)  # Further arguments of `samples`, for each trial.
     on_trial: Callable[..., dict[str, Any]] = dict  # Attributes that the samples are enough for.
 
     def __call__(self, graph: Graph, *operands: Operand, **attributes: Any) -> list[Value]:

@@ -1,7 +1,7 @@
 """The decoder as the trunk and head graphs that `backends/paged.py` runs.
 
-Weights, the factors of products, keys and values have 16 bits. The residual stream, its norms and
-the logits are float32.
+Weights, products, keys and values have 16 bits. The residual stream, its norms and the reducer are
+float32.
 """
 
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ from logitree_nodes.graphs.paged.delta_rule import delta_rule
 from logitree_nodes.graphs.paged.experts import experts
 from logitree_nodes.graphs.paged.gate import gate, silu_gate
 from logitree_nodes.graphs.paged.norm import add_norm
-from logitree_nodes.graphs.paged.product import product, wide_product
+from logitree_nodes.graphs.paged.product import product
 
 _LARGEST_PAGE = 256  # The fused operator wants a rotation for each row of a sequence's pages.
 
@@ -53,16 +53,17 @@ def trunk(decoder: Decoder, precision: str) -> Graph:
     return graph
 
 
-def head(decoder: Decoder, precision: str) -> Graph:
+def head(decoder: Decoder) -> Graph:
     """Slots in; their logits out, less the `means` of their rows.
 
-    Logits may all lie near 1,000, where 16 bits have steps of 0.5 or 4.
+    Logits may all lie near 1,000, where 16 bits have steps of 0.5 or 4. What is left of them is
+    small, as normed rows are, so this product takes float16's finer steps in either precision.
     """
     graph, (mean, centred) = Graph(), decoder.head.weight.about_its_mean()
     pool = graph.input("pool.hidden", DataType.FLOAT, "capacity", centred.shape[0])
     rows = graph.op("Gather", pool, graph.input("slots", DataType.INT64, "rows"))
-    narrow = graph.cast(rows, DataType[precision.upper()])
-    logits = _product(graph, narrow, [Linear(centred, decoder.head.bias)], precision, wide=True)
+    narrow = graph.cast(rows, DataType.FLOAT16)
+    logits = _product(graph, narrow, [Linear(centred, decoder.head.bias)], "float16", wide=True)
     means = graph.op("MatMul", rows, mean)
     if decoder.logit_cap:
         logits = capped(graph, graph.op("Add", logits, means), decoder.logit_cap)
@@ -75,17 +76,15 @@ def head(decoder: Decoder, precision: str) -> Graph:
 def _product(
     graph: Graph, rows: Value, linears: Sequence[Linear], precision: str, *, wide: bool
 ) -> Value:
-    """The results side by side."""
+    """The results side by side, in float32 if `wide`."""
     matrix = Weight.joined([linear.weight.rounded(precision) for linear in linears])
-    biases = [linear.bias for linear in linears if linear.bias]
-    return (wide_product if wide else product)(
-        graph,
-        *(rows, matrix, Weight.joined(biases) if biases else None),
-        dtype=int(DataType[precision.upper()]),
-        wide=int(wide),
-        depth=matrix.shape[0],
-        width=matrix.shape[1],
-    )[0]
+    dtype, (depth, width) = int(DataType[precision.upper()]), matrix.shape
+    [result] = product(graph, rows, matrix, dtype=dtype, depth=depth, width=width)
+    result = graph.cast(result, DataType.FLOAT) if wide else result
+    if not (biases := [linear.bias for linear in linears if linear.bias]):
+        return result
+    bias = Weight.joined(biases)
+    return graph.op("Add", result, bias if wide else bias.rounded(precision))
 
 
 class _Trunk(Flow):
@@ -126,7 +125,7 @@ class _Trunk(Flow):
         return activate(self.graph, self._product(rows, linear, wide=True), ACTIVATIONS[activation])
 
     def scaled(self, rows: Value, factors: Value) -> Value:
-        return self._is_narrow(self.graph.op("Mul", rows, self._narrow(factors)))
+        return super().scaled(self.graph.cast(rows, DataType.FLOAT), factors)
 
     def widen(self, rows: Value, mlp: Mlp) -> Value:
         linears = [mlp.gate, mlp.up] if mlp.gate else [mlp.up]
@@ -145,7 +144,7 @@ class _Trunk(Flow):
         gates = (self.project(rows, linear) for linear in (layer.decay, layer.rate))
         weights = map(self.graph.value, (layer.decay_speed, layer.decay_bias))
         operands = inputs, *gates, *weights, self.segments, states
-        return in_segments(delta_rule)(
+        return in_segments(delta_rule.__call__)(
             self.graph, *operands, dtype=int(self._dtype), **sizes(layer)
         )
 
@@ -171,8 +170,10 @@ class _Trunk(Flow):
             joined = graph.op("Add", joined, graph.op("MatMul", joined, zeros))
         pools = self._pools.get(kept) or self._new_pools(kept)
         waves = self._narrow_waves(rotary) if rotary else (None, None)
-        operands = joined, *pools, *self._layout, *waves, *(x and x.scale for x in norms)
-        mixed, *updated = attention(graph, *operands, **shape._asdict())
+        weights = *waves, *(norm.scale if norm else None for norm in norms)
+        mixed, *updated = attention(
+            graph, joined, *pools, *self._layout, *weights, **shape._asdict()
+        )
         if updated:
             self._pools[kept] = list(map(graph.update, pools, updated))
         return self._is_narrow(mixed)

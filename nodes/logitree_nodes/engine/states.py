@@ -1,0 +1,104 @@
+"""A recurrent model's states, each of which belongs to the slot of the last token that it has seen.
+
+One is as large as hundreds of slots, so few tokens have one: those where sequences fork, every so
+many, and the last of a sequence that will go on. A job starts from the latest state on its path,
+and computes the tokens after it again.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+import numpy as np
+
+from logitree_nodes.engine.blocks import counting
+from logitree_nodes.engine.job import Job
+from logitree_nodes.runtime.arrays import Ints
+
+_WORKING = 8  # Rows beside those of the cache.
+_NEEDED = 3  # By one job in a pass, at most: to start from, at its fork, and to go on from.
+_LEAST_INTERVAL = 64
+
+
+class States:
+    """The least recently used gives way."""
+
+    def __init__(self, slots: int, cached: int, interval: int) -> None:
+        self.rows = 1 + _WORKING + cached  # Row 0 is the state before any token.
+        self.interval = max(interval, _LEAST_INTERVAL)
+        self.row_of = np.zeros(slots, np.int64)
+        self.slot_of: OrderedDict[int, int | None] = OrderedDict.fromkeys(range(1, self.rows))
+        # Of jobs that a pass has left unfinished. Or they might take each other's for ever.
+        self.pinned: dict[Job, int] = {}
+        self.tips: set[int] = set()  # Rows that are of no use once their sequence has gone on.
+
+    def clear(self, slots: Ints) -> None:
+        rows = self.row_of[slots]
+        for row in rows[rows > 0].tolist():
+            self.free(row)
+
+    def free(self, row: int) -> None:
+        if (slot := self.slot_of[row]) is not None:
+            self.row_of[slot], self.slot_of[row] = 0, None
+        self.tips.discard(row)
+        self.slot_of.move_to_end(row, last=False)
+
+
+class StatesOfPass:
+    """A pass may be run twice, so it writes no row that it has read or written."""
+
+    def __init__(self, states: States) -> None:
+        self._all = states
+        states.pinned = {job: row for job, row in states.pinned.items() if job.paths}
+        self._busy = set(states.pinned.values())
+        self._computed: set[int] = set()
+        self._first_new = 0
+        self._refused = False
+        self.rows: dict[int, int] = {}  # By slot.
+
+    @property
+    def full(self) -> bool:
+        return self._refused or self._spare < _NEEDED
+
+    def resume(self, job: Job, path: Ints, first_new: int) -> Ints:
+        """The positions to compute. This pass can keep the state of any token that it computes."""
+        start = self._first_new = first_new
+        [kept] = self._all.row_of[path[:start]].nonzero()
+        after_kept = kept.item(-1) + 1 if len(kept) else 0
+        while start > after_kept and path.item(start - 1) not in self._computed:
+            start -= 1
+        return counting(start, job.length)
+
+    def take(self, job: Job, path: Ints, positions: Ints, forks: Iterable[int]) -> bool:
+        """Finds rows for the first of those positions, unless the job must wait for a pass."""
+        states, start, stop = self._all, positions.item(0), positions.item(-1) + 1
+        states.pinned.pop(job, None)
+        if stop < job.length and len(states.pinned) >= _WORKING - _NEEDED:
+            self._refused = True
+            return False
+        if start and (source := self._row(path.item(start - 1))) in states.tips:
+            states.slot_of.move_to_end(source, last=False)
+        if start < self._first_new <= stop:
+            self._row(path.item(self._first_new - 1))
+        if stop < job.length or job.lease:
+            states.tips.add(tip := self._row(path.item(stop - 1)))
+            states.pinned |= {job: tip} if stop < job.length else {}
+        regular = range(stop - stop % states.interval, start, -states.interval)
+        for length in *forks, *regular:
+            if start < length <= stop and length < job.length and self._spare > 0:
+                states.tips.discard(self._row(path.item(length - 1)))
+        self._computed.update(path[start:stop].tolist())
+        return True
+
+    @property
+    def _spare(self) -> int:
+        return len(self._all.slot_of) - len(self._busy)
+
+    def _row(self, slot: int) -> int:
+        states = self._all
+        if not (row := states.row_of.item(slot)):
+            states.free(row := next(x for x in states.slot_of if x not in self._busy))
+            states.row_of[slot], states.slot_of[row] = row, slot
+        states.slot_of.move_to_end(row)
+        self._busy.add(row)
+        self.rows[slot] = row
+        return row
