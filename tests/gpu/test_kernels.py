@@ -95,7 +95,7 @@ def test_a_fused_layer_is_a_dozen_operators(tmp_path, precision):
     """With no Shape among them, ONNX Runtime has no reason to put any on the CPU."""
     folder = built_model(str(checkpoints.write("qwen3", tmp_path)), Recipe(precision))
     nodes = typed_nodes(lowered(folder / TRUNK_FILE, precision))
-    counts = Counter(node.op_type for node in nodes if node.op_type != "Cast")
+    counts = Counter(node.op_type for node in nodes if node.op_type not in ("Cast", "Reshape"))
     layer = {"MatMul": 4, "PagedAttention": 1, "SwiGLU": 1}
     layer["SkipSimplifiedLayerNormalization"] = 2
     assert {kind: counts.pop(kind) / 3 for kind in layer} == layer

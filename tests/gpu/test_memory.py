@@ -5,6 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from logitree_nodes import ModelError
+from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.loading import auto_cache_bytes, load_backend
 from logitree_nodes.backends.memory import Memory
 from logitree_nodes.backends.selection import choose_device
@@ -44,7 +45,7 @@ def test_but_no_tensor_passes_what_cuda_can_count(llama, monkeypatch):
     slots = auto_cache_bytes(backend, card, device) // backend.slot_bytes + card.context + 3072
     assert 1 << 30 < 1.25 * slots * 3584 < 1 << 31
     with pytest.raises(ModelError, match="at most 2,147,483,647 numbers"):
-        Memory(device).filled([1 << 20, 2048], "float32", 0)
+        Memory(Device("cuda")).filled([1 << 20, 2048], "float32", 0)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

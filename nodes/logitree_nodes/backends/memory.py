@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import cache, cached_property
 
+import ml_dtypes  # noqa: F401  Importing it teaches numpy bfloat16.
 import numpy as np
 from onnxruntime import OrtValue
 
@@ -23,13 +24,13 @@ class Memory:
         self._filler = cache(lambda dtype: Session(_filler(dtype), device, exact=True))
 
     def zeros(self, shape: Sequence[int], dtype: str) -> OrtValue:
-        if self._device.kind != "cpu":
-            return self.filled(shape, dtype, 0)
-        # These take no memory until they are written.
-        array = np.zeros(shape, "uint16" if dtype == "bfloat16" else dtype)
-        return OrtValue.ortvalue_from_numpy_with_onnx_type(array, ONNX_TYPES[dtype])
+        return self.filled(shape, dtype, 0)
 
     def filled(self, shape: Sequence[int], dtype: str, value: float) -> OrtValue:
+        if self._device.kind == "cpu":  # Zeros take no memory until they are written.
+            array = np.full(shape, value, dtype) if value else np.zeros(shape, dtype)
+            array = array.view("uint16") if dtype == "bfloat16" else array
+            return OrtValue.ortvalue_from_numpy_with_onnx_type(array, ONNX_TYPES[dtype])
         if math.prod(shape) > MOST_NUMBERS:
             raise ModelError(f"a tensor on a GPU has at most {MOST_NUMBERS:,} numbers")
         return self._filler(dtype).run_on_device(_filling(shape, value), "filled")

@@ -1,4 +1,4 @@
-"""NarrowProduct: rows times a matrix, all in 16 bits.
+"""NarrowProduct: rows times a matrix, and a bias, all in 16 bits.
 
 CUDA's GemmFloat8 would give its float32 sums unrounded, but it waits for the GPU at every call.
 """
@@ -13,25 +13,28 @@ from logitree_nodes.runtime.arrays import Array
 _TRIED_COLUMNS = 1024  # A whole head would take gigabytes.
 
 
-def _standard(graph: Graph, *factors: Value, dtype: int, **_: int) -> list[Value]:
-    wide = graph.op("MatMul", *(graph.cast(x, DataType.FLOAT) for x in factors))
+def _standard(graph: Graph, *operands: Value | None, dtype: int, **_: int) -> list[Value]:
+    [wide] = _narrow(graph, *(x and graph.cast(x, DataType.FLOAT) for x in operands))
     return [graph.cast(wide, DataType(dtype))]
 
 
-def _narrow(graph: Graph, *factors: Value, **_: int) -> list[Value]:
-    return [graph.op("MatMul", *factors)]
+def _narrow(graph: Graph, *operands: Value | None, **_: int) -> list[Value]:
+    rows, matrix, bias = operands
+    result = graph.op("MatMul", rows, matrix)
+    return [graph.op("Add", result, bias) if bias else result]
 
 
 def _samples(
     random: np.random.Generator, *, dtype: int, depth: int, width: int, **_: int
 ) -> list[Array]:
     width = min(width, _TRIED_COLUMNS + width % _TRIED_COLUMNS)
-    rows, matrix = (random.standard_normal(x, np.float32) for x in ((5, depth), (depth, width)))
-    return [factor.astype(DataType(dtype).numpy()) for factor in (rows, matrix / depth**0.5)]
+    shapes = (5, depth), (depth, width), (width,)
+    rows, matrix, bias = (random.standard_normal(shape, np.float32) for shape in shapes)
+    return [x.astype(DataType(dtype).numpy()) for x in (rows, matrix / depth**0.5, bias)]
 
 
-def _reference(rows: Array, matrix: Array, **_: int) -> list[Array]:
-    return [rows @ matrix]
+def _reference(rows: Array, matrix: Array, bias: Array | None, **_: int) -> list[Array]:
+    return [rows @ matrix + (0 if bias is None else bias)]
 
 
 product = Operator("NarrowProduct", _standard, {"MatMul": _narrow}, _samples, _reference)

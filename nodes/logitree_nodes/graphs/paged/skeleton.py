@@ -79,12 +79,14 @@ def _product(
     """The results side by side, in float32 if `wide`."""
     matrix = Weight.joined([linear.weight.rounded(precision) for linear in linears])
     dtype, (depth, width) = int(DataType[precision.upper()]), matrix.shape
-    [result] = product(graph, rows, matrix, dtype=dtype, depth=depth, width=width)
-    result = graph.cast(result, DataType.FLOAT) if wide else result
-    if not (biases := [linear.bias for linear in linears if linear.bias]):
+    biases = [linear.bias for linear in linears if linear.bias]
+    bias = Weight.joined(biases) if biases else None
+    inside = bias.rounded(precision) if bias and not wide else None
+    [result] = product(graph, rows, matrix, inside, dtype=dtype, depth=depth, width=width)
+    if not wide:
         return result
-    bias = Weight.joined(biases)
-    return graph.op("Add", result, bias if wide else bias.rounded(precision))
+    result = graph.cast(result, DataType.FLOAT)
+    return graph.op("Add", result, bias) if bias else result
 
 
 class _Trunk(Flow):
