@@ -37,7 +37,12 @@ _ROUTES: dict[str, tuple[Any, Any, Any, Any]] = {  # A summary, the body, an exa
 }
 _WITH_MESSAGES = {
     "if": {"required": ["messages"], "properties": {"messages": {"type": "array"}}},
-    "then": {"properties": {"chat_template_kwargs": {"type": ["object", "null"]}}},
+    "then": {
+        "properties": {
+            "tools": {"type": ["array", "string", "null"], "items": {"type": "object"}},
+            "chat_template_kwargs": {"type": ["object", "null"]},
+        }
+    },
 }
 _ERRORS = {
     "400": "The input is wrong",

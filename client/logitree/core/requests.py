@@ -1,7 +1,7 @@
 """What all requests have, and how one is parsed. Each route declares its own from these."""
 
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Annotated, Any, Literal, Self, TypedDict
@@ -15,6 +15,8 @@ from logitree.core.long_lists import long_ids
 
 Count = Annotated[int, Meta(ge=0)]
 Text = Annotated[str, Meta(min_length=1)]
+
+_FOR_MESSAGES = "tools", "chat_template_kwargs"
 
 _object_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
@@ -77,7 +79,10 @@ class Part(Struct, forbid_unknown_fields=True):
 
 class Message(Struct):
     role: Annotated[str, about("Such as `user`. Other fields go to the template too.")]
-    content: Annotated[str | list[str | Part] | None, about("A text, or parts.")] = None
+    content: Annotated[
+        str | list[str | dict[str, Any]] | dict[str, Any] | None,
+        about("A text, parts, typed parts, or a tool's result."),
+    ] = None
 
 
 class Prompted(Request, kw_only=True):
@@ -86,6 +91,9 @@ class Prompted(Request, kw_only=True):
         about("What the model reads first. It may be empty.", flag=True),
     ] = None
     messages: Annotated[list[Message] | None, about("A chat, in place of `prompt`.")] = None
+    tools: Annotated[
+        Any, about("A list of tools' JSON schemas, for the template. Ignored without `messages`.")
+    ] = None
     chat_template_kwargs: Annotated[
         Any, about("An object of variables for the chat template. Ignored without `messages`.")
     ] = None
@@ -107,7 +115,12 @@ class Prompted(Request, kw_only=True):
             raise InvalidRequestError("send either prompt or messages, not both")
         if not isinstance(variables := self.chat_template_kwargs, Mapping | None):
             raise InvalidRequestError("chat_template_kwargs must be an object")
-        return "messages", _json("messages", {**(variables or {}), "messages": self.messages})
+        chat = dict(variables or {})
+        if self.tools is not None:
+            if chat.get("tools") is not None:
+                raise InvalidRequestError("send tools once: it is in chat_template_kwargs too")
+            chat["tools"] = _tools(self.tools)
+        return "messages", _json("messages", chat | {"messages": self.messages})
 
 
 class Continued(Prompted, kw_only=True):
@@ -129,6 +142,7 @@ class CacheOptions(TypedDict, total=False):
 
 
 class PromptOptions(CacheOptions, total=False):
+    tools: Sequence[Mapping[str, Any]]
     chat_template_kwargs: Mapping[str, Any]
     add_bos: bool
 
@@ -150,7 +164,18 @@ def _is_data(name: str, given: Mapping[str, Any]) -> bool:
     """A data set's own column, which happens to have an option's name."""
     if name == "verify":
         return not isinstance(plain(name, given[name]), bool | None)
-    return name == "chat_template_kwargs" and plain("messages", given.get("messages")) is None
+    return name in _FOR_MESSAGES and plain("messages", given.get("messages")) is None
+
+
+def _tools(value: object) -> list[dict[str, Any]] | None:
+    """Data sets often hold them as JSON text, since their schemas fit no one column type."""
+    try:
+        tools = msgspec.json.decode(value or "null") if isinstance(value, str) else value
+        return None if tools is None else msgspec.convert(tools, list[dict[str, Any]])
+    except (ValueError, RecursionError):
+        raise InvalidRequestError(
+            f"tools must be a list of objects, each a tool's JSON schema, not {reprlib.repr(value)}"
+        ) from None
 
 
 def _hint(kind: type[Request], missing: str, given: Mapping[str, Any]) -> str:

@@ -60,6 +60,8 @@ def read_table(
     """The records come with their places, and the header is the first."""
     place, header = next(records)
     columns = [(str(name), _field(str(name), reading)) for name in header]
+    if all(own != "messages" for _, own in columns):  # Then `tools` is a column like any other.
+        columns = [(name, None if own == "tools" else own) for name, own in columns]
     names = [own or name for name, own in columns if own != "choices" and name.strip()]
     names += {_renamed(name, reading) for name, own in columns if own == "choices"}
     if len(set(names)) < sum(bool(name.strip()) for name, _ in columns):

@@ -55,11 +55,9 @@ class Draft:
             if not all(map(_is_message, prompt)):
                 raise TypeError("a chat is a list of messages alone, each with a role")
             self._messages = [dict(message) for message in prompt]
-        contents = [message.get("content") for message in self._messages] or [prompt]
-        as_it_is = (
-            (str, Handle, Mapping, type(None)) if self._messages else (str, Handle, type(None))
-        )
-        self._contents = [x if isinstance(x, as_it_is) else list(_steps(x)) for x in contents]
+        contents = [_content(message.get("content")) for message in self._messages]
+        is_whole = isinstance(prompt, str | Handle | None)
+        self._contents = contents or [prompt if is_whole else list(_steps(prompt))]
         steps = (step for x in self._contents for step in (x if isinstance(x, list) else [x]))
         self.handles = list(dict.fromkeys(step for step in steps if isinstance(step, Handle)))
 
@@ -93,6 +91,15 @@ _Step = Span | Handle[Any] | _Open | _Close
 
 def _is_message(item: object) -> bool:
     return isinstance(item, Mapping) and "role" in item
+
+
+def _content(content: object) -> Any:
+    """Steps are a list. Objects alone are a tuple: as spans, typed parts would lose their type."""
+    if isinstance(content, str | Handle | Mapping | None):
+        return content
+    if isinstance(content, list | tuple) and all(isinstance(item, Mapping) for item in content):
+        return tuple(map(dict, content))
+    return list(_steps(content))
 
 
 def _steps(prompt: object) -> Iterator[_Step]:

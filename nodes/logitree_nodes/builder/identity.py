@@ -12,7 +12,7 @@ from logitree_nodes.runtime.disk import reading, stamp
 
 SETTINGS = (
     "added_tokens.json",
-    "chat_template.jinja",
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
     "config.json",
     "generation_config.json",
     "merges.txt",

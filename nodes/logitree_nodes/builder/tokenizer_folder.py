@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import asdict, replace
-from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers, processors
 from tokenizers.models import BPE
 
 from logitree_nodes.graphs.checkpoint import Checkpoint
@@ -22,14 +22,30 @@ SETTINGS_FILE = "tokenizer_config.json"
 _END = "<|endoftext|>"
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _SPECIAL_IN = {  # By class: what is special if the vocabulary has it, though no file says so.
+    "Gemma": ["<bos>", "<eos>", "<unk>", "<pad>", "<mask>"],
     "GPT2": [_END],
     "GPTNeoX": [_END, "<|padding|>"],
     "Llama": ["<s>", "</s>", "<unk>"],
     "Qwen2": [_END],
+    "Qwen3_5": [_END],
 }
-_CLASS_OF = {"gpt2": "GPT2", "gptj": "GPT2", "opt": "GPT2", "gpt_neox": "GPTNeoX"}
-_CLASS_OF |= {"qwen2": "Qwen2", "qwen3": "Qwen2"}
-_WITHOUT_CLASS = {"mistral", "mixtral", "olmo2", "phi3"}  # Whatever class their files name.
+_CLASS_OF = {  # By family, where the files name none.
+    **dict.fromkeys(["gemma", "gemma2", "gemma3", "gemma3_text"], "Gemma"),
+    **dict.fromkeys(["gpt2", "gptj", "opt"], "GPT2"),
+    **dict.fromkeys(["gpt_neox", "olmoe"], "GPTNeoX"),
+    **dict.fromkeys(["qwen3", "qwen3_moe"], "Qwen2"),
+    "qwen3_5_text": "Qwen3_5",
+}
+_ALWAYS = {  # Whatever class the files name.
+    **dict.fromkeys(["mistral", "mistral3", "ministral", "ministral3", "mixtral"], ""),
+    **dict.fromkeys(["granite", "olmo2", "olmo3", "phi3"], ""),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"], "Qwen3_5"),
+    "qwen2": "Qwen2",
+}
+_QWEN3_5_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 class _Token(msgspec.Struct):
@@ -89,9 +105,9 @@ def read_tokenizer(checkpoint: Checkpoint) -> FolderTokenizer:
 def _class(checkpoint: Checkpoint, settings: _Settings) -> str:
     family = str(checkpoint.config.get("model_type"))
     name = settings.tokenizer_class or checkpoint.config.get("tokenizer_class")
-    if family in _WITHOUT_CLASS:
-        return ""
-    if family == "qwen2" or not isinstance(name, str):
+    if family in _ALWAYS:
+        return _ALWAYS[family]
+    if not isinstance(name, str):
         return _CLASS_OF.get(family, "")
     return name.removesuffix("Fast").removesuffix("Tokenizer").replace("CodeGen", "GPT2")
 
@@ -102,8 +118,10 @@ def _base(checkpoint: Checkpoint, kind: str) -> Tokenizer:
     paths = [checkpoint.folder / name for name in ("vocab.json", "merges.txt")]
     if kind != "GPT2" or not all(path.exists() for path in paths):
         raise ModelError(
-            f"{checkpoint.folder} has no {TOKENIZER_FILE}: "
-            "write one with the tokenizer's save_pretrained, or name the folder that has it"
+            f"{checkpoint.folder} has no {TOKENIZER_FILE}: name the folder that has it, or copy it "
+            "from the base model. To make it from a tokenizer.model or a tekken.json, install "
+            "transformers, sentencepiece, protobuf and tiktoken, and run "
+            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
         )
     try:
         tokenizer = Tokenizer(BPE.from_file(*map(str, paths)))
@@ -115,15 +133,19 @@ def _base(checkpoint: Checkpoint, kind: str) -> Tokenizer:
 
 
 def _apply_class(tokenizer: Tokenizer, kind: str, settings: _Settings) -> None:
-    """Where a dummy space goes.
+    """Where a dummy space goes, and Qwen3.5's words, which Qwen2's class may have saved as its own.
 
-    In transformers a class also discards the file's own way to split words. That is what the model
+    In transformers every class discards the file's own way to split words. That is what the model
     was trained with, so here it stays.
     """
     splitter, prefix = tokenizer.pre_tokenizer, settings.add_prefix_space
     is_plain = kind in ("GPT2", "GPTNeoX") and isinstance(splitter, pre_tokenizers.ByteLevel)
     if is_plain and prefix is not None:
         splitter.add_prefix_space = prefix
+    steps = list(splitter) if isinstance(splitter, pre_tokenizers.Sequence) else []
+    if kind == "Qwen3_5" and steps and isinstance(steps[0], pre_tokenizers.Split):
+        words = pre_tokenizers.Split(Regex(_QWEN3_5_WORDS), "isolated")
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, *steps[1:]])
     if kind == "Llama" and getattr(tokenizer.model, "byte_fallback", False):
         prefix = settings.add_prefix_space is not False
         scheme = "never" if not prefix else "always" if settings.legacy else "first"

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import asdict, replace
 from tokenizers import Tokenizer
 
 from logitree_nodes.builder.tokenizer_folder import SETTINGS_FILE, read_tokenizer
@@ -13,6 +14,10 @@ from logitree_nodes.runtime.node import ModelError
 from logitree_nodes.scoring.rules import BANNED_NAMES
 from logitree_nodes.text.tokenizer_file import automatic_bos, lowest_ids
 
+_TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
 _GENERATION = "generation_config.json"
 # What in that file changes transformers' choice of a token, unless it has this value.
 _NEUTRAL: dict[str, object] = {
@@ -31,18 +36,19 @@ class _Config(msgspec.Struct):
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
     state_tokens: StateTokens | None = None
+    text_config: "_Config | None" = None  # Beside a vision tower.
 
 
 class _Templates(msgspec.Struct):
-    chat_template: str | list[dict[str, str]] | None = None
+    chat_template: str | list[dict[str, str]] | dict[str, str] | None = None
 
 
 def write_tokenizer(checkpoint: Checkpoint, target: Path) -> Card:
     """A card that knows the special tokens, and not yet the sizes."""
-    config, path = checkpoint.settings(_Config), target / TOKENIZER_FILE
+    config, path = _config(checkpoint), target / TOKENIZER_FILE
     tokenizer, named = read_tokenizer(checkpoint)
     path.write_text(tokenizer.to_str(), encoding="utf-8")
-    bos_id = automatic_bos(tokenizer)
+    bos_id, templates = automatic_bos(tokenizer), _chat_templates(checkpoint)
     if bos_id is None:
         bos_id = _special_id(named, tokenizer, "bos_token", config.bos_token_id)
     return Card(
@@ -53,11 +59,18 @@ def write_tokenizer(checkpoint: Checkpoint, target: Path) -> Card:
         eos_id=_special_id(named, tokenizer, "eos_token", config.eos_token_id),
         end_ids=_end_ids(checkpoint, config),
         state_tokens=config.state_tokens,
-        chat_template=_chat_template(checkpoint),
+        chat_template=templates.pop("default", None),
+        named_templates=templates,
         special_tokens={role: token for role, token in named.items() if token},
         splits_special=tokenizer.encode_special_tokens,
         unapplied=_unapplied(checkpoint),
     )
+
+
+def _config(checkpoint: Checkpoint) -> _Config:
+    config = checkpoint.settings(_Config)
+    outer = {name: x for name, x in asdict(config).items() if x is not None}
+    return replace(config.text_config or config, **outer)
 
 
 def _end_ids(checkpoint: Checkpoint, config: _Config) -> tuple[int, ...]:
@@ -86,15 +99,21 @@ def _unapplied(checkpoint: Checkpoint) -> tuple[str, ...]:
     )
 
 
-def _chat_template(checkpoint: Checkpoint) -> str | None:
-    if checkpoint.has(name := "chat_template.jinja"):
-        try:
-            return (checkpoint.folder / name).read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError:
-            raise ModelError(f"{checkpoint.folder / name} is not UTF-8") from None
-    if not checkpoint.has(SETTINGS_FILE):
-        return None
-    templates = checkpoint.settings(_Templates, SETTINGS_FILE).chat_template
-    if isinstance(templates, list):
-        return next((t.get("template") for t in templates if t.get("name") == "default"), None)
-    return templates
+def _chat_templates(checkpoint: Checkpoint) -> dict[str, str]:
+    """By name, from the first place that has any. chat_template.json is a processor's."""
+    if files := {name: file for name, file in _TEMPLATE_FILES.items() if checkpoint.has(file)}:
+        return {name: _text(checkpoint.folder / file) for name, file in files.items()}
+    for file in SETTINGS_FILE, "chat_template.json":
+        stored = checkpoint.settings(_Templates, file).chat_template
+        if isinstance(stored, list):
+            stored = {entry.get("name", ""): entry.get("template", "") for entry in stored}
+        if stored:
+            return {"default": stored} if isinstance(stored, str) else stored
+    return {}
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ModelError(f"{path} is not UTF-8") from None

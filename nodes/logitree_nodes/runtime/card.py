@@ -61,6 +61,7 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     state_tokens: StateTokens | None = None
     rotary: bool = False  # Its positions are not learned, so a block can move.
     chat_template: str | None = None
+    named_templates: dict[str, str] = {}  # Its others, such as tool_use.
     special_tokens: dict[str, str] = {}  # By role, such as bos_token, for the template.
     splits_special: bool = False  # A special token's name in a text is encoded as plain text.
     unapplied: tuple[str, ...] = ()  # Settings of generation_config.json that `generate` lacks.

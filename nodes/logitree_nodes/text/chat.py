@@ -6,24 +6,25 @@ that they changed nothing.
 """
 
 import re
-import secrets
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import msgspec
-
 from logitree_nodes.runtime.node import InputError
 from logitree_nodes.runtime.turns import Steps
-from logitree_nodes.text.parts import Part, check_count, read_parts, typed
+from logitree_nodes.text.messages import (
+    Message,
+    extended,
+    has_spans,
+    join,
+    joined_roles,
+    random_mark,
+    read_messages,
+)
+from logitree_nodes.text.parts import Part, check_count, read_parts
 
 Render = Callable[[dict[str, Any]], Steps[str]]
 
 _IDS = "\ufffc"  # Stands in for a part that has no text.
-
-
-class _Message(msgspec.Struct):
-    role: str
-    content: str | list[Any] | dict[str, Any] | None = None  # A tool's result may be an object.
 
 
 def chat_parts(chat: object, render: Render) -> Steps[list[Part]]:
@@ -32,34 +33,47 @@ def chat_parts(chat: object, render: Render) -> Steps[list[Part]]:
     The prompt ends where the assistant's reply starts, or inside a last message of its own.
     """
     variables: dict[str, Any] = chat if isinstance(chat, dict) else {"messages": chat}
-    if not (read := typed(variables.get("messages"), list[_Message], "messages")):
-        raise InputError("messages is empty")
-    marks, plain, marked = _Marks(), [], []
-    for at, (message, whole) in enumerate(zip(read, variables["messages"], strict=True)):
-        texts: tuple[Any, Any] = None, None
-        if isinstance(message.content, dict) and message.role not in ("tool", "ipython"):
-            raise InputError(f"messages[{at}].content must be a string or a list of parts")
-        if isinstance(message.content, list):
-            texts = marks.texts(read_parts(message.content, f"messages[{at}].content"))
-        plain.append(whole if texts[0] is None else whole | {"content": texts[0]})
-        marked.append(whole if texts[1] is None else whole | {"content": texts[1]})
+    plain = yield from read_messages(variables.get("messages"))
+    marks, marked, field = _Marks(), list(plain), _open_field(plain[-1], variables)
+    for at, message in enumerate(plain):
+        if has_spans(message):
+            texts = marks.texts(read_parts(message["content"], f"messages[{at}].content"))
+            plain[at], marked[at] = (message | {"content": text} for text in texts)
         yield
-    goes_on = read[-1].role == "assistant" and "add_generation_prompt" not in variables
-    goes_on = variables.get("continue_final_message", goes_on)
 
-    def text(messages: list[dict[str, Any]]) -> Steps[str]:
-        if goes_on:
-            content = f"{messages[-1].get('content') or ''}{marks.end}"
-            messages = [*messages[:-1], messages[-1] | {"content": content}]
-        given = {"add_generation_prompt": not goes_on, **variables, "messages": messages}
-        whole = yield from render(given)
-        if goes_on and marks.end not in whole:
-            raise InputError("the chat template leaves out the last message, so it cannot go on")
-        return whole.partition(marks.end)[0]
+    def whole(messages: list[Message]) -> Steps[str]:
+        return render({"add_generation_prompt": not field, **variables, "messages": messages})
+
+    joined = yield from joined_roles(plain, whole)
+
+    def text(messages: list[Message]) -> Steps[str]:
+        messages = [join(message, at, joined) for at, message in enumerate(messages)]
+        if field:
+            messages[-1] = extended(messages[-1], field, marks.end)
+        before, end, _ = (yield from whole(messages)).partition(marks.end)
+        if field and not end:
+            raise InputError(
+                f"the chat template leaves out the last message's {field[:100]}, so it cannot go on"
+            )
+        return before
 
     if marked == plain:
         return [Part((yield from text(plain)))]
     return marks.cut((yield from text(marked)), expected=(yield from text(plain)))
+
+
+def _open_field(last: Message, variables: dict[str, Any]) -> str:
+    """The field of the last message in which the prompt ends, if it does."""
+    if (asked := variables.get("continue_final_message")) is not None:
+        return asked if isinstance(asked, str) else "content" * bool(asked)
+    if last["role"] != "assistant" or "add_generation_prompt" in variables:
+        return ""
+    if last.get("tool_calls"):
+        raise InputError(
+            "the last message has tool_calls, which a prompt that ends in its content would lose: "
+            "add the tools' results, or set add_generation_prompt in chat_template_kwargs"
+        )
+    return "content"
 
 
 class _Marked(NamedTuple):
@@ -69,10 +83,8 @@ class _Marked(NamedTuple):
 
 
 class _Marks:
-    """Digits, since no filter of a template changes those."""
-
     def __init__(self) -> None:
-        self._stem, self.end = (str(secrets.randbelow(10**30) + 10**30) for _ in range(2))
+        self._stem, self.end = random_mark(), random_mark()
         self._marked: list[_Marked] = []
 
     def texts(self, parts: list[Part]) -> tuple[str, str]:

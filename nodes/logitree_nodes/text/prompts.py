@@ -1,6 +1,8 @@
 """Reads a prompt, which comes as a text, as parts or as messages."""
 
+import reprlib
 from collections.abc import Mapping
+from typing import Any
 
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Tensors
@@ -15,8 +17,12 @@ FORMS = "prompt", "parts", "messages"
 
 class PromptReader:
     def __init__(self, card: Card) -> None:
-        source = card.chat_template
-        self._template = Template(source, card.special_tokens) if source else None
+        sources = {"default": card.chat_template, **card.named_templates}
+        self._templates = {
+            name: Template(source, card.special_tokens)
+            for name, source in sources.items()
+            if source
+        }
         self._has_no_template = (
             "this model was built before chat templates: build it again"
             if card.format_version < 2
@@ -42,6 +48,21 @@ class PromptReader:
             return read_parts(read_json(text, name), "prompt")
         if name != "messages":
             return [Part(text)]
-        if not self._template:
+        if not self._templates:
             raise InputError(self._has_no_template)
-        return (yield from chat_parts(read_json(text, name), self._template.render))
+        return (yield from chat_parts(read_json(text, name), self._render))
+
+    def _render(self, variables: dict[str, Any]) -> Steps[str]:
+        """A request may name a template, and never bring one."""
+        if variables.get("sanitize_control_tokens"):
+            raise InputError(
+                "sanitize_control_tokens is not supported: remove special tokens from the messages"
+            )
+        for_tools = variables.get("tools") is not None and "tool_use" in self._templates
+        name = variables.get("chat_template") or ("tool_use" if for_tools else "default")
+        if not isinstance(name, str) or name not in self._templates:
+            raise InputError(
+                f"this model has no chat template named {reprlib.repr(name)}: set chat_template in "
+                f"chat_template_kwargs to one of {', '.join(self._templates)}"
+            )
+        return self._templates[name].render(variables)

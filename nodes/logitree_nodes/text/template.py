@@ -28,7 +28,7 @@ class Template:
         )
         sandbox.filters["tojson"] = _to_json
         sandbox.globals |= {
-            "dict": lambda *pairs, **named: dict(*pairs, **named),
+            "dict": _Dict(),
             "namespace": _Namespace,
             "raise_exception": _refuse,
             "strftime_now": lambda form: datetime.now().strftime(form),
@@ -81,9 +81,27 @@ class _Namespace(Namespace):
         super().__setitem__(name, value)
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+class _Dict:
+    """The type itself would lead to its methods that change a value."""
+
+    def __call__(self, given: Any = (), /, **named: Any) -> dict[Any, Any]:
+        return dict(given, **named)
+
+    def fromkeys(self, keys: Any, value: Any = None) -> dict[Any, Any]:
+        return dict.fromkeys(keys, value)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own escapes HTML, and sorts keys."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 def _refuse(cause: str) -> NoReturn:
