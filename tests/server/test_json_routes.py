@@ -205,7 +205,7 @@ def test_non_finite_numbers_are_null(tmp_path):
     assert (nan["logprobs"], nan["top_logprobs"][0][0]["logprob"]) == ([None, None], None)
 
 
-@pytest.mark.parametrize("name", ["chat_template_kwargs", "verify"])
+@pytest.mark.parametrize("name", ["chat_template_kwargs", "tools", "verify"])
 def test_a_column_with_an_options_name_is_ignored_as_the_description_says(front, name):
     row = {"prompt": "Hi", "choices": [" a"], name: [1]}
     assert front.post("/choose", json={"requests": [row]}).json()["ignored_fields"] == [name]

@@ -113,10 +113,10 @@ def _unigram(draw):
 
 
 class Nodes:
-    def __init__(self, source, target):
+    def __init__(self, source, target, vocabulary=999):
         target.mkdir()
         card = write_tokenizer(Checkpoint(source), target)
-        replace(card, vocabulary=999, context=9999).write(target)
+        replace(card, vocabulary=vocabulary, context=9999).write(target)
         self.stock = Tokenizer.from_file(str(target / "tokenizer.json"))
         self.stock.post_processor = None
         kinds = TokenizerNode, Detokenizer, ChoiceTokenizer, Vocabulary

@@ -172,7 +172,7 @@ def _tools(value: object) -> list[dict[str, Any]] | None:
     try:
         tools = msgspec.json.decode(value or "null") if isinstance(value, str) else value
         return None if tools is None else msgspec.convert(tools, list[dict[str, Any]])
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
         raise InvalidRequestError(
             f"tools must be a list of objects, each a tool's JSON schema, not {reprlib.repr(value)}"
         ) from None

@@ -21,13 +21,13 @@ SETTINGS_FILE = "tokenizer_config.json"
 
 _END = "<|endoftext|>"
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-_SPECIAL_IN = {  # By class: what is special if the vocabulary has it, though no file says so.
-    "Gemma": ["<bos>", "<eos>", "<unk>", "<pad>", "<mask>"],
-    "GPT2": [_END],
-    "GPTNeoX": [_END, "<|padding|>"],
-    "Llama": ["<s>", "</s>", "<unk>"],
-    "Qwen2": [_END],
-    "Qwen3_5": [_END],
+_USUAL = {  # By class: the token of a role that no file gives, if the vocabulary has it.
+    "Gemma": {role: f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
+    "GPT2": {"bos": _END, "eos": _END, "unk": _END},
+    "GPTNeoX": {"bos": _END, "eos": _END, "unk": _END, "pad": "<|padding|>"},
+    "Llama": {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
+    "Qwen2": {"eos": _END, "unk": _END, "pad": _END},
+    "Qwen3_5": {"eos": _END, "unk": _END, "pad": _END},
 }
 _CLASS_OF = {  # By family, where the files name none.
     **dict.fromkeys(["gemma", "gemma2", "gemma3", "gemma3_text"], "Gemma"),
@@ -73,6 +73,7 @@ class _Settings(msgspec.Struct):
 class FolderTokenizer(NamedTuple):
     tokenizer: Tokenizer
     named: dict[str, str | None]  # By role, such as bos_token. None says that it has none.
+    usual: dict[str, str]  # What its class gives the other roles.
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> FolderTokenizer:
@@ -86,8 +87,12 @@ def read_tokenizer(checkpoint: Checkpoint) -> FolderTokenizer:
         mapped = checkpoint.read_json(name)
         stored = stored | mapped if is_older else mapped | stored
     named, special = _special_tokens(stored)
-    usual = [x for x in _SPECIAL_IN.get(kind, ()) if tokenizer.token_to_id(x) is not None]
-    special += [_Token(name, special=True) for name in usual]
+    usual = {
+        f"{role}_token": name
+        for role, name in _USUAL.get(kind, {}).items()
+        if f"{role}_token" not in named and tokenizer.token_to_id(name) is not None
+    }
+    special += [_Token(name, special=True) for name in usual.values()]
     numbered = settings.added_tokens_decoder
     if numbered is None and checkpoint.has(name := "added_tokens.json"):
         ids = _typed(checkpoint.read_json(name), dict[str, int], name)
@@ -99,7 +104,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> FolderTokenizer:
         ids_of = [(bos, tokenizer.token_to_id(bos))]
         tokenizer.post_processor = processors.TemplateProcessing([bos, "$A"], special_tokens=ids_of)
     tokenizer.encode_special_tokens = settings.split_special_tokens
-    return FolderTokenizer(tokenizer, named)
+    return FolderTokenizer(tokenizer, named, usual)
 
 
 def _class(checkpoint: Checkpoint, settings: _Settings) -> str:
@@ -118,9 +123,9 @@ def _base(checkpoint: Checkpoint, kind: str) -> Tokenizer:
     paths = [checkpoint.folder / name for name in ("vocab.json", "merges.txt")]
     if kind != "GPT2" or not all(path.exists() for path in paths):
         raise ModelError(
-            f"{checkpoint.folder} has no {TOKENIZER_FILE}: name the folder that has it, or copy it "
-            "from the base model. To make it from a tokenizer.model or a tekken.json, install "
-            "transformers, sentencepiece, protobuf and tiktoken, and run "
+            f"{checkpoint.folder} has no {TOKENIZER_FILE}, and tokenizer.model and tekken.json are "
+            f"not read: copy it and {SETTINGS_FILE} from the base model. Or convert a "
+            "tokenizer.model: with transformers, sentencepiece and protobuf installed, run "
             "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
         )
     try:
@@ -142,10 +147,10 @@ def _apply_class(tokenizer: Tokenizer, kind: str, settings: _Settings) -> None:
     is_plain = kind in ("GPT2", "GPTNeoX") and isinstance(splitter, pre_tokenizers.ByteLevel)
     if is_plain and prefix is not None:
         splitter.add_prefix_space = prefix
-    steps = list(splitter) if isinstance(splitter, pre_tokenizers.Sequence) else []
-    if kind == "Qwen3_5" and steps and isinstance(steps[0], pre_tokenizers.Split):
+    if kind == "Qwen3_5" and isinstance(splitter, pre_tokenizers.Sequence):
         words = pre_tokenizers.Split(Regex(_QWEN3_5_WORDS), "isolated")
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, *steps[1:]])
+        own = [words if isinstance(x, pre_tokenizers.Split) else x for x in iter(splitter)]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(own)
     if kind == "Llama" and getattr(tokenizer.model, "byte_fallback", False):
         prefix = settings.add_prefix_space is not False
         scheme = "never" if not prefix else "always" if settings.legacy else "first"

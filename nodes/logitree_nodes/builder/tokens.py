@@ -46,7 +46,7 @@ class _Templates(msgspec.Struct):
 def write_tokenizer(checkpoint: Checkpoint, target: Path) -> Card:
     """A card that knows the special tokens, and not yet the sizes."""
     config, path = _config(checkpoint), target / TOKENIZER_FILE
-    tokenizer, named = read_tokenizer(checkpoint)
+    tokenizer, named, usual = read_tokenizer(checkpoint)
     path.write_text(tokenizer.to_str(), encoding="utf-8")
     bos_id, templates = automatic_bos(tokenizer), _chat_templates(checkpoint)
     if bos_id is None:
@@ -61,7 +61,7 @@ def write_tokenizer(checkpoint: Checkpoint, target: Path) -> Card:
         state_tokens=config.state_tokens,
         chat_template=templates.pop("default", None),
         named_templates=templates,
-        special_tokens={role: token for role, token in named.items() if token},
+        special_tokens=usual | {role: token for role, token in named.items() if token},
         splits_special=tokenizer.encode_special_tokens,
         unapplied=_unapplied(checkpoint),
     )

@@ -7,6 +7,7 @@ that they changed nothing.
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from logitree_nodes.runtime.node import InputError
@@ -19,6 +20,7 @@ from logitree_nodes.text.messages import (
     joined_roles,
     random_mark,
     read_messages,
+    with_parsed_arguments,
 )
 from logitree_nodes.text.parts import Part, check_count, read_parts
 
@@ -41,9 +43,7 @@ def chat_parts(chat: object, render: Render) -> Steps[list[Part]]:
             plain[at], marked[at] = (message | {"content": text} for text in texts)
         yield
 
-    def whole(messages: list[Message]) -> Steps[str]:
-        return render({"add_generation_prompt": not field, **variables, "messages": messages})
-
+    whole = partial(_rendered, render, {"add_generation_prompt": not field, **variables})
     joined = yield from joined_roles(plain, whole)
 
     def text(messages: list[Message]) -> Steps[str]:
@@ -60,6 +60,15 @@ def chat_parts(chat: object, render: Render) -> Steps[list[Part]]:
     if marked == plain:
         return [Part((yield from text(plain)))]
     return marks.cut((yield from text(marked)), expected=(yield from text(plain)))
+
+
+def _rendered(render: Render, variables: dict[str, Any], messages: list[Message]) -> Steps[str]:
+    try:
+        return (yield from render(variables | {"messages": messages}))
+    except InputError:
+        if (again := list(map(with_parsed_arguments, messages))) == messages:
+            raise
+    return (yield from render(variables | {"messages": again}))
 
 
 def _open_field(last: Message, variables: dict[str, Any]) -> str:

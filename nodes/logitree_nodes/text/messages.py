@@ -100,6 +100,21 @@ def join(message: Message, at: int, roles: set[str]) -> Message:
     return message | {"content": "".join(part["text"] for part in message["content"])}
 
 
+def with_parsed_arguments(message: Message) -> Message:
+    """OpenAI writes a call's arguments as JSON text, on which many templates fail."""
+    if not isinstance(calls := message.get("tool_calls"), list):
+        return message
+    return message | {"tool_calls": [*map(_parsed, calls)]}
+
+
+def _parsed(call: Any) -> Any:
+    try:
+        arguments = msgspec.json.decode(call["function"]["arguments"] or "{}", type=dict)
+    except (LookupError, TypeError, msgspec.DecodeError, RecursionError):
+        return call
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
 def extended(message: Message, field: str, ending: str) -> Message:
     """With more text at the end of a field, under each name that the field has."""
     value = message.get(field, "")

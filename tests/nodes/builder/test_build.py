@@ -57,7 +57,7 @@ def test_the_card_has_the_models_facts(llama, tmp_path):
         context=320,
         head_size=12,
         for_kernels=True,
-        special_tokens={"eos_token": "!"},
+        special_tokens={"eos_token": "!", "unk_token": "<|endoftext|>"},
         eos_id=0,
         end_ids=(tokenizers.byte_level().token_to_id("<|endoftext|>"),),
     )

@@ -1,0 +1,69 @@
+"""Small chat templates with the constructs of published ones, and a conversation for them."""
+
+import json
+
+FOR_STRINGS = """\
+{%- set seen = namespace(asked=-1) %}
+{%- for m in messages[::-1] %}
+    {%- if m.role == 'user' %}{% set seen.asked = loop.revindex0 %}{% break %}{% endif %}
+{%- endfor %}
+{{- bos_token }}
+{%- if tools is not none %}{{ tools | tojson }}{% endif %}
+{%- for m in messages %}
+    {%- if m.role == 'note' %}{% continue %}{% endif %}
+    {{- '[' + m.role + ']' }}
+    {%- if m.reasoning_content is defined and loop.index0 > seen.asked %}
+        {{- '(' + m.reasoning_content + ')' }}
+    {%- endif %}
+    {%- generation %}{{ m.content }}{% endgeneration %}
+    {%- if 'tool_calls' in m %}
+        {%- for call in m.tool_calls %}
+            {%- for name, value in call.function.arguments | items %}
+                {{- call.function.name }}:{{ name }}={{ value }}
+            {%- endfor %}
+        {%- endfor %}
+    {%- endif %}
+    {{- eos_token }}
+{%- endfor %}
+{%- if add_generation_prompt %}[assistant]{{ '()' if enable_thinking is false }}{% endif %}
+"""
+FOR_LISTS = """\
+{%- macro spelt(content) %}
+    {%- if content is string %}{{ content | trim }}{% else %}
+        {%- for part in content %}
+            {{- '(' ~ part.thinking ~ ')' if part.type == 'thinking' else part.text | trim }};
+        {%- endfor %}
+    {%- endif %}
+{%- endmacro %}
+{{ bos_token }}{{ strftime_now('%Y') }}
+  {% for tool in tools or [] %}
+{{ tool | tojson(false, 1, sort_keys=true) }}{{ dict.fromkeys(tool) | tojson(separators=',:') }}
+  {% endfor %}
+{% for m in messages %}
+  {% if m.role not in ('system', 'user', 'assistant', 'tool') %}
+    {{ raise_exception('No such role: ' + m.role) }}
+  {% endif %}
+[{{ m.role }}]{{ m.thinking }}{{ m.content if m.role == 'tool' else spelt(m.content) }}
+{% endfor %}
+{{ '[assistant]' if add_generation_prompt }}
+"""
+
+TOOLS = [{"type": "function", "function": {"name": "tide", "description": "<é>"}}]
+ASKED = {"role": "user", "content": " Sail? "}
+RESULT = {"role": "tool", "content": "High"}
+
+
+def called(arguments):
+    call = {"type": "function", "function": {"name": "tide", "arguments": arguments}}
+    return {"role": "assistant", "content": None, "reasoning": "Hm", "tool_calls": [call]}
+
+
+def typed(role, *texts):
+    return {"role": role, "content": [{"type": "text", "text": text} for text in texts]}
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (path := folder / name).parent.mkdir(exist_ok=True)
+        path.write_text(content if isinstance(content, str) else json.dumps(content))
+    return folder
