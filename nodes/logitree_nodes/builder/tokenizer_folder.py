@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import asdict, replace
-from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers, processors
 from tokenizers.models import BPE
 
 from logitree_nodes.graphs.checkpoint import Checkpoint
@@ -21,15 +21,31 @@ SETTINGS_FILE = "tokenizer_config.json"
 
 _END = "<|endoftext|>"
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-_SPECIAL_IN = {  # By class: what is special if the vocabulary has it, though no file says so.
-    "GPT2": [_END],
-    "GPTNeoX": [_END, "<|padding|>"],
-    "Llama": ["<s>", "</s>", "<unk>"],
-    "Qwen2": [_END],
+_USUAL = {  # By class: the token of a role that no file gives, if the vocabulary has it.
+    "Gemma": {role: f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
+    "GPT2": {"bos": _END, "eos": _END, "unk": _END},
+    "GPTNeoX": {"bos": _END, "eos": _END, "unk": _END, "pad": "<|padding|>"},
+    "Llama": {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
+    "Qwen2": {"eos": _END, "unk": _END, "pad": _END},
+    "Qwen3_5": {"eos": _END, "unk": _END, "pad": _END},
 }
-_CLASS_OF = {"gpt2": "GPT2", "gptj": "GPT2", "opt": "GPT2", "gpt_neox": "GPTNeoX"}
-_CLASS_OF |= {"qwen2": "Qwen2", "qwen3": "Qwen2"}
-_WITHOUT_CLASS = {"mistral", "mixtral", "olmo2", "phi3"}  # Whatever class their files name.
+_CLASS_OF = {  # By family, where the files name none.
+    **dict.fromkeys(["gemma", "gemma2", "gemma3", "gemma3_text"], "Gemma"),
+    **dict.fromkeys(["gpt2", "gptj", "opt"], "GPT2"),
+    **dict.fromkeys(["gpt_neox", "olmoe"], "GPTNeoX"),
+    **dict.fromkeys(["qwen3", "qwen3_moe"], "Qwen2"),
+    "qwen3_5_text": "Qwen3_5",
+}
+_ALWAYS = {  # Whatever class the files name.
+    **dict.fromkeys(["mistral", "mistral3", "ministral", "ministral3", "mixtral"], ""),
+    **dict.fromkeys(["granite", "olmo2", "olmo3", "phi3"], ""),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"], "Qwen3_5"),
+    "qwen2": "Qwen2",
+}
+_QWEN3_5_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 class _Token(msgspec.Struct):
@@ -57,6 +73,7 @@ class _Settings(msgspec.Struct):
 class FolderTokenizer(NamedTuple):
     tokenizer: Tokenizer
     named: dict[str, str | None]  # By role, such as bos_token. None says that it has none.
+    usual: dict[str, str]  # What its class gives the other roles.
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> FolderTokenizer:
@@ -70,8 +87,12 @@ def read_tokenizer(checkpoint: Checkpoint) -> FolderTokenizer:
         mapped = checkpoint.read_json(name)
         stored = stored | mapped if is_older else mapped | stored
     named, special = _special_tokens(stored)
-    usual = [x for x in _SPECIAL_IN.get(kind, ()) if tokenizer.token_to_id(x) is not None]
-    special += [_Token(name, special=True) for name in usual]
+    usual = {
+        f"{role}_token": name
+        for role, name in _USUAL.get(kind, {}).items()
+        if f"{role}_token" not in named and tokenizer.token_to_id(name) is not None
+    }
+    special += [_Token(name, special=True) for name in usual.values()]
     numbered = settings.added_tokens_decoder
     if numbered is None and checkpoint.has(name := "added_tokens.json"):
         ids = _typed(checkpoint.read_json(name), dict[str, int], name)
@@ -83,15 +104,15 @@ def read_tokenizer(checkpoint: Checkpoint) -> FolderTokenizer:
         ids_of = [(bos, tokenizer.token_to_id(bos))]
         tokenizer.post_processor = processors.TemplateProcessing([bos, "$A"], special_tokens=ids_of)
     tokenizer.encode_special_tokens = settings.split_special_tokens
-    return FolderTokenizer(tokenizer, named)
+    return FolderTokenizer(tokenizer, named, usual)
 
 
 def _class(checkpoint: Checkpoint, settings: _Settings) -> str:
     family = str(checkpoint.config.get("model_type"))
     name = settings.tokenizer_class or checkpoint.config.get("tokenizer_class")
-    if family in _WITHOUT_CLASS:
-        return ""
-    if family == "qwen2" or not isinstance(name, str):
+    if family in _ALWAYS:
+        return _ALWAYS[family]
+    if not isinstance(name, str):
         return _CLASS_OF.get(family, "")
     return name.removesuffix("Fast").removesuffix("Tokenizer").replace("CodeGen", "GPT2")
 
@@ -102,8 +123,10 @@ def _base(checkpoint: Checkpoint, kind: str) -> Tokenizer:
     paths = [checkpoint.folder / name for name in ("vocab.json", "merges.txt")]
     if kind != "GPT2" or not all(path.exists() for path in paths):
         raise ModelError(
-            f"{checkpoint.folder} has no {TOKENIZER_FILE}: "
-            "write one with the tokenizer's save_pretrained, or name the folder that has it"
+            f"{checkpoint.folder} has no {TOKENIZER_FILE}, and tokenizer.model and tekken.json are "
+            f"not read: copy it and {SETTINGS_FILE} from the base model. Or convert a "
+            "tokenizer.model: with transformers, sentencepiece and protobuf installed, run "
+            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
         )
     try:
         tokenizer = Tokenizer(BPE.from_file(*map(str, paths)))
@@ -115,15 +138,19 @@ def _base(checkpoint: Checkpoint, kind: str) -> Tokenizer:
 
 
 def _apply_class(tokenizer: Tokenizer, kind: str, settings: _Settings) -> None:
-    """Where a dummy space goes.
+    """Where a dummy space goes, and Qwen3.5's words, which Qwen2's class may have saved as its own.
 
-    In transformers a class also discards the file's own way to split words. That is what the model
+    In transformers every class discards the file's own way to split words. That is what the model
     was trained with, so here it stays.
     """
     splitter, prefix = tokenizer.pre_tokenizer, settings.add_prefix_space
     is_plain = kind in ("GPT2", "GPTNeoX") and isinstance(splitter, pre_tokenizers.ByteLevel)
     if is_plain and prefix is not None:
         splitter.add_prefix_space = prefix
+    if kind == "Qwen3_5" and isinstance(splitter, pre_tokenizers.Sequence):
+        words = pre_tokenizers.Split(Regex(_QWEN3_5_WORDS), "isolated")
+        own = [words if isinstance(x, pre_tokenizers.Split) else x for x in iter(splitter)]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(own)
     if kind == "Llama" and getattr(tokenizer.model, "byte_fallback", False):
         prefix = settings.add_prefix_space is not False
         scheme = "never" if not prefix else "always" if settings.legacy else "first"
