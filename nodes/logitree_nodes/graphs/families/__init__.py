@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
+from logitree_nodes.graphs.checkpoint.wrappers import WRAPPERS
 from logitree_nodes.graphs.decoder import Decoder
 from logitree_nodes.graphs.families import gpt2, gpt_neox, gptj, llama, mistral, qwen2, qwen3
 from logitree_nodes.runtime.node import ModelError
@@ -23,8 +24,13 @@ FAMILIES: dict[str, Family] = {
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
-    config = checkpoint.read_json("config.json")
+    config = checkpoint.config or checkpoint.read_json("config.json")
     if (name := str(config.get("model_type"))) not in FAMILIES:
+        if "text_config" in config and name not in WRAPPERS:
+            raise ModelError(
+                f"logitree serves the text models of {', '.join(WRAPPERS)}, not of {name!r}: if "
+                "that is a plain causal decoder, save it alone with transformers' save_pretrained"
+            )
         raise ModelError(
             f"logitree builds the model types {', '.join(FAMILIES)}, not {name!r}: export any "
             "other causal language model to ONNX, and serve that folder"
@@ -33,6 +39,8 @@ def family_of(checkpoint: Checkpoint) -> Family:
         raise ModelError("config.json sets quantization_config: use an unquantised checkpoint")
     if config.get("is_causal") is False:
         raise ModelError("config.json turns is_causal off, and logitree needs a causal model")
+    if config.get("use_bidirectional_attention") in (True, "all"):
+        raise ModelError("config.json sets use_bidirectional_attention: use a causal model")
     if other := re.search(
         r"\w+(Classification|QuestionAnswering)", str(config.get("architectures"))
     ):
