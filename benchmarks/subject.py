@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.arithmetic import Arithmetic
 from logitree_nodes import ModelError
-from logitree_nodes.builder.hub import download
+from logitree_nodes.builder.plan import download
 from logitree_nodes.builder.recipe import Recipe
 from tests.support import checkpoints
 

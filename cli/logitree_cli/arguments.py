@@ -19,7 +19,8 @@ from logitree_cli.rows.commands import COMMANDS
 from logitree_server.settings import Limits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_MODEL_HELP = "a Hugging Face id, a folder or an .onnx file"
+PRECISIONS = "float32", "bfloat16", "float16", "int16"
+_MODEL_HELP = "a Hugging Face id or a folder, of a model or a LoRA, or an .onnx file"
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -28,7 +29,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         return argparse.Namespace(module="eval", rest=argv[1:])
     arguments = (parser := _parser()).parse_args(argv)
     if getattr(arguments, "url", None) is not None:
-        for name in ("precision", "weights", "context", "device", "cache_mb", "threads"):
+        for name in ("precision", "weights", "context", "base", "device", "cache_mb", "threads"):
             if getattr(arguments, name) is not None:
                 parser.error(f"--{name.replace('_', '-')} needs --model: a server has its own")
     elif hasattr(arguments, "url"):
@@ -210,9 +211,16 @@ def _add_row_options(command: argparse.ArgumentParser) -> None:
 def _add_build_options(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--precision",
-        choices=["float32", "bfloat16", "float16", "int16"],
+        choices=PRECISIONS,
         help="of the weight products: bfloat16 and float16 are for a GPU, int16 for a CPU "
         "(default: float32)",
+    )
+    _add_source_options(command)
+
+
+def _add_source_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--base", metavar="MODEL", help="to merge a LoRA into (default: the one that it names)"
     )
     command.add_argument(
         "--weights",

@@ -11,7 +11,7 @@ from logitree_nodes.builder.store import built_model
 from logitree_nodes.runtime.disk import reading
 from logitree_server.host.repository import Repository
 
-_RECIPE = "precision", "weights", "context"
+_RECIPE = "precision", "weights", "context", "base"
 _PARAMETERS = "device", "cache_mb", "threads", "max_queued_tokens"
 FLAGS = _RECIPE + _PARAMETERS
 _PACKAGE = Path(__file__).parent

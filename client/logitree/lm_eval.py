@@ -82,6 +82,8 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
             model |= {} if dtype == "auto" else {"precision": dtype}
             if (revision := model.pop("revision", "main")) != "main":
                 model["pretrained"] = f"{model['pretrained']}@{revision}"
+            if lora := model.pop("peft", None):  # As the harness's `hf` names the two.
+                model |= {"pretrained": lora, "base": model["pretrained"]}
         model = _less_the_usual(model, _USUAL_FOR_MODEL | _USUAL_FOR_GENERATION)
         if model and "pretrained" not in model:
             raise ValueError(f"{min(model)} is not a model argument with url: leave it out")

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
-from tests.support import tokenizers
+from tests.support import sources, tokenizers
 from tests.support.engine import Engine, random_pairs
 from tests.support.reference import reference_logprobs, scored
 
@@ -62,3 +63,99 @@ def test_a_wrapper_on_text(transformers, tmp_path, caplog, kind):
     for older in (True, False):
         assert_agrees(model, saved(model, tmp_path / str(older), save_original_format=older))
     assert "no use for" not in caplog.text
+
+
+def tiny(transformers, folder, kind="llama", **settings):
+    config = transformers.AutoConfig.for_model(kind, **TEXT | settings)
+    saved(shaken(transformers.AutoModelForCausalLM.from_config(config)), folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("block", [(16, 8), None])
+def test_fp8_as_transformers_widens_it(transformers, tmp_path, block):
+    tiny(transformers, tmp_path / "base", intermediate_size=64, head_dim=16)
+    config = {"quant_method": "fp8", "weight_block_size": block, "activation_scheme": "static"}
+    folder, _ = sources.quantised(tmp_path / "base", tmp_path, config, block)
+    assert_agrees(
+        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32"), folder
+    )
+
+
+def trained(model, folder, spread=0.1, **settings):
+    import peft
+
+    config = peft.LoraConfig(**{"target_modules": "all-linear", "lora_alpha": 12} | settings)
+    (adapted := shaken(peft.get_peft_model(model, config), spread)).save_pretrained(folder)
+    return adapted
+
+
+TIED, ENDS = {"tie_word_embeddings": True}, ["embed_tokens", "lm_head"]
+PATTERNS = {"rank_pattern": {"q_proj": 2, r"1\.mlp\..*": 5}, "alpha_pattern": {"0.mlp.up_proj": 3}}
+LORAS = [  # The base's settings, the LoRA's, and whether tokens are added.
+    ({}, PATTERNS | {"use_rslora": True, "modules_to_save": ["norm"]}, False),
+    ({}, {"target_modules": [*ENDS, "v_proj"], "use_dora": True}, False),
+    ({}, {"target_modules": ENDS}, True),
+    ({}, {"trainable_token_indices": {"embed_tokens": [403, 7], "lm_head": [402]}}, True),
+    ({"kind": "gpt2"}, {"fan_in_fan_out": True, "lora_bias": True, "bias": "all"}, False),
+    ({"kind": "gpt2"}, {"use_dora": True, "modules_to_save": ["wte"]}, False),
+    ({"kind": "gpt_neox", "rotary_pct": 0.5}, {"modules_to_save": ["embed_in", "embed_out", "lm_head"]}, True),
+    (TIED, {}, True),
+    (TIED, {"modules_to_save": ["embed_tokens"]}, False),
+    (TIED, {"modules_to_save": ["embed_tokens"]}, True),
+    (TIED, {"modules_to_save": ["lm_head"]}, True),
+    (TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, False),
+    (TIED, {"trainable_token_indices": [30, 7]}, False),
+    (TIED, {"trainable_token_indices": [403, 402]}, True),
+]
+WITH_ADDED = [([1, 403, 30, 402, 7], [402, 7, 403, 30, 5])]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("base", "settings", "grows"), LORAS)
+def test_a_lora_as_peft_merges_it(transformers, tmp_path, base, settings, grows):
+    model = tiny(transformers, tmp_path / "base", **base)
+    if grows:
+        model.resize_token_embeddings(404, mean_resizing=False)
+    merged = trained(model, tmp_path / "lora", **settings).merge_and_unload()
+    assert_agrees(merged, tmp_path / "lora", WITH_ADDED if grows else [([1, 30, 7], [7, 30, 5])])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("stores_head", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+        {"trainable_token_indices": [30, 7]},
+    ],
+)
+def test_tied_ends_as_peft_runs_them(transformers, tmp_path, settings, stores_head):
+    """Its merge would add a change to both ends, and a tied change twice."""
+    model = tiny(transformers, tmp_path / "base", **TIED)
+    if stores_head:
+        weights = load_file(path := tmp_path / "base/model.safetensors")
+        save_file(weights | {"lm_head.weight": weights["model.embed_tokens.weight"]}, path)
+    adapted = trained(model, tmp_path / "lora", **settings)
+    assert_agrees(adapted, tmp_path / "lora", [([1, 30, 7], [7, 30, 5])])
+
+
+def test_a_lora_of_a_wrapper(transformers, tmp_path):
+    model = wrapper(transformers, "mistral3")
+    model = type(model).from_pretrained(saved(model, tmp_path / "base"))
+    patterns = {"alpha_pattern": {"language_model.layers.1.mlp.up_proj": 40}}
+    adapted = trained(model, tmp_path / "lora", **patterns)
+    assert_agrees(adapted.merge_and_unload(), tmp_path / "lora")
+
+
+def test_a_lora_of_smollm2(transformers, tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    ids = transformers.AutoTokenizer.from_pretrained(name).encode(
+        "The capital of France is Paris, and the river that runs through it is the Seine."
+    )
+    plain = reference_logprobs(model, ids[:2], ids[2:])[0]
+    merged = trained(model, tmp_path, 0.01, use_rslora=True, **PATTERNS).merge_and_unload()
+    assert np.abs(reference_logprobs(merged, ids[:2], ids[2:])[0] - plain).max() > 0.1
+    assert_agrees(merged, tmp_path, [(ids[:2], ids[2:])])

@@ -11,8 +11,9 @@ from tqdm import tqdm
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.export import Export
 from logitree_nodes.builder.exports import ExportFile
+from logitree_nodes.builder.origin import file_names
 from logitree_nodes.builder.recipe import Recipe
-from logitree_nodes.builder.source import chosen_export, file_names
+from logitree_nodes.builder.source import checkpoint_in, chosen_export
 from logitree_nodes.builder.tokens import write_tokenizer
 from logitree_nodes.graphs import skeleton
 from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
@@ -40,8 +41,8 @@ class _Context(msgspec.Struct):
 
 def build(source: Path, target: Path, recipe: Recipe, name: str, fingerprint: str) -> None:
     """Write the graphs, tokenizer and card of the checkpoint in `source`, and their digests."""
-    checkpoint = Checkpoint(source)
-    export = chosen_export(checkpoint, file_names(source), recipe)
+    checkpoint = checkpoint_in(source, recipe)
+    export = chosen_export(checkpoint, file_names(checkpoint.base), recipe)
     card = replace(write_tokenizer(checkpoint, target), name=name, fingerprint=fingerprint)
     if export:
         card = _copy_export(checkpoint, export, recipe, card, target)

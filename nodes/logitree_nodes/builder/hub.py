@@ -5,10 +5,17 @@ import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 
-from huggingface_hub import constants, is_offline_mode, list_repo_files, snapshot_download
+from huggingface_hub import (
+    constants,
+    get_hf_file_metadata,
+    hf_hub_url,
+    is_offline_mode,
+    list_repo_files,
+    parse_safetensors_file_metadata,
+    snapshot_download,
+)
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -17,9 +24,9 @@ from huggingface_hub.errors import (
 )
 
 from logitree_nodes.builder.identity import SETTINGS
-from logitree_nodes.builder.recipe import Recipe
-from logitree_nodes.builder.source import chosen_export, export_names, file_names
-from logitree_nodes.graphs.checkpoint import SAFETENSORS, Checkpoint, weight_files
+from logitree_nodes.builder.origin import Origin
+from logitree_nodes.graphs.checkpoint.adapter import ADAPTER_CONFIG
+from logitree_nodes.graphs.checkpoint.tensors import Tensor
 from logitree_nodes.runtime.disk import cannot_write
 from logitree_nodes.runtime.node import ModelError
 
@@ -34,28 +41,42 @@ _OF_THE_DISK = [
 ]
 
 
-def download(model: str, recipe: Recipe) -> tuple[Path, Recipe]:
-    """`model` is an id, with `@` and a revision if it is not the main branch.
+class Repository(Origin):
+    """`model` is an id, with `@` and a revision if it is not the main branch."""
 
-    The recipe comes back naming the weights that were fetched, since the folder may hold others.
-    """
-    name, _, revision = model.partition("@")
+    is_local = False
 
-    def fetch(*patterns: str) -> Path:
-        with _explained(model):
-            wanted = [*SETTINGS, *patterns]
-            return Path(snapshot_download(name, revision=revision or None, allow_patterns=wanted))
+    def __init__(self, model: str) -> None:
+        self._model, self._wanted = model, [*SETTINGS, ADAPTER_CONFIG]
+        self._name, _, revision = model.partition("@")
+        self._revision = revision or None
+        self.fetch()
+        super().__init__(self.folder)
+        with suppress(Exception):  # Whatever keeps the Hub out of reach, what is cached may do.
+            self.names = list_repo_files(self._name, revision=self._revision)
 
-    folder = fetch()  # Enough to refuse a model before fetching gigabytes.
-    names = file_names(folder)
-    with suppress(Exception):  # Whatever keeps the Hub out of reach, what is cached may do.
-        names = list_repo_files(name, revision=revision or None)
-    if not (export := chosen_export(Checkpoint(folder), names, recipe)):
-        shards = weight_files(Checkpoint(fetch(*SAFETENSORS)))
-        folder = fetch(*(glob.escape(path.name) for path in shards))
-        return folder, replace(recipe, weights="safetensors")
-    paths = export_names(fetch(glob.escape(export)), export)
-    return fetch(*map(glob.escape, paths)), replace(recipe, weights=export)
+    def fetch(self, *names: str) -> None:
+        """With all earlier ones, so that they are of one commit."""
+        self._wanted += map(glob.escape, names)
+        with _explained(self._model):
+            self.folder = Path(
+                snapshot_download(self._name, revision=self._revision, allow_patterns=self._wanted)
+            )
+
+    def tensors(self, path: Path) -> dict[str, Tensor]:
+        """Of a file that has not been fetched, only the header is read."""
+        if path.exists():
+            return super().tensors(path)
+        with _explained(self._model):
+            header = parse_safetensors_file_metadata(self._name, path.name, revision=self._revision)
+        return {name: Tensor.unread(x.dtype, tuple(x.shape)) for name, x in header.tensors.items()}
+
+    def size(self, name: str) -> int:
+        if (self.folder / name).exists():
+            return super().size(name)
+        with _explained(self._model):
+            url = hf_hub_url(self._name, name, revision=self._revision)
+            return get_hf_file_metadata(url).size or 0
 
 
 @contextmanager

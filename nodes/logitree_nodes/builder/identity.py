@@ -28,10 +28,17 @@ class Identity(msgspec.Struct, frozen=True):
     fingerprint: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]+$")]  # It names a folder.
     weights: list[str]  # Their paths within the folder.
     stamps: str  # Of the files, from before they were read.
+    base: "Identity | None" = None  # Of a LoRA.
 
-    def holds(self, folder: Path) -> bool:
-        """Whether the folder is as it was, without reading its files."""
+    def holds(self, folder: Path, base: Path | None = None) -> bool:
+        """Whether the folders are as they were, without reading their files."""
+        if self.base and not (base and self.base.holds(base)):
+            return False
         return self.stamps == _stamps(folder, self.weights)
+
+    def upon(self, base: "Identity") -> "Identity":
+        both = hashlib.sha256(f"{self.fingerprint} {base.fingerprint}".encode())
+        return Identity(both.hexdigest()[:16], self.weights, self.stamps, base)
 
 
 def identify(folder: Path, weights: list[str], precision: str) -> Identity:

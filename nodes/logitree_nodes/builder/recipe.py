@@ -1,7 +1,7 @@
 """The choices that a build leaves to the user."""
 
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from logitree_nodes.runtime.node import ModelError
 
@@ -12,6 +12,12 @@ class Recipe:
     weights: str = "auto"  # Or safetensors, onnx, or the path of an ONNX file within the model.
     context: int | None = None  # In place of the model's own.
     for_gpu: bool = False
+    base: str | None = None  # Of a LoRA, in place of the one that it names.
+
+    @property
+    def local_base(self) -> Path | None:
+        """Once the base is found, a folder is named by its absolute path."""
+        return Path(self.base) if self.base and Path(self.base).is_absolute() else None
 
     @property
     def paged(self) -> bool:

@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock, Timeout
 
-from logitree_nodes.builder.identity import Identity, identify
+from logitree_nodes.builder.identity import Identity
 from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.runtime import digests
 from logitree_nodes.runtime.card import CARD_FILE, FORMAT_VERSION, TOKENIZER_FILE
@@ -27,21 +27,31 @@ _log = logging.getLogger(__name__)
 _ELSEWHERE = "set LOGITREE_CACHE to another folder"
 
 
+class _Note(msgspec.Struct):
+    """What a build was made from. Of a LoRA and its base, one may be in the Hub's cache."""
+
+    identity: Identity
+    folder: bytes
+    base: bytes
+
+
 def built_model(model: str, recipe: Recipe = Recipe()) -> Path:  # noqa: B008  It is frozen.
     """The folder of a model's build, made if it is missing or damaged.
 
     `model` is a folder, an ONNX file or a Hugging Face id. An id is fetched once: later starts need
     no network, and their scores do not move when the Hub's copy does. A folder is built again when
-    its files change.
+    its files change, be it a LoRA's or its base's.
     """
-    with reading(model):
-        source, recipe = _local_source(model, recipe)
-    name = os.fsencode(source.name if source else model).decode(errors="replace")
+    source, recipe = located(model, recipe)
+    name = os.fsencode(source.name if isinstance(source, Path) else model).decode(errors="replace")
     label = re.sub(r"[^\w.-]+", "--", name).encode()[:80].decode(errors="ignore")
-    key = _digest((source or model, recipe.precision, recipe.weights, recipe.context))
+    base = [recipe.base] if recipe.base else []
+    key = _digest((source, recipe.precision, recipe.weights, recipe.context, *base))
     home = _cache_root() / f"v{FORMAT_VERSION}{'-gpu' * recipe.for_gpu}" / f"{label}-{key}"
     with writing(home.parent, _ELSEWHERE):
-        identity = _remembered(source, recipe, home) if source else None
+        identity = None
+        if isinstance(source, Path) or recipe.local_base:
+            source, recipe, identity = _remembered(source, recipe, home)
         target = home / (identity.fingerprint if identity else "hub")
         if target.exists() and not _damage(target):
             return target
@@ -51,16 +61,44 @@ def built_model(model: str, recipe: Recipe = Recipe()) -> Path:  # noqa: B008  I
                 if not (damage := _damage(target)):
                     return target
                 _log.warning("Building the model again, since %s", damage)
-            if not source:
-                from logitree_nodes.builder.hub import download  # It takes a second to import.
-
+            if not isinstance(source, Path):
                 try:
-                    with reading(model):
-                        source, recipe = download(model, recipe)
+                    source, recipe = _fetched(source, recipe)
                 except ModelError as error:
                     return _older(home, recipe, error)
             _build(source, target, recipe, name, identity or _identify(source, recipe))
     return target
+
+
+def located(model: str, recipe: Recipe) -> tuple[Path | str, Recipe]:
+    """A folder or an id, and a recipe that has the base of a LoRA in a folder."""
+    with reading(model):
+        source, recipe = _local_source(model, recipe)
+        if recipe.base is not None:
+            recipe = replace(recipe, base=_given_base(str(recipe.base)))
+        if source and (recipe.base or (source / "adapter_config.json").exists()):
+            from logitree_nodes.builder.origin import Origin
+
+            recipe = replace(recipe, base=Origin(source).base(recipe))
+    return source or model, recipe
+
+
+def _given_base(name: str) -> str:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111  Path's raises for an unknown user.
+    if name and path.is_dir():
+        return str(path.resolve())
+    if path.exists() or name.startswith(("/", ".", "~")):
+        raise ModelError(f"--base must be a folder or a Hugging Face id, not {name!r}")
+    return name
+
+
+def _fetched(source: Path | str, recipe: Recipe) -> tuple[Path, Recipe]:
+    if isinstance(source, Path) and not recipe.base:
+        return source, recipe
+    from logitree_nodes.builder.plan import download  # It takes a second to import.
+
+    with reading(source):
+        return download(source, recipe)
 
 
 def _build(source: Path, target: Path, recipe: Recipe, name: str, identity: Identity) -> None:
@@ -75,29 +113,33 @@ def _build(source: Path, target: Path, recipe: Recipe, name: str, identity: Iden
                 f"memory ran out while building {source}: free some, or use a larger machine"
             ) from None
         finally:  # A change is also the cause of whatever else went wrong.
-            now = identity if identity.holds(source) else _identify(source, recipe)
-            if now.fingerprint != identity.fingerprint:
+            holds = identity.holds(source, recipe.local_base)
+            if not holds and _identify(source, recipe).fingerprint != identity.fingerprint:
                 raise ModelError(f"{source} changed while it was built: wait until it is written")
 
 
 def _identify(source: Path, recipe: Recipe) -> Identity:
-    from logitree_nodes.builder.source import weight_names
+    from logitree_nodes.builder.source import identity_of
 
-    return identify(source, weight_names(source, recipe), recipe.precision)
+    return identity_of(source, recipe)
 
 
-def _remembered(source: Path, recipe: Recipe, home: Path) -> Identity:
-    """A folder's files are read only if they may have changed since their build."""
-    note = home.with_name(f"{home.name}.source")
+def _remembered(source: Path | str, recipe: Recipe, home: Path) -> tuple[Path, Recipe, Identity]:
+    """Files are read, and the Hub is asked, only if they may have changed since their build."""
+    path = home.with_name(f"{home.name}.source")
     with suppress(OSError, UnicodeError, msgspec.DecodeError):
-        known = msgspec.json.decode(note.read_bytes(), type=Identity)
-        if (home / known.fingerprint).exists() and known.holds(source):
-            return known
-    identity = _identify(source, recipe)
+        note = msgspec.json.decode(path.read_bytes(), type=_Note)
+        folder, known = Path(os.fsdecode(note.folder)), note.identity
+        then = replace(recipe, base=os.fsdecode(note.base) or None)
+        if (home / known.fingerprint).exists() and known.holds(folder, then.local_base):
+            return folder, then, known
+    folder, recipe = _fetched(source, recipe)
+    identity = _identify(folder, recipe)
+    note = _Note(identity, os.fsencode(folder), os.fsencode(recipe.base or ""))
     with suppress(OSError, UnicodeError):  # A cache that is read-only still serves.
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_bytes(msgspec.json.encode(identity))
-    return identity
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(msgspec.json.encode(note))
+    return folder, recipe, identity
 
 
 def _damage(build: Path) -> str | None:

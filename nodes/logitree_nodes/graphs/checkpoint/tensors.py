@@ -1,7 +1,8 @@
 """The tensors of a safetensors file, of which no more is read than is asked for."""
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Container
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,13 @@ from logitree_nodes.runtime.arrays import Floats
 from logitree_nodes.runtime.node import ModelError
 
 FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+EIGHT_BITS = {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_ROOT = re.compile(r"^(model|transformer|gpt_neox)\.")
 
 Part = tuple[slice, ...]
 """A slice of every axis."""
@@ -26,6 +34,18 @@ class Tensor(NamedTuple):
 
     def whole(self) -> Floats:
         return self.read((slice(None),) * len(self.shape))
+
+    @staticmethod
+    def unread(dtype: str, shape: tuple[int, ...]) -> "Tensor":
+        """Of a file that is not here. Ones stand for its values, which no size depends on."""
+        return Tensor(
+            dtype, shape, lambda part: np.array(np.broadcast_to(np.float32(1), shape)[part])
+        )
+
+
+def stored_name(name: str, names: Container[str]) -> str:
+    """A model that was saved without its head lacks the first word of every name."""
+    return bare if name not in names and (bare := _ROOT.sub("", name)) in names else name
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -40,7 +60,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     def read(name: str, part: Part) -> Floats:
         entry = header[name]
         offset, shape = start + entry["data_offsets"][0], tuple(entry["shape"])
-        mapped = np.memmap(path, FLOATS[entry["dtype"]], "r", offset, shape or (1,))
+        mapped = np.memmap(path, (FLOATS | EIGHT_BITS)[entry["dtype"]], "r", offset, shape or (1,))
         return np.array(mapped.reshape(shape)[part], np.float32)
 
     return {

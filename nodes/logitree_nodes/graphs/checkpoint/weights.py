@@ -1,20 +1,23 @@
 """The tensors of a checkpoint's text model, as a family asks for them."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
+from logitree_nodes.graphs.checkpoint.files import read_json, typed
+from logitree_nodes.graphs.checkpoint.fp8 import widened
+from logitree_nodes.graphs.checkpoint.merging import merged
 from logitree_nodes.graphs.checkpoint.model import Checkpoint
-from logitree_nodes.graphs.checkpoint.tensors import FLOATS, read_tensors
+from logitree_nodes.graphs.checkpoint.tensors import FLOATS, Tensor, read_tensors, stored_name
 from logitree_nodes.graphs.checkpoint.weight import Weight
 from logitree_nodes.graphs.checkpoint.wrappers import outermost, text_name, towers
 from logitree_nodes.runtime.node import ModelError
 
-_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-SAFETENSORS = {_WHOLE, _INDEX}
-_ROOT = re.compile(r"^(model|transformer|gpt_neox)\.")  # A model saved without its head lacks it.
+WHOLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+SAFETENSORS = {WHOLE_FILE, INDEX_FILE}
 _BUFFER = re.compile(r"\.((attn|attention)\.(masked_)?bias|inv_freq)$")  # Masks and tables.
 
 
@@ -23,20 +26,23 @@ class _Index(msgspec.Struct):
 
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        stored = {n: x for path in weight_files(checkpoint) for n, x in read_tensors(path).items()}
+    def __init__(
+        self, checkpoint: Checkpoint, read: Callable[[Path], dict[str, Tensor]] = read_tensors
+    ) -> None:
+        stored = {name: x for path in weight_files(checkpoint) for name, x in read(path).items()}
         beside = towers(stored)
-        self._tensors = {text_name(n): x for n, x in stored.items() if outermost(n) not in beside}
+        text = {text_name(name): x for name, x in stored.items() if outermost(name) not in beside}
+        self._tensors = widened(text, checkpoint.config)
+        if checkpoint.adapter:
+            self._tensors = merged(self._tensors, checkpoint.adapter, checkpoint.config, beside)
         self._asked: set[str] = set()
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._tensors
 
     def get(self, name: str, *shape: int, part: tuple[int | slice, ...] = ()) -> Weight:
         """With `part`, no more than that index of the tensor is ever read."""
-        if name not in self and (bare := _ROOT.sub("", name)) in self:
-            name = bare
-        if name not in self:
+        if (name := stored_name(name, self)) not in self:
             raise ModelError(f"the checkpoint has no tensor {name}")
         tensor = self._tensors[name]
         if tensor.dtype not in FLOATS:
@@ -58,13 +64,8 @@ class Weights:
 
 def weight_files(checkpoint: Checkpoint) -> list[Path]:
     """One file, or its shards."""
-    whole = checkpoint.path(_WHOLE)
-    if not any(map(checkpoint.has, SAFETENSORS)):
-        raise ModelError(
-            f"{whole.parent} has no {_WHOLE}. logitree does not load pickled weights: "
-            "convert them with transformers' save_pretrained"
-        )
-    if whole.exists():
-        return [whole]
-    shards = checkpoint.settings(_Index, _INDEX).weight_map.values()
-    return [whole.with_name(Path(shard).name or _WHOLE) for shard in sorted(set(shards))]
+    folder = checkpoint.base
+    if (folder / WHOLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return [folder / WHOLE_FILE]
+    shards = typed(read_json(folder / INDEX_FILE), _Index, INDEX_FILE).weight_map.values()
+    return [folder / Path(shard).name for shard in sorted(set(shards))]

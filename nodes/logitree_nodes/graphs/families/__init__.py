@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
+from logitree_nodes.graphs.checkpoint.fp8 import scale_blocks
 from logitree_nodes.graphs.checkpoint.wrappers import WRAPPERS
 from logitree_nodes.graphs.decoder import Decoder
 from logitree_nodes.graphs.families import gpt2, gpt_neox, gptj, llama, mistral, qwen2, qwen3
@@ -35,8 +36,7 @@ def family_of(checkpoint: Checkpoint) -> Family:
             f"logitree builds the model types {', '.join(FAMILIES)}, not {name!r}: export any "
             "other causal language model to ONNX, and serve that folder"
         )
-    if config.get("quantization_config"):
-        raise ModelError("config.json sets quantization_config: use an unquantised checkpoint")
+    scale_blocks(config)
     if config.get("is_causal") is False:
         raise ModelError("config.json turns is_causal off, and logitree needs a causal model")
     if config.get("use_bidirectional_attention") in (True, "all"):
