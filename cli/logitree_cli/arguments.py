@@ -19,7 +19,6 @@ from logitree_cli.rows.commands import COMMANDS
 from logitree_server.settings import Limits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PRECISIONS = "float32", "bfloat16", "float16", "int16"
 _MODEL_HELP = "a Hugging Face id or a folder, of a model or a LoRA, or an .onnx file"
 
 
@@ -110,6 +109,10 @@ def _parser() -> argparse.ArgumentParser:
         help="what to lay the weights out for; either build runs on both (default: auto)",
     )
     _add_build_options(build)
+
+    inspect = command("inspect", "say whether a model is supported, and what it takes")
+    inspect.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    _add_source_options(inspect)
 
     for name, rows in COMMANDS.items():
         _add_row_options(own := command(name, rows.about))
@@ -211,7 +214,7 @@ def _add_row_options(command: argparse.ArgumentParser) -> None:
 def _add_build_options(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--precision",
-        choices=PRECISIONS,
+        choices=["float32", "bfloat16", "float16", "int16"],
         help="of the weight products: bfloat16 and float16 are for a GPU, int16 for a CPU "
         "(default: float32)",
     )

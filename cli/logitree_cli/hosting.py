@@ -1,6 +1,7 @@
 """Loads a model into the embedded host."""
 
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,15 @@ WIRING = _IN_WHEEL if _IN_WHEEL.exists() else _IN_CHECKOUT
 """logitree's own model repository, which has the configs but no model."""
 
 
-def built(arguments: Namespace, model: str, device: str) -> Path:
+def recipe_for(arguments: Namespace, model: str) -> Recipe:
     with reading(model):
         if not Path(model, "config.json").exists() and any(Path(model).glob("*/config.pbtxt")):
             raise ModelError(f"{model} is a repository: use `logitree serve --model-repository`")
-    return built_model(model, Recipe(**_given(arguments, _RECIPE), for_gpu=means_gpu(device)))
+    return Recipe(**_given(arguments, _RECIPE))
+
+
+def built(arguments: Namespace, model: str, device: str) -> Path:
+    return built_model(model, replace(recipe_for(arguments, model), for_gpu=means_gpu(device)))
 
 
 def load(arguments: Namespace, model: str | None, folder: Path | None = None) -> Repository:

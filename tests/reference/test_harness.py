@@ -100,6 +100,19 @@ def test_three_back_ends_agree(transformers, gpt2, tasks):
     assert f"{accuracy:.4f}" in ended.stdout and "Traceback" not in ended.stderr, ended.stderr
 
 
+def test_a_lora_and_its_base_are_named_as_for_hf(monkeypatch):
+    from logitree.lm_eval import LogitreeLM
+
+    def load(**arguments):
+        raise LookupError(arguments)
+
+    monkeypatch.setattr(LogitreeLM, "load", load)
+    for text in "pretrained=org/base,revision=v2,peft=tuned", "pretrained=tuned,base=org/base@v2":
+        with pytest.raises(LookupError) as raised:
+            LogitreeLM.create_from_arg_string(text)
+        assert raised.value.args == ({"pretrained": "tuned", "base": "org/base@v2"},)
+
+
 def _native(url, **arguments):
     from logitree.lm_eval import LogitreeLM
 

@@ -98,7 +98,11 @@ LORAS = [  # The base's settings, the LoRA's, and whether tokens are added.
     ({}, {"trainable_token_indices": {"embed_tokens": [403, 7], "lm_head": [402]}}, True),
     ({"kind": "gpt2"}, {"fan_in_fan_out": True, "lora_bias": True, "bias": "all"}, False),
     ({"kind": "gpt2"}, {"use_dora": True, "modules_to_save": ["wte"]}, False),
-    ({"kind": "gpt_neox", "rotary_pct": 0.5}, {"modules_to_save": ["embed_in", "embed_out", "lm_head"]}, True),
+    (
+        {"kind": "gpt_neox", "rotary_pct": 0.5},
+        {"modules_to_save": ["embed_in", "embed_out", "lm_head"]},
+        True,
+    ),
     (TIED, {}, True),
     (TIED, {"modules_to_save": ["embed_tokens"]}, False),
     (TIED, {"modules_to_save": ["embed_tokens"]}, True),

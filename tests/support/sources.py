@@ -16,7 +16,7 @@ from logitree_nodes.builder import hub
 
 def _load(path):
     """`load_file` cannot read FP8."""
-    types = {"F32": np.float32, "F8_E4M3": ml_dtypes.float8_e4m3fn}
+    types = {"F32": np.float32, "F16": np.float16, "F8_E4M3": ml_dtypes.float8_e4m3fn}
     stored = deserialize(path.read_bytes())
     return {n: np.frombuffer(x["data"], types[x["dtype"]]).reshape(x["shape"]) for n, x in stored}
 

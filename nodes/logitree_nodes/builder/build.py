@@ -52,13 +52,18 @@ def build(source: Path, target: Path, recipe: Recipe, name: str, fingerprint: st
     digests.record(target)
 
 
-def _write_graphs(checkpoint: Checkpoint, recipe: Recipe, card: Card, target: Path) -> Card:
-    weights, state = Weights(checkpoint), card.state_tokens
+def described(checkpoint: Checkpoint, weights: Weights, recipe: Recipe, card: Card) -> Decoder:
+    state = card.state_tokens
     decoder = family_of(checkpoint)(checkpoint, weights, state.count if state else 0)
     decoder = dataclasses.replace(decoder, context=_context(decoder.context, recipe))
     if unused := weights.unused():
         _log.warning("config.json has no use for %d tensors, such as %s", len(unused), unused[0])
-    graphs = dict(zip((TRUNK_FILE, HEAD_FILE), _graphs(decoder, recipe), strict=True))
+    return decoder
+
+
+def _write_graphs(checkpoint: Checkpoint, recipe: Recipe, card: Card, target: Path) -> Card:
+    decoder = described(checkpoint, Weights(checkpoint), recipe, card)
+    graphs = dict(zip((TRUNK_FILE, HEAD_FILE), graphs_of(decoder, recipe), strict=True))
     total = sum(graph.weight_bytes for graph in graphs.values())
     with tqdm(desc="Building", total=total, unit="B", unit_scale=True) as progress:
         for name, graph in graphs.items():
@@ -75,7 +80,7 @@ def _write_graphs(checkpoint: Checkpoint, recipe: Recipe, card: Card, target: Pa
     )
 
 
-def _graphs(decoder: Decoder, recipe: Recipe) -> list[Graph]:
+def graphs_of(decoder: Decoder, recipe: Recipe) -> list[Graph]:
     if recipe.paged:
         return [part(decoder, recipe.precision) for part in (paged.trunk, paged.head)]
     parts = skeleton.trunk, skeleton.head
@@ -91,13 +96,17 @@ def _copy_export(
 ) -> Card:
     export = ExportFile(checkpoint.folder / name)
     width, vocabulary = export.sizes()
-    limits = width, *msgspec.structs.astuple(checkpoint.settings(_Context))
-    if not (limit := min(filter(None, limits), default=recipe.context)):
-        _log.warning("Assuming a context of %d tokens: set it with --context", _ASSUMED_CONTEXT)
-    context = _context(limit or _ASSUMED_CONTEXT, recipe)
+    context = export_context(checkpoint, width, recipe)
     export.copy_into(target)
     vocabulary = vocabulary or Export(target, Device()).vocabulary
     return replace(card, vocabulary=vocabulary, context=context, padded=True)
+
+
+def export_context(checkpoint: Checkpoint, width: int | None, recipe: Recipe) -> int:
+    limits = width, *msgspec.structs.astuple(checkpoint.settings(_Context))
+    if not (limit := min(filter(None, limits), default=recipe.context)):
+        _log.warning("Assuming a context of %d tokens: set it with --context", _ASSUMED_CONTEXT)
+    return _context(limit or _ASSUMED_CONTEXT, recipe)
 
 
 def _context(limit: int, recipe: Recipe) -> int:

@@ -4,7 +4,7 @@ import errno
 import glob
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import (
@@ -52,8 +52,11 @@ class Repository(Origin):
         self._revision = revision or None
         self.fetch()
         super().__init__(self.folder)
-        with suppress(Exception):  # Whatever keeps the Hub out of reach, what is cached may do.
+        try:
             self.names = list_repo_files(self._name, revision=self._revision)
+        except Exception:  # Whatever keeps the Hub out of reach, what is cached may do.
+            if not any(name.endswith((".safetensors", ".onnx")) for name in self.names):
+                raise _out_of_reach(model) from None
 
     def fetch(self, *names: str) -> None:
         """With all earlier ones, so that they are of one commit."""
@@ -79,6 +82,13 @@ class Repository(Origin):
             return get_hf_file_metadata(url).size or 0
 
 
+def _out_of_reach(model: str) -> ModelError:
+    why = "HF_HUB_OFFLINE is set" if is_offline_mode() else "check the name and the network"
+    return ModelError(
+        f"{model} is not a folder, is not built yet, and cannot be fetched from Hugging Face: {why}"
+    )
+
+
 @contextmanager
 def _explained(model: str) -> Iterator[None]:
     try:
@@ -97,11 +107,7 @@ def _explained(model: str) -> Iterator[None]:
         if advice := _BY_STATUS.get(getattr(response, "status_code", 0)):
             raise ModelError(f"Hugging Face refused {model}: {advice}") from None
         if isinstance(error, LocalEntryNotFoundError):
-            why = "HF_HUB_OFFLINE is set" if is_offline_mode() else "check the name and the network"
-            raise ModelError(
-                f"{model} is not a folder, is not built yet, and cannot be fetched from Hugging "
-                f"Face: {why}"
-            ) from None
+            raise _out_of_reach(model) from None
         for number in _OF_THE_DISK:  # By its words, which are all that Xet passes on.
             if os.strerror(number) in str(error):
                 elsewhere = "set HF_HUB_CACHE to another folder"

@@ -44,6 +44,10 @@ class Graph:
     def weight_bytes(self) -> int:
         return sum(np.dtype(w.dtype).itemsize * math.prod(w.shape) for w in self._weights)
 
+    @property
+    def inputs(self) -> list[Value]:
+        return list(self._graph.inputs)
+
     def input(self, name: str, dtype: DataType, *shape: int | str) -> Value:
         value = Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(shape))
         self._graph.inputs.append(value)

@@ -92,6 +92,18 @@ def test_added_tokens_come_with_the_loras_tokenizer(llama, lora, tmp_path):
     assert card.chat_template == "own"
 
 
+def test_a_change_to_a_tied_head_leaves_the_embedding(lora, tmp_path, caplog):
+    tied = {"edit": lambda weights: weights.pop("lm_head.weight"), "tie_word_embeddings": True}
+    base = checkpoints.write_llama(tmp_path / "base", **tied)
+    a, b = np.full((4, 48), 0.1, "f"), np.random.default_rng(0).normal(size=(400, 4)).astype("f")
+    own = {"lm_head.lora_A.weight": a, "lm_head.lora_B.weight": b}
+    tensors = write_lora(lora, base, edit=lambda tensors: tensors.update(own))
+    head = load_file(base / "model.safetensors")[f"{EMBEDDING}.weight"] + 3 * b @ a
+    tensors["lm_head.weight"] = head
+    assert_scores(lora, merge(base, tmp_path / "merged", tensors, tie_word_embeddings=False))
+    assert "served untied" in caplog.text
+
+
 def test_parts_of_a_changed_table(llama, lora):
     random = np.random.default_rng(0)
     a, b, lengths, rows = (

@@ -1,0 +1,36 @@
+"""`logitree inspect`"""
+
+from argparse import Namespace
+
+from logitree_cli.hosting import recipe_for
+from logitree_nodes.builder.inspection import Report, Sizes, inspect
+
+
+def run(arguments: Namespace) -> None:
+    report = inspect(arguments.model, recipe_for(arguments, arguments.model))
+    for name, fact in _facts(report).items():
+        if fact:
+            print(f"{name:<18}{fact}")
+
+
+def _facts(report: Report) -> dict[str, str | None]:
+    condition = "" if report.is_checked else ", if its graph takes input_ids and gives logits"
+    path = f", as an ONNX export with no sharing or cache{condition}" if report.export else ""
+    within = f", the text model of {report.wrapper}" if report.wrapper else ""
+    builds = {
+        name: _sizes(x) if isinstance(x, Sizes) else f"no: {x}" for name, x in report.builds.items()
+    }
+    return {
+        "supported": f"yes{path}",
+        "family": report.family + within,
+        "LoRA of": report.base,
+        "export": report.export,
+        "context": f"{report.context:,} tokens",
+    } | builds
+
+
+def _sizes(sizes: Sizes) -> str:
+    parts = [f"{sizes.weights / 1e6:,.1f} MB of weights"]
+    parts += [f"{sizes.token:,} bytes of cache for a token"] * bool(sizes.token)
+    parts += [f"{sizes.state:,} for a kept state"] * bool(sizes.state)
+    return ", ".join(parts)
