@@ -31,14 +31,18 @@ from pathlib import Path
 from logitree_nodes import Request, Setup
 from logitree_nodes.kernels import loader
 from logitree_nodes.logits import Logits
+from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import Reply, offer
 from logitree_nodes.scorer import Scorer
 
 loader._path = lambda: Path(sys.argv[1])
-folders, inputs = pickle.load(sys.stdin.buffer)
+folders, every_input = pickle.load(sys.stdin.buffer)
 results = []
 for folder in folders:
     setup = Setup(folder, {"device": "cpu", "threads": "2", "cache_mb": "1"})
+    inputs = every_input
+    if Card.read(folder).recurrent:
+        inputs = {name: x for name, x in every_input.items() if name != "prompt_spans"}
     offer(logits := Logits(setup), Request(inputs), reply := Reply())
     while logits.step():
         pass
@@ -86,7 +90,8 @@ def test_arm_gives_the_bits_of_x86(tmp_path, work):
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-compile", "--no-deps"]
     pip += ["--only-binary=:all:", "--python-version=3.11", "-c", ROOT / "constraints.txt"]
     pip += [f"--platform=manylinux{glibc}_aarch64" for glibc in ("2014", "_2_28")]
-    pip += ["--target", packages, "msgspec", "numpy", "onnxruntime", "tokenizers", "xxhash"]
+    pip += ["--target", packages, "ml-dtypes", "msgspec", "numpy", "onnxruntime"]
+    pip += ["tokenizers", "xxhash"]
     subprocess.run(pip, check=True)
     compile_library(kernels, "aarch64-linux-gnu.2.17", ["-Werror"])
 

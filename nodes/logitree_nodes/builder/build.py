@@ -11,8 +11,9 @@ from tqdm import tqdm
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.export import Export
 from logitree_nodes.builder.exports import ExportFile
+from logitree_nodes.builder.origin import file_names
 from logitree_nodes.builder.recipe import Recipe
-from logitree_nodes.builder.source import chosen_export, file_names
+from logitree_nodes.builder.source import checkpoint_in, chosen_export
 from logitree_nodes.builder.tokens import write_tokenizer
 from logitree_nodes.graphs import skeleton
 from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
@@ -41,8 +42,8 @@ class _Context(msgspec.Struct):
 
 def build(source: Path, target: Path, recipe: Recipe, name: str, fingerprint: str) -> None:
     """Write the graphs, tokenizer and card of the checkpoint in `source`, and their digests."""
-    checkpoint = Checkpoint(source)
-    export = chosen_export(checkpoint, file_names(source), recipe)
+    checkpoint = checkpoint_in(source, recipe)
+    export = chosen_export(checkpoint, file_names(checkpoint.base), recipe)
     card = replace(write_tokenizer(checkpoint, target), name=name, fingerprint=fingerprint)
     if export:
         card = _copy_export(checkpoint, export, recipe, card, target)
@@ -52,12 +53,17 @@ def build(source: Path, target: Path, recipe: Recipe, name: str, fingerprint: st
     digests.record(target)
 
 
-def _write_graphs(checkpoint: Checkpoint, recipe: Recipe, card: Card, target: Path) -> Card:
-    weights, state = Weights(checkpoint), card.state_tokens
+def described(checkpoint: Checkpoint, weights: Weights, recipe: Recipe, card: Card) -> Decoder:
+    state = card.state_tokens
     decoder = family_of(checkpoint)(checkpoint, weights, state.count if state else 0)
     decoder = dataclasses.replace(decoder, context=_context(decoder.context, recipe))
     if unused := weights.unused():
         _log.warning("config.json has no use for %d tensors, such as %s", len(unused), unused[0])
+    return decoder
+
+
+def _write_graphs(checkpoint: Checkpoint, recipe: Recipe, card: Card, target: Path) -> Card:
+    decoder = described(checkpoint, Weights(checkpoint), recipe, card)
     graphs = graphs_of(decoder, recipe)
     total = sum(graph.weight_bytes for graph in graphs.values())
     with tqdm(desc="Building", total=total, unit="B", unit_scale=True) as progress:
@@ -97,13 +103,17 @@ def _copy_export(
 ) -> Card:
     export = ExportFile(checkpoint.folder / name)
     width, vocabulary = export.sizes()
-    limits = width, *msgspec.structs.astuple(checkpoint.settings(_Context))
-    if not (limit := min(filter(None, limits), default=recipe.context)):
-        _log.warning("Assuming a context of %d tokens: set it with --context", _ASSUMED_CONTEXT)
-    context = _context(limit or _ASSUMED_CONTEXT, recipe)
+    context = export_context(checkpoint, width, recipe)
     export.copy_into(target)
     vocabulary = vocabulary or Export(target, Device()).vocabulary
     return replace(card, vocabulary=vocabulary, context=context, padded=True)
+
+
+def export_context(checkpoint: Checkpoint, width: int | None, recipe: Recipe) -> int:
+    limits = width, *msgspec.structs.astuple(checkpoint.settings(_Context))
+    if not (limit := min(filter(None, limits), default=recipe.context)):
+        _log.warning("Assuming a context of %d tokens: set it with --context", _ASSUMED_CONTEXT)
+    return _context(limit or _ASSUMED_CONTEXT, recipe)
 
 
 def _context(limit: int, recipe: Recipe) -> int:

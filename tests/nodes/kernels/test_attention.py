@@ -25,13 +25,14 @@ def random_run(random):
     return Run(random.permutation(SLOTS)[:length], positions, shifts)
 
 
-def of(random, runs, *, heads, kv_heads, size, window):
+def of(random, runs, *, heads, kv_heads, size, window, cap=None, turning=True):
     pairs = random.integers(size // 2) + 1
     waves = Waves.of(Rotary(random.random(pairs, np.float32), 1, random.random() < 0.5), 100)
 
     def write(graph, queries, keys, values, **places):
         settings = {"heads": heads, "kv_heads": kv_heads, "scale": size**-0.5, "window": window}
-        return [attention(graph, queries, (keys, values), Layout(**places), waves, **settings)]
+        operands = queries, (keys, values), Layout(**places), waves if turning else None
+        return [attention(graph, *operands, **settings, cap=cap)]
 
     tokens = sum(len(run.positions) for run in runs)
     queries = random.standard_normal((tokens, heads * size), np.float32)
@@ -49,7 +50,8 @@ def test_the_kernel_agrees_with_the_body_however_tokens_are_laid_out(seed):
         [2, 6, 8, 22, 64][random.integers(3 if heads == 50 else 5)],
         [None, 1, 70][seed % 3],
     )
-    operator = of(random, runs, heads=heads, kv_heads=kv_heads, size=size, window=window)
+    kind = {"window": window, "cap": [None, None, 0.7, 50][seed % 4], "turning": seed % 7 > 0}
+    operator = of(random, runs, heads=heads, kv_heads=kv_heads, size=size, **kind)
     [ours] = operator.kernel()
     np.testing.assert_allclose(ours, *operator.body(**laid_out(runs, PADDED)), atol=1e-4)
     assert bits(*operator.kernel(**laid_out(runs, PADDED))) == bits(ours)

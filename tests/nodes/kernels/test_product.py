@@ -64,6 +64,7 @@ def normal(x):
     ("activation", "exact"),
     [
         ("silu", lambda x: x / (1 + math.exp(-x))),
+        ("sigmoid", lambda x: 1 / (1 + math.exp(-x))),
         ("gelu", lambda x: x * normal(x)),
         (
             "gelu_new",
