@@ -15,36 +15,42 @@ from logitree_nodes.graphs.decoder import Rotary, Size
 from logitree_nodes.runtime.arrays import Floats
 from logitree_nodes.runtime.node import ModelError
 
-_Positive = Annotated[float, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+_Type = Literal["default", "dynamic", "linear", "llama3", "longrope", "proportional", "yarn"]
 
 
 class Rope(msgspec.Struct, forbid_unknown_fields=True):
-    rope_type: Literal["default", "dynamic", "linear", "llama3", "proportional", "yarn"] = "default"
+    rope_type: _Type = "default"
     rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10000.0
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
-    factor: _Positive = 1.0
+    factor: Positive = 1.0
+    attention_factor: float | None = None
     original_max_position_embeddings: Size = 1
     # Llama 3
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
+    # LongRoPE
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
     # YaRN
-    attention_factor: float | None = None
-    beta_fast: _Positive = 32.0
-    beta_slow: _Positive = 1.0
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
     truncate: bool = True
     # Some YaRN checkpoints carry these, and transformers does not read them.
     attn_factor: Any = None
     finetuned: Any = None
+    max_position_embeddings: Any = None
     # An image has several axes of positions, which are all alike in a text.
     mrope_section: Any = None
     mrope_interleaved: Any = None
 
 
-def read_rope(config: dict[str, Any], context: int, **defaults: float) -> Rope:
+def read_rope(config: dict[str, Any], context: int, **defaults: float | None) -> Rope:
     """Newer configs nest everything in `rope_parameters`; older ones spread it out."""
     try:
-        nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        nested = dict(msgspec.convert(nested, dict[str, Any]))
+        nested = nested_rope(config)
         fields = {
             "rope_type": nested.pop("type", "default"),
             "rope_theta": config.get("rope_theta"),
@@ -54,11 +60,22 @@ def read_rope(config: dict[str, Any], context: int, **defaults: float) -> Rope:
         fields |= defaults | nested
         if original := config.get("original_max_position_embeddings"):
             fields["original_max_position_embeddings"] = original
-        return msgspec.convert({k: v for k, v in fields.items() if v is not None}, Rope)
+        rope = msgspec.convert({k: v for k, v in fields.items() if v is not None}, Rope)
     except msgspec.ValidationError as error:
         raise ModelError(
             f"config.json has a RoPE setting that logitree cannot use: {error}"
         ) from None
+    if rope.rope_type in ("longrope", "yarn") and fields.get("factor") is None:
+        rope.factor = context / rope.original_max_position_embeddings
+    return rope
+
+
+def nested_rope(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy of the settings that are nested, under either name."""
+    nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(nested, dict):
+        raise ModelError(f"config.json has {nested!r} where RoPE's settings should be an object")
+    return dict(nested)
 
 
 def rotary(rope: Rope, head_size: int) -> Rotary:
@@ -82,7 +99,29 @@ def rotary(rope: Rope, head_size: int) -> Rotary:
             return Rotary(_blend(slowed, plain, _llama3_kept(rope, plain)))
         case "yarn":
             blended = _blend(np.reciprocal(factor * waves), plain, _yarn_kept(rope, width))
-            return Rotary(blended, rope.attention_factor or 1 + math.log(max(rope.factor, 1)) / 10)
+            return Rotary(blended, rope.attention_factor or _yarn_amplitude(rope))
+        case "longrope":
+            return _longrope(rope, waves)
+
+
+def _longrope(rope: Rope, waves: Floats) -> Rotary:
+    if not len(rope.short_factor) == len(rope.long_factor) == len(waves):
+        raise ModelError(
+            f"config.json needs {len(waves)} numbers in each of longrope's short_factor and "
+            "long_factor"
+        )
+    short, long = np.reciprocal(np.array([rope.short_factor, rope.long_factor], np.float32) * waves)
+    original = rope.original_max_position_embeddings
+    usual = math.sqrt(1 + math.log(max(rope.factor, 1), max(original, 2)))
+    amplitude = rope.attention_factor or usual
+    return Rotary(short, amplitude, short_context=original, long_frequencies=long)
+
+
+def _yarn_amplitude(rope: Rope) -> float:
+    growth = math.log(max(rope.factor, 1)) / 10
+    if rope.mscale and rope.mscale_all_dim:
+        return (1 + rope.mscale * growth) / (1 + rope.mscale_all_dim * growth)
+    return 1 + growth
 
 
 def _blend(slowed: Floats, plain: Floats, kept: Floats) -> Floats:

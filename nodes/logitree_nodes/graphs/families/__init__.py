@@ -8,15 +8,27 @@ from logitree_nodes.graphs.checkpoint.fp8 import scale_blocks
 from logitree_nodes.graphs.checkpoint.wrappers import WRAPPERS
 from logitree_nodes.graphs.decoder import Decoder
 from logitree_nodes.graphs.families import (
+    gemma2,
+    gemma3,
     gemma4,
     gpt2,
     gpt_neox,
     gptj,
+    granite,
     llama,
+    ministral3,
     mistral,
+    mixtral,
+    olmo2,
+    olmo3,
+    olmoe,
+    opt,
+    phi3,
     qwen2,
     qwen3,
     qwen3_5,
+    qwen3_moe,
+    smollm3,
 )
 from logitree_nodes.runtime.node import ModelError
 
@@ -24,16 +36,29 @@ Family = Callable[[Checkpoint, Weights, int], Decoder]
 """Describes a checkpoint that has the given number of state tokens."""
 
 FAMILIES: dict[str, Family] = {
+    "gemma2": gemma2.describe,
+    "gemma3_text": gemma3.describe,
     "gemma4_text": gemma4.describe,
     "gpt2": gpt2.describe,
     "gptj": gptj.describe,
     "gpt_neox": gpt_neox.describe,
+    "granite": granite.describe,
     "llama": llama.describe,
+    "ministral": mistral.describe,
+    "ministral3": ministral3.describe,
     "mistral": mistral.describe,
+    "mixtral": mixtral.describe,
+    "olmo2": olmo2.describe,
+    "olmo3": olmo3.describe,
+    "olmoe": olmoe.describe,
+    "opt": opt.describe,
+    "phi3": phi3.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
     "qwen3_5_moe_text": qwen3_5.describe_sparse,
     "qwen3_5_text": qwen3_5.describe,
+    "qwen3_moe": qwen3_moe.describe,
+    "smollm3": smollm3.describe,
 }
 
 

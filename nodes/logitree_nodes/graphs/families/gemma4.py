@@ -3,7 +3,6 @@ an embedding for each layer, and experts beside the MLP."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -20,16 +19,15 @@ from logitree_nodes.graphs.decoder import (
     Lookup,
     Mlp,
     Norm,
-    Rotary,
     Size,
     Step,
 )
-from logitree_nodes.graphs.families import llama
+from logitree_nodes.graphs.families import llama, windows
 from logitree_nodes.graphs.families.sparse import read_experts
-from logitree_nodes.graphs.rotary import read_rope, rotary
+from logitree_nodes.graphs.families.windows import Kind, rope_by_kind
+from logitree_nodes.graphs.rotary import Rope
 from logitree_nodes.runtime.node import ModelError
 
-_Kind = Literal["full_attention", "sliding_attention"]
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _ROPES: dict[str, dict[str, Any]] = {
     "sliding_attention": {"rope_theta": 1e4},
@@ -46,7 +44,7 @@ class _Heads(msgspec.Struct, forbid_unknown_fields=True):
     num_key_value_heads: Size | None = None
 
 
-class _Config(llama.Config):
+class _Config(windows.Mixed):
     vocab_size: Size = 262144
     max_position_embeddings: Size = 131072
     hidden_size: Size = 2304
@@ -57,9 +55,7 @@ class _Config(llama.Config):
     head_dim: Size | None = 256
     hidden_activation: Activation = "gelu_pytorch_tanh"
     tie_word_embeddings: bool = True
-    sliding_window: Size = 512
-    layer_types: list[_Kind] | None = None
-    rope_parameters: dict[_Kind, dict[str, Any]] | None = None
+    sliding_window: Size | None = 512
     final_logit_softcapping: float | None = None
     use_bidirectional_attention: Literal["vision"] | None = None
     global_head_dim: Size = 512
@@ -76,15 +72,14 @@ class _Config(llama.Config):
     moe_intermediate_size: Size | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.hidden_act = self.hidden_activation
-        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError("layer_types must have num_hidden_layers entries")
 
-    def kind(self, index: int) -> _Kind:
-        if index == self.num_hidden_layers - 1:
-            return "full_attention"
-        usual: _Kind = "sliding_attention" if (index + 1) % 6 else "full_attention"
-        return self.layer_types[index] if self.layer_types else usual
+    def kind(self, index: int) -> Kind:
+        return "full_attention" if index == self.num_hidden_layers - 1 else super().kind(index)
+
+    def usually_slides(self, index: int) -> bool:
+        return (index + 1) % 6 != 0
 
     def borrows(self, index: int) -> bool:
         return index >= self.num_hidden_layers - self.num_kv_shared_layers
@@ -104,8 +99,7 @@ class _Gemma(llama.Llama[_Config]):
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
         super().__init__(checkpoint, weights)
-        self._latest: dict[_Kind, KeysValues] = {}
-        self._rotary_of = cache(self._read_rotary)
+        self._latest: dict[Kind, KeysValues] = {}
 
     def decoder(self, state_tokens: int) -> Decoder:
         rows, config = self.config.vocab_size + state_tokens, self.config
@@ -151,7 +145,7 @@ class _Gemma(llama.Llama[_Config]):
             query_norm=self.norm(f"{name}.q_norm", size),
             kept=self._latest[kind],
             scale=1.0,
-            window=config.sliding_window if kind == "sliding_attention" else None,
+            window=config.window(index),
             output=self.linear(f"{name}.o_proj", self.heads * size, self.hidden),
         )
 
@@ -165,12 +159,12 @@ class _Gemma(llama.Llama[_Config]):
             value=self.linear(f"{name}.{values}", self.hidden, heads * size),
             key_norm=self.norm(f"{name}.k_norm", size),
             value_norm=Norm.unscaled(size, config.rms_norm_eps),
-            rotary=self._rotary_of(kind, size),
+            rotary=self.rotary(index, size),
         )
 
-    def _read_rotary(self, kind: _Kind, size: int) -> Rotary:
-        own = {"rope_parameters": (self.config.rope_parameters or {}).get(kind, _ROPES[kind])}
-        return rotary(read_rope(own, self.config.max_position_embeddings), size)
+    def rope(self, index: int) -> Rope:
+        kind = self.config.kind(index)
+        return rope_by_kind(self, kind, _ROPES[kind])
 
     def _experts(self, name: str) -> Experts:
         config, weights, hidden = self.config, self.weights, self.hidden
@@ -207,9 +201,6 @@ class _Gemma(llama.Llama[_Config]):
             projection_norm=replace(norm, epsilon=norm.epsilon * self.hidden),
             down=self.linear(f"{name}.per_layer_projection", width, self.hidden),
         )
-
-    def has_bias(self, name: str) -> bool:
-        return self.config.attention_bias and ".self_attn." in name
 
 
 describe = _Gemma.describe

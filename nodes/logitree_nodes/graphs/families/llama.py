@@ -1,8 +1,7 @@
 """Llama: rotary positions, RMSNorm, grouped-query attention and a gated MLP."""
 
-from collections.abc import Sequence
-from functools import cached_property
-from typing import Generic, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Generic, TypeVar
 
 import msgspec
 
@@ -36,9 +35,13 @@ class Config(msgspec.Struct):
     head_dim: Size | None = None
     hidden_act: Activation = "silu"
     rms_norm_eps: float = 1e-6
+    rope_theta: float | None = 1e4
     attention_bias: bool = False
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
+
+    def window(self, index: int) -> int | None:
+        return None
 
 
 C = TypeVar("C", bound=Config)
@@ -48,15 +51,19 @@ class Llama(Generic[C]):
     """Its relatives derive from this, and say how they differ."""
 
     settings: type[C]
+    aliases: ClassVar[Mapping[str, str]] = {}
     norms_heads = False  # Of queries and keys.
     turns_a_part = False  # Whether it reads partial_rotary_factor.
+    reads_attention_bias = True
+    reads_mlp_bias = False
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
         self.checkpoint, self.weights = checkpoint, weights
-        self.config = config = checkpoint.settings(self.settings)
+        self.config = config = checkpoint.settings(self.settings, aliases=self.aliases)
         self.hidden, self.heads = config.hidden_size, config.num_attention_heads
         self.kv_heads = config.num_key_value_heads or self.heads
         self.head_size = config.head_dim or self.hidden // self.heads
+        self._rotaries: dict[str, Rotary] = {}
 
     @classmethod
     def describe(cls, checkpoint: Checkpoint, weights: Weights, state_tokens: int) -> Decoder:
@@ -88,21 +95,21 @@ class Llama(Generic[C]):
         return Attention(
             heads=self.heads,
             query=self.linear(f"{name}.q_proj", self.hidden, width),
-            query_norm=self.norm(f"{name}.q_norm", size) if self.norms_heads else None,
+            query_norm=self.head_norm(f"{name}.q_norm", self.heads),
             kept=self.kept(name, index),
             scale=size**-0.5,
-            window=self.window(index),
+            window=self.config.window(index),
             output=self.linear(f"{name}.o_proj", width, self.hidden),
         )
 
     def kept(self, name: str, index: int) -> KeysValues:
-        size, width = self.head_size, self.kv_heads * self.head_size
+        width = self.kv_heads * self.head_size
         return KeysValues(
             heads=self.kv_heads,
             key=self.linear(f"{name}.k_proj", self.hidden, width),
             value=self.linear(f"{name}.v_proj", self.hidden, width),
-            key_norm=self.norm(f"{name}.k_norm", size) if self.norms_heads else None,
-            rotary=self.rotary(index),
+            key_norm=self.head_norm(f"{name}.k_norm", self.kv_heads),
+            rotary=self.rotary(index, self.head_size),
         )
 
     def feed_forward(self, layer: str, index: int) -> Mlp | Experts | tuple[Block, ...]:
@@ -116,21 +123,20 @@ class Llama(Generic[C]):
             down=self.linear(f"{name}.down_proj", inner, self.hidden),
         )
 
-    def window(self, index: int) -> int | None:
-        return None
-
-    def rotary(self, index: int) -> Rotary | None:
-        """Layers that turn alike must give the same object, or each gets tables of its own."""
-        return self._rotary
-
-    @cached_property
-    def _rotary(self) -> Rotary:
-        if (rope := self.rope()).partial_rotary_factor != 1 and not self.turns_a_part:
+    def rotary(self, index: int, size: int) -> Rotary | None:
+        """Layers that turn alike get the same object, and so share their tables."""
+        rope = self.rope(index)
+        takes_a_part = self.turns_a_part or rope.rope_type == "proportional"
+        if rope.partial_rotary_factor != 1 and not takes_a_part:
             raise ModelError("config.json sets partial_rotary_factor, which this family lacks")
-        return rotary(rope, self.head_size)
+        return self._rotaries.setdefault(repr((rope, size)), rotary(rope, size))
 
-    def rope(self) -> Rope:
-        return read_rope(self.checkpoint.config, self.config.max_position_embeddings)
+    def rope(self, index: int) -> Rope:
+        context, theta = self.config.max_position_embeddings, self.config.rope_theta
+        return read_rope(self.checkpoint.config, context, rope_theta=theta)
+
+    def head_norm(self, name: str, heads: int) -> Norm | None:
+        return self.norm(name, self.head_size) if self.norms_heads else None
 
     def norm(self, name: str, width: int | None = None) -> Norm:
         width = width or self.hidden
@@ -140,11 +146,14 @@ class Llama(Generic[C]):
         return Linear.read(self.weights, name, inputs, outputs, bias=self.has_bias(name))
 
     def has_bias(self, name: str) -> bool:
-        return self.config.attention_bias if ".self_attn." in name else self.config.mlp_bias
+        if ".self_attn." in name:
+            return self.reads_attention_bias and self.config.attention_bias
+        return self.reads_mlp_bias and self.config.mlp_bias
 
 
 class _Llama(Llama[Config]):
     settings = Config
+    reads_mlp_bias = True
 
 
 describe = _Llama.describe

@@ -10,14 +10,12 @@ from logitree_nodes.graphs.checkpoint import Weight
 from logitree_nodes.graphs.decoder import (
     Attention,
     Block,
-    Experts,
-    Linear,
     Norm,
     Recurrence,
     Size,
 )
 from logitree_nodes.graphs.families import llama
-from logitree_nodes.graphs.families.sparse import read_experts
+from logitree_nodes.graphs.families.sparse import routed
 from logitree_nodes.graphs.rotary import Rope, read_rope
 
 
@@ -110,15 +108,12 @@ class _Qwen(llama.Llama[C]):
             output=self.linear(f"{name}.out_proj", heads * size, hidden),
         )
 
-    def rope(self) -> Rope:
+    def rope(self, index: int) -> Rope:
         context, part = self.config.max_position_embeddings, self.config.partial_rotary_factor
         return read_rope(self.checkpoint.config, context, partial_rotary_factor=part)
 
     def norm(self, name: str, width: int | None = None) -> Norm:
         return super().norm(name, width).plus_one()
-
-    def has_bias(self, name: str) -> bool:
-        return self.config.attention_bias and ".self_attn." in name
 
 
 class _Dense(_Qwen[_Config]):
@@ -129,14 +124,8 @@ class _Sparse(_Qwen[_SparseConfig]):
     settings = _SparseConfig
 
     def feed_forward(self, layer: str, index: int) -> tuple[Block, ...]:
-        config, name, count = self.config, f"{layer}.mlp", self.config.num_experts
-        sizes = self.hidden, config.moe_intermediate_size
-        chosen = Experts(
-            router=Linear.read(self.weights, f"{name}.gate", self.hidden, count, bias=False),
-            top=config.num_experts_per_tok,
-            normalised=True,
-            mlps=read_experts(self.weights, f"{name}.experts", count, sizes, config.hidden_act),
-        )
+        config, name, top = self.config, f"{layer}.mlp", self.config.num_experts_per_tok
+        chosen = routed(self, name, config.num_experts, config.moe_intermediate_size, top=top)
         shared = self.mlp(f"{name}.shared_expert", config.shared_expert_intermediate_size)
         valve = self.linear(f"{name}.shared_expert_gate", self.hidden, 1)
         return Block(None, chosen), Block(None, replace(shared, valve=valve))

@@ -1,7 +1,33 @@
 """The experts of any family, which a checkpoint stores one by one or all in two tensors."""
 
+from typing import Any
+
 from logitree_nodes.graphs.checkpoint import Weights
-from logitree_nodes.graphs.decoder import Activation, Linear, Mlp
+from logitree_nodes.graphs.decoder import Activation, Experts, Linear, Mlp
+from logitree_nodes.graphs.families.llama import Llama
+
+ALIASES = {"num_local_experts": "num_experts"}
+_PARTS = "gate_proj", "up_proj", "down_proj"
+
+
+def routed(
+    family: Llama[Any],
+    name: str,
+    count: int,
+    inner: int,
+    *,
+    top: int,
+    normalised: bool = True,
+    parts: tuple[str, str, str] = _PARTS,
+) -> Experts:
+    """A module that holds a router, called `gate`, and its `experts`."""
+    weights, hidden, activation = family.weights, family.hidden, family.config.hidden_act
+    return Experts(
+        router=Linear.read(weights, f"{name}.gate", hidden, count, bias=False),
+        top=top,
+        normalised=normalised,
+        mlps=read_experts(weights, f"{name}.experts", count, (hidden, inner), activation, parts),
+    )
 
 
 def read_experts(
@@ -10,7 +36,7 @@ def read_experts(
     count: int,
     sizes: tuple[int, int],
     activation: Activation,
-    parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    parts: tuple[str, str, str] = _PARTS,
 ) -> list[Mlp]:
     """The sizes are the hidden one and an expert's inner one."""
     hidden, inner = sizes
