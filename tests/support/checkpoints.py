@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.support import tokenizers
+from tests.support import relatives, tokenizers
 
 VOCABULARY = 400  # Wider than either tokenizer.
 CONTEXT = 320
@@ -17,7 +17,8 @@ TEMPLATE = (
 )
 
 
-def write_llama(folder, *, edit=None, **settings):
+def write_llama(folder, *, edit=None, reshape=None, **settings):
+    """`reshape` turns the names and shapes of Llama's tensors into those of a relative."""
     config = {
         "model_type": "llama",
         "vocab_size": VOCABULARY,
@@ -59,7 +60,7 @@ def write_llama(folder, *, edit=None, **settings):
         layer |= {f"self_attn.{x}_norm.weight": (size,) for x in "qk"}
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    _write(folder, config, shapes, tokenizers.sentencepiece(), edit)
+    _write(folder, config, (reshape or dict)(shapes), tokenizers.sentencepiece(), edit)
     named = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(named))
     return folder
@@ -130,7 +131,10 @@ FAMILIES = {
     "mistral": partial(write_llama, model_type="mistral", sliding_window=20),
     "qwen2": partial(write_llama, model_type="qwen2", **WINDOWS),
     "qwen3": partial(write_llama, model_type="qwen3", head_dim=8),
+    **{name: partial(write_llama, model_type=name, **own) for name, own in relatives.ALL.items()},
 }
+RECURRENT = {"qwen3_5_text"}  # These refuse isolated parts.
+CHOOSING = {"mixtral"}  # A rounding may change which experts a token gets.
 
 
 def write(family, folder):
