@@ -22,7 +22,9 @@ def id_tensors(pairs, spans=(), **columns):
         tensors[f"{side}_lengths"] = np.array([[len(row)] for row in rows], np.int64)
     for name, values in columns.items():
         values = values if isinstance(values, list) else [values] * len(pairs)
-        tensors[name] = np.array(values, object if name == "cache_salt" else None)[:, None]
+        tensors[name] = np.array(values, object if name in ("cache_salt", "lease") else None)[
+            :, None
+        ]
     return tensors
 
 

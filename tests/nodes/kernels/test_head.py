@@ -13,9 +13,11 @@ from tests.support.operators import DTYPES, Operator, awkward_rows, linear, weig
 INF, NAN = np.inf, np.nan
 
 
-def both(projection, rows, entries, precision="float32"):
+def both(projection, rows, entries, precision="float32", cap=None):
     """The logits and the summary, of the kernel and of the body."""
-    operator = Operator(lambda graph, rows: head(graph, rows, projection, precision), rows=rows)
+    operator = Operator(
+        lambda graph, rows: head(graph, rows, projection, precision, cap), rows=rows
+    )
     reductions = Reductions(entries, projection.weight.shape[1])
     asked = reductions.inputs | {"whole_rows": np.arange(len(rows))}
     results = operator.kernel(**asked), operator.body(**asked)
@@ -84,3 +86,12 @@ def test_ties_and_what_is_not_finite(values, top):
     check_summary(ours, logits, entries)
     for name, field in vars(ours).items():
         np.testing.assert_allclose(field, getattr(theirs, name), rtol=1e-13)
+
+
+def test_a_cap_is_exact_to_a_few_roundings_and_hides_no_overflow():
+    values = np.float32([*np.geomspace(1e-6, 400, 300), *-np.geomspace(1e-6, 400, 300), 0, 3e38])
+    entries = Entries(*map(np.array, ([0], [0], [1.0], [1])))
+    rows = np.float32([[1], [2]])
+    for logits, _ in both(Linear(weight(values[None])), rows, entries, cap=30):
+        np.testing.assert_allclose(logits[0], 30 * np.tanh(values.astype(float) / 30), rtol=5e-7)
+        assert np.isnan(logits[1]).tolist() == [False] * 601 + [True]
