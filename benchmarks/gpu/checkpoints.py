@@ -135,7 +135,8 @@ def write(config: dict[str, Any], folder: Path) -> None:
 
 
 def _tensors(config: dict[str, Any]) -> dict[str, _Tensor]:
-    hidden, inner, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    hidden, size = config["hidden_size"], config["head_dim"]
+    inner = config.get("moe_intermediate_size", config["intermediate_size"])
     queries, keys = size * config["num_attention_heads"], size * config["num_key_value_heads"]
 
     def matrix(outputs: int, inputs: int, gain: float = 1) -> _Tensor:
@@ -154,19 +155,42 @@ def _tensors(config: dict[str, Any]) -> dict[str, _Tensor]:
         "self_attn.v_proj": matrix(keys, hidden),
         "self_attn.o_proj": matrix(hidden, queries, share),
         "post_attention_layernorm": norm(hidden),
-        "mlp.gate_proj": matrix(inner, hidden),
-        "mlp.up_proj": matrix(inner, hidden),
-        "mlp.down_proj": matrix(hidden, inner, 4 * share),
     }
-    if config["model_type"] == "qwen3":
+    experts = config.get("num_experts", 0)
+    for mlp in [f"mlp.experts.{at}" for at in range(experts)] or ["mlp"]:
+        layer |= {f"{mlp}.{part}_proj": matrix(inner, hidden) for part in ("gate", "up")}
+        layer[f"{mlp}.down_proj"] = matrix(hidden, inner, 4 * share)
+    if config["model_type"] != "llama":
         layer |= {"self_attn.q_norm": norm(size, _SCORE_SPREAD), "self_attn.k_norm": norm(size)}
     table = matrix(config["vocab_size"], hidden, _LOGIT_SPREAD)
     tensors = {"model.embed_tokens": table, "model.norm": norm(hidden)}
     if not config["tie_word_embeddings"]:
         tensors["lm_head"] = table
+    if experts:  # Tokens stay unlike each other, and spread evenly, which is the slowest case.
+        layer["mlp.gate"] = matrix(experts, hidden)
+        tensors["model.embed_tokens"] = table._replace(spread=10)
+    if "layer_types" in config:
+        layer["self_attn.q_proj"] = matrix(2 * queries, hidden)
     for index in range(config["num_hidden_layers"]):
         tensors |= {f"model.layers.{index}.{name}": tensor for name, tensor in layer.items()}
-    return {f"{name}.weight": tensor for name, tensor in tensors.items()}
+    named = {f"{name}.weight": tensor for name, tensor in tensors.items()}
+    for index, kind in enumerate(config.get("layer_types", [])):
+        if kind == "linear_attention":
+            start = f"model.layers.{index}"
+            named = {x: own for x, own in named.items() if not x.startswith(f"{start}.self_attn")}
+            named |= {f"{start}.linear_attn.{x}": own for x, own in _recurrent(config).items()}
+    return named
+
+
+def _recurrent(config: dict[str, Any]) -> dict[str, _Tensor]:
+    """With as many heads for keys as for values, of the usual size."""
+    hidden, heads = config["hidden_size"], config["linear_num_value_heads"]
+    width = 128 * heads
+    shapes = {"A_log": (heads,), "dt_bias": (heads,), "norm.weight": (128,)}
+    shapes |= {"conv1d.weight": (3 * width, 1, 4), "out_proj.weight": (hidden, width)}
+    for part, outputs in ("qkv", 3 * width), ("z", width), ("a", heads), ("b", heads):
+        shapes[f"in_proj_{part}.weight"] = outputs, hidden
+    return {name: _Tensor(shape, 0, shape[-1] ** -0.5) for name, shape in shapes.items()}
 
 
 def _write_shard(
