@@ -52,9 +52,11 @@ class Trial:
             sent = ir.DataType.FLOAT if dtype.is_floating_point() and not in_place else dtype
             inputs[name], value = array.astype(sent.numpy()), graph.input(name, sent, *array.shape)
             values.append(value if sent == dtype else graph.cast(value, dtype))
-        for at, result in enumerate(body(graph, *values, **self.attributes)):
-            if at in self.operator.in_place and (pool := values[at]):
-                graph.update(pool, result)
+        results = body(graph, *values, **self.attributes)
+        for at in self.operator.in_place:
+            if pool := values[at]:  # An operator that only reads its pools does not give them back.
+                graph.update(pool, results[at] if at < len(results) else graph.op("Identity", pool))
+        for at, result in enumerate(results):
             wide = graph.cast(result, ir.DataType.FLOAT)
             graph.output_of_any_rank(wide, f"result.{at}", ir.DataType.FLOAT)
         return graph.to_bytes(), inputs
