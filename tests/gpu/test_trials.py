@@ -30,11 +30,18 @@ def check_scores(folder, precision="float16"):
     np.testing.assert_allclose(ours, expected, atol=TOLERANCES[precision])
 
 
+def always_writing(*operands, writes, **attributes):
+    """As the fused attention does, which a trial relies on: its pools start empty."""
+    results = OPERATORS["PagedAttention"].standard(*operands, writes=1, **attributes)
+    return results if writes else results[:1]
+
+
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_each_standard_body_agrees_with_numpy(tmp_path, monkeypatch, caplog, family, precision):
     for name, operator in OPERATORS.items():
         offer(monkeypatch, name, itself=operator.standard)
+    offer(monkeypatch, "PagedAttention", itself=always_writing)
     Engine(checkpoints.write(family, tmp_path), precision=precision)
     assert "runs as" not in caplog.text
 

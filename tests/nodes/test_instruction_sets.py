@@ -17,8 +17,9 @@ PAIR = ([1, 30, 40], [50, 60])
 SCORES = "logprobs", "argmax", "sum", "top_ids", "top_logprobs"
 
 
-def scores(folder, precision, **settings):
+def scores(folder, precision, isolating=True, **settings):
     pairs, spans = random_spans(np.random.default_rng(0), 5, longest=90)
+    spans = spans if isolating else ()
     outputs = Engine(folder, precision=precision, **settings).score(pairs, spans=spans, top_k=3)
     return [outputs[name].tobytes() for name in SCORES]
 
@@ -27,12 +28,12 @@ def scores(folder, precision, **settings):
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_every_set_gives_the_same_bits(tmp_path, monkeypatch, caplog, family, precision):
     caplog.set_level(logging.INFO)
-    folder = checkpoints.write(family, tmp_path)
-    expected = scores(folder, precision)
+    model = checkpoints.write(family, tmp_path), precision, family not in checkpoints.RECURRENT
+    expected = scores(*model)
     assert f"logitree's {library().sets[0]} kernels" in caplog.text
     for at, isa in enumerate(library().sets[1:]):
         monkeypatch.setenv("LOGITREE_ISA", isa.upper())
-        assert scores(folder, precision, threads=2 + at % 2, pass_tokens=13 + 40 * at) == expected
+        assert scores(*model, threads=2 + at % 2, pass_tokens=13 + 40 * at) == expected
         assert f"logitree's {isa} kernels" in caplog.text
 
 

@@ -8,9 +8,12 @@ from tests.support import oracle
 def reference_logits(model, ids, spans=()):
     import torch
 
-    mask = _masks(model, len(ids), spans) if any(spans) else None
+    layout = {}
+    if any(spans):  # OPT would count its positions from the mask.
+        layout["attention_mask"] = _masks(model, len(ids), spans)
+        layout["position_ids"] = torch.arange(len(ids))[None]
     with torch.no_grad():
-        return model(torch.tensor([ids]), attention_mask=mask).logits[0].double().numpy()
+        return model(torch.tensor([ids]), **layout).logits[0].double().numpy()
 
 
 def _masks(model, length, spans):
@@ -22,7 +25,7 @@ def _masks(model, length, spans):
         return torch.tensor(np.where(seen, 0, -np.inf)[None, None], dtype=model.dtype)
 
     window = getattr(model.config, "sliding_window", None)
-    if model.config.model_type.startswith("qwen"):
+    if getattr(model.config, "layer_types", None):
         return {"full_attention": mask(None), "sliding_attention": mask(window)}
     return mask(window)
 

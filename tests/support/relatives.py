@@ -145,6 +145,7 @@ ALL = {
         "edit": _tame_qwen3_5,
         "head_dim": HEAD,
         "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "rms_norm_eps": 1e-3,  # Or the norm makes a sign of a first token's slight recall.
         "linear_num_key_heads": 2,
         "linear_key_head_dim": 8,
         "partial_rotary_factor": 0.5,

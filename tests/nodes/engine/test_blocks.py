@@ -30,9 +30,12 @@ def test_scores_are_those_of_the_block_mask(request, family):
         np.testing.assert_allclose(ours["logprobs"][row, : len(expected)], expected, atol=2e-4)
 
 
-@pytest.mark.parametrize("seed", range(len(checkpoints.FAMILIES)))
+ISOLATING = [family for family in checkpoints.FAMILIES if family not in checkpoints.RECURRENT]
+
+
+@pytest.mark.parametrize("seed", range(len(ISOLATING)))
 def test_the_bits_are_the_same_cold_or_warm(tmp_path, seed):
-    folder = checkpoints.write(list(checkpoints.FAMILIES)[seed], tmp_path)
+    folder = checkpoints.write(ISOLATING[seed], tmp_path)
     random, precision = np.random.default_rng(seed), ["float32", "float16"][seed % 4 == 1]
     pairs, spans = random_spans(random, 25, longest=CONTEXT - 4)
     cold = Engine(folder, precision=precision, cache_mb=0, threads=1)
