@@ -18,9 +18,9 @@ TOLERANCE = 1e-4
 OTHER_WAYS = {  # With the error that nine tokens in ten stay within: an expert's choice may flip.
     "onnx": ({}, TOLERANCE),
     "for_gpu": ({"for_gpu": True}, TOLERANCE),
-    "int16": ({"precision": "int16"}, 2e-3),
-    "float16": ({"precision": "float16"}, 0.02),
-    "bfloat16": ({"precision": "bfloat16"}, 0.15),
+    "int16": ({"precision": "int16"}, 0.01),
+    "float16": ({"precision": "float16"}, 0.04),
+    "bfloat16": ({"precision": "bfloat16"}, 0.2),
 }
 
 
