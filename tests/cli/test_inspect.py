@@ -9,9 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from logitree_nodes.backends.device import Device
-from logitree_nodes.backends.paged_pool import PagedPool
-from logitree_nodes.backends.pooled import PooledBackend
-from logitree_nodes.backends.session import Session
+from logitree_nodes.backends.loading import load_backend
 from logitree_nodes.builder import hub
 from logitree_nodes.builder.inspection import BUILDS, inspect
 from logitree_nodes.builder.recipe import Recipe
@@ -32,19 +30,18 @@ def weight_bytes(build):
     return sum(x.const_value.nbytes for graph in graphs for x in graph.initializers.values())
 
 
-def slot_bytes(build):
-    if (card := Card.read(build)).paging:
-        return PagedPool(Session(build / "trunk.onnx", Device()), card, Device(), 16).slot_bytes
-    return PooledBackend(build, card, Device()).slot_bytes
+def cache_bytes(build):
+    backend = load_backend(build, Card.read(build), Device())
+    return backend.slot_bytes, backend.state_bytes
 
 
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_the_figures_are_those_of_builds(tmp_path, family):
     model = str(checkpoints.write(family, tmp_path))
     report = inspect(model, Recipe())
-    for name in BUILDS if family == "llama" else ["int16"]:
+    for name in BUILDS if family in ("llama", "qwen3_5_text") else ["int16"]:
         build, sizes = built_model(model, BUILDS[name]), report.builds[name]
-        assert (sizes.weights, sizes.token) == (weight_bytes(build), slot_bytes(build))
+        assert sizes == (weight_bytes(build), *cache_bytes(build))
         assert report.context == Card.read(build).context
 
 

@@ -14,7 +14,22 @@ LAYERS = {"hidden_size": 48, "num_attention_heads": 4, "num_hidden_layers": 2}
 LAYERS |= {"intermediate_size": 64}
 TEXT = LAYERS | {"vocab_size": 400, "num_key_value_heads": 2, "max_position_embeddings": 128}
 EARS = {"d_model": 48, "encoder_layers": 1, "encoder_attention_heads": 4, "encoder_ffn_dim": 64}
+QWEN = {"vision_config": {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16}}
+RECURRENT = {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+RECURRENT |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_hidden_layers": 2}
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+GEMMA = {"head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 4}
+OWN_TEXT = {
+    "gemma3": {"head_dim": 8},
+    "gemma4": GEMMA | {"vocab_size_per_layer_input": 400},
+    "qwen3_5": RECURRENT,
+    "qwen3_5_moe": RECURRENT | EXPERTS,
+}
 WRAPPERS = {
+    "gemma3": {"vision_config": LAYERS},
+    "gemma4": {"vision_config": LAYERS},
+    "qwen3_5": QWEN,
+    "qwen3_5_moe": QWEN,
     "idefics3": {"vision_config": LAYERS, "pad_token_id": 0},
     "internvl": {"vision_config": LAYERS},
     "llava": {"vision_config": LAYERS},
@@ -44,9 +59,10 @@ def saved(model, folder, **options):
 
 
 def wrapper(transformers, kind):
-    config = transformers.AutoConfig.for_model(kind, text_config=dict(TEXT), **WRAPPERS[kind])
+    text = TEXT | OWN_TEXT.get(kind, {})
+    config = transformers.AutoConfig.for_model(kind, text_config=text, **WRAPPERS[kind])
     name = type(config).__name__.replace("Config", "ForConditionalGeneration")
-    return shaken(getattr(transformers, name)(config))
+    return shaken(getattr(transformers, name)._from_config(config, experts_implementation="eager"))
 
 
 def assert_agrees(model, folder, pairs=None):
