@@ -32,5 +32,6 @@ def _facts(report: Report) -> dict[str, str | None]:
 def _sizes(sizes: Sizes) -> str:
     parts = [f"{sizes.weights / 1e6:,.1f} MB of weights"]
     parts += [f"{sizes.token:,} bytes of cache for a token"] * bool(sizes.token)
-    parts += [f"{sizes.state:,} for a kept state"] * bool(sizes.state)
+    parts += [f"{sizes.context / 1e6:,.1f} MB for a context"] * bool(sizes.context)
+    parts += [f"{sizes.state:,} bytes for a kept state"] * bool(sizes.state)
     return ", ".join(parts)

@@ -31,8 +31,8 @@ def weight_bytes(build):
 
 
 def cache_bytes(build):
-    backend = load_backend(build, Card.read(build), Device())
-    return backend.slot_bytes, backend.state_bytes
+    backend = load_backend(build, card := Card.read(build), Device())
+    return backend.slot_bytes, backend.state_bytes, backend.pool_bytes(card.context)
 
 
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
@@ -61,7 +61,10 @@ def test_a_lora_of_a_sharded_wrapper_on_the_hub(llama, tmp_path, monkeypatch, ca
     assert not [name for name in remote.fetched if name.endswith(".safetensors")]
     assert (facts["supported"], facts["family"]) == ("yes", "llama, the text model of llava")
     assert (facts["LoRA of"], facts["context"]) == ("example/whole", "320 tokens")
-    assert facts["float32"] == "0.3 MB of weights, 576 bytes of cache for a token"
+    assert (
+        facts["float32"]
+        == "0.3 MB of weights, 576 bytes of cache for a token, 0.2 MB for a context"
+    )
     assert sizes["float32"].weights == weight_bytes(built_model("example/tuned"))
     assert said(capsys, lora, "--base", llama)["family"] == "llama"
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from msgspec.structs import replace
 
 from logitree_nodes import ModelError
+from logitree_nodes.backends import paged_pool
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.loading import auto_cache_bytes, load_backend
 from logitree_nodes.backends.memory import Memory
@@ -39,11 +39,15 @@ def test_the_default_cache_follows_the_free_memory(llama, precision, monkeypatch
 
 
 def test_but_no_tensor_passes_what_cuda_can_count(llama, monkeypatch):
+    """The limit is cut down, to one that a context alone nearly reaches."""
+    monkeypatch.setattr(paged_pool, "MOST_NUMBERS", most := 200_000)
     backend, card, device = loaded(llama, "bfloat16", "cpu")
-    backend.widest_row, card = 3584, replace(card, context=32768)
-    monkeypatch.setattr(Memory, "free_bytes", lambda _: 1 << 40)
-    slots = auto_cache_bytes(backend, card, device) // backend.slot_bytes + card.context + 3072
-    assert 1 << 30 < 1.25 * slots * 3584 < 1 << 31
+    with monkeypatch.context() as patch:
+        patch.setattr(Memory, "free_bytes", lambda _: 1 << 40)
+        cached = auto_cache_bytes(backend, card, device) // backend.slot_bytes
+    backend.allocate(cached + card.context + 3072, 0)
+    tensors = *backend._pool._flat.values(), backend._pool.tensors["pool.hidden"]
+    assert cached > 0 and 0.99 * most < max(np.prod(x.shape()) for x in tensors) <= most
     with pytest.raises(ModelError, match="at most 2,147,483,647 numbers"):
         Memory(Device("cuda")).filled([1 << 20, 2048], "float32", 0)
 

@@ -56,7 +56,7 @@ class PagedBackend:
             self._most_queries = min(self._most_queries, _STANDARD_QUERIES)
         self._pool = PagedPool(folder, self._trunk, card, device, self._page_tokens)
         self._states = StatePool(self._trunk)
-        self.state_bytes, self.widest_row = self._states.row_bytes, self._pool.widest_row
+        self.state_bytes, self.most_slots = self._states.row_bytes, self._pool.most_slots
         self._reducer = make_reducer(device, "float32")
         self._running: _Pass | None = None
         self.overlaps, self.slot_bytes = device.plan.overlaps, self._pool.slot_bytes

@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from logitree_nodes.backends.device import Device
-from logitree_nodes.backends.memory import Memory
+from logitree_nodes.backends.memory import MOST_NUMBERS, Memory
 from logitree_nodes.backends.pages import Moves
 from logitree_nodes.backends.session import Call, Session, Tensor, View, in_place
 from logitree_nodes.runtime.arrays import Array
@@ -31,11 +31,16 @@ class PagedPool:
         self._hidden_width = cast(int, trunk.inputs["pool.hidden"].shape[1])
         self._row_bytes = 2 * sum(map(math.prod, self._heads.values()))
         self.slot_bytes = self._row_bytes + 4 * self._hidden_width
-        self.widest_row = max(self._hidden_width, *map(math.prod, self._heads.values()))
         self._mover, self._turner = (Session(folder / x, device) for x in (MOVER_FILE, TURNER_FILE))
         self.tensors: dict[str, Tensor] = {}  # As the trunk and the head take them.
         self._flat: dict[str, Tensor] = {}
         self._first_slot = 0
+
+    @property
+    def most_slots(self) -> int:
+        rows = MOST_NUMBERS // max(map(math.prod, self._heads.values())) - self._page
+        beside_pages = min(rows - self._card.context, rows - rows // _SLOTS_PER_PAGE_ROW)
+        return min(beside_pages, MOST_NUMBERS // self._hidden_width)
 
     def pages(self, slots: int) -> int:
         """Any one sequence fits them."""

@@ -12,7 +12,7 @@ from typing import cast
 import numpy as np
 
 from logitree_nodes.backends.device import Device
-from logitree_nodes.backends.memory import Memory, no_room
+from logitree_nodes.backends.memory import MOST_NUMBERS, Memory, no_room
 from logitree_nodes.backends.reducer import Reductions, make_reducer
 from logitree_nodes.backends.segments import StatePool, parents, segments
 from logitree_nodes.backends.session import Session, Tensor, in_place
@@ -44,10 +44,8 @@ class PooledBackend:
         }
         self._pool: dict[str, Tensor] = {}
         self._states = StatePool(self._trunk)
-        self.state_bytes, self.widest_row = (
-            self._states.row_bytes,
-            max(x for x, _ in self._slot.values()),
-        )
+        self.state_bytes = self._states.row_bytes
+        self.most_slots = MOST_NUMBERS // max(width for width, _ in self._slot.values())
         kv_bytes = 2 * 4 * max(x for name, (x, _) in self._slot.items() if "keys" in name)
         self._tiling = None if device.isa else Tiling(device.plan, card.head_size, kv_bytes)
         # The standard body of a head's own reducer is slow, and its bits move with the batch.

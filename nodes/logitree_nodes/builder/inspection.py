@@ -35,6 +35,7 @@ class Sizes(NamedTuple):
     weights: int
     token: int = 0  # Of cache.
     state: int = 0  # Of cache, for each place at which recurrent layers are kept.
+    context: int = 0  # Of the pool, for one full one.
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,10 @@ def _sizes(decoder: Decoder, recipe: Recipe) -> Sizes | ModelError:
         if x.name and x.name.startswith(("pool.", "states.")) and x.dtype and x.shape
     }
     state = sum(size for name, size in pools.items() if name.startswith("states."))
-    return Sizes(sum(graph.weight_bytes for graph in graphs), sum(pools.values()) - state, state)
+    token = sum(pools.values()) - state
+    in_page = token - pools["pool.hidden"] if recipe.paged else 0
+    weights = sum(graph.weight_bytes for graph in graphs)
+    return Sizes(weights, token, state, decoder.context * (token + in_page))
 
 
 def _of_export(checkpoint: Checkpoint, origin: Origin, export: str, recipe: Recipe) -> Report:

@@ -102,7 +102,7 @@ def _unapplied(checkpoint: Checkpoint) -> tuple[str, ...]:
 def _chat_templates(checkpoint: Checkpoint) -> dict[str, str]:
     """By name, from the first place that has any. chat_template.json is a processor's."""
     if files := {name: file for name, file in _TEMPLATE_FILES.items() if checkpoint.has(file)}:
-        return {name: _text(checkpoint.folder / file) for name, file in files.items()}
+        return {name: _text(checkpoint.path(file)) for name, file in files.items()}
     for file in SETTINGS_FILE, "chat_template.json":
         stored = checkpoint.settings(_Templates, file).chat_template
         if isinstance(stored, list):

@@ -106,9 +106,13 @@ class Order:
         self.most_tokens = sum(lengths) - (len(jobs) - 1) * len(self.stem)
 
     def forks(self, job: Job, after: Job | None) -> Iterator[int]:
-        """The lengths at which later jobs are known to leave this one."""
-        if after:
-            yield from (len(self.stem), len(_shared(job, after)))
+        """The lengths at which later jobs leave this one. A later call may extend the last."""
+        if not after:
+            yield job.length
+        elif (shared := len(_shared(job, after))) < after.length:
+            yield shared
+        if len(self.stem) < job.length:
+            yield len(self.stem)
 
     def pop_finished(self) -> list[Job]:
         """The jobs that are done, or all if the order was cancelled or failed."""

@@ -4,7 +4,7 @@ import time
 
 from logitree_nodes.engine.tree import Path, Tree
 
-_SECONDS = 10.0
+SECONDS = 10.0
 
 
 class Leases:
@@ -17,7 +17,7 @@ class Leases:
     def renew(self, name: bytes, paths: tuple[Path, ...]) -> None:
         """Takes over the hold on `paths`."""
         self._end(name)
-        self._held[name] = paths, time.monotonic() + _SECONDS
+        self._held[name] = paths, time.monotonic() + SECONDS
 
     def expire(self) -> None:
         now = time.monotonic()

@@ -10,7 +10,7 @@ from logitree_nodes.engine.forward import ForwardPass
 from logitree_nodes.engine.job import Order
 from logitree_nodes.engine.states import States
 
-_LONGEST_SHORT_ORDER = 1024  # The pool keeps room for three times this.
+LONGEST_SHORT_ORDER = 1024  # The pool keeps room for three times this.
 
 
 class _Started(NamedTuple):
@@ -36,7 +36,7 @@ class Scheduler:
         cache_states: int = 0,
     ) -> None:
         self._backend, self._pass_tokens, self._cache_slots = backend, pass_tokens, cache_slots
-        short = min(pass_tokens, _LONGEST_SHORT_ORDER)
+        short = min(pass_tokens, LONGEST_SHORT_ORDER)
         slots, states = capacity(context, cache_slots, short), None
         if backend.state_bytes:
             # So the states along a text take no more room than its slots.

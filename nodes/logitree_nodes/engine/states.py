@@ -5,13 +5,16 @@ many, and the last of a sequence that will go on. A job starts from the latest s
 and computes the tokens after it again.
 """
 
+import time
 from collections import OrderedDict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from logitree_nodes.engine.blocks import counting
 from logitree_nodes.engine.job import Job
+from logitree_nodes.engine.leases import SECONDS
 from logitree_nodes.runtime.arrays import Ints
 
 _WORKING = 8  # Rows beside those of the cache.
@@ -19,8 +22,16 @@ _NEEDED = 3  # By one job in a pass, at most: to start from, at its fork, and to
 _LEAST_INTERVAL = 64
 
 
+class _Claim(NamedTuple):
+    """A lease's, on the state at the end of its sequence."""
+
+    row: int  # 0 if there was no room.
+    renewed: float
+    renewed_before: float
+
+
 class States:
-    """The least recently used gives way."""
+    """The least recently used gives way, unless a sequence is about to go on from it."""
 
     def __init__(self, slots: int, cached: int, interval: int) -> None:
         self.rows = 1 + _WORKING + cached  # Row 0 is the state before any token.
@@ -29,7 +40,15 @@ class States:
         self.slot_of: OrderedDict[int, int | None] = OrderedDict.fromkeys(range(1, self.rows))
         # Of jobs that a pass has left unfinished. Or they might take each other's for ever.
         self.pinned: dict[Job, int] = {}
+        self.claims: dict[bytes, _Claim] = {}
         self.tips: set[int] = set()  # Rows that are of no use once their sequence has gone on.
+
+    def expire(self) -> None:
+        """Generations step together, so one has ended if another has taken two steps since."""
+        self.pinned = {job: row for job, row in self.pinned.items() if job.paths}
+        times = (claim.renewed_before for claim in self.claims.values())
+        since = max([time.monotonic() - SECONDS, *times])
+        self.claims = {name: x for name, x in self.claims.items() if x.renewed >= since}
 
     def clear(self, slots: Ints) -> None:
         rows = self.row_of[slots]
@@ -48,8 +67,9 @@ class StatesOfPass:
 
     def __init__(self, states: States) -> None:
         self._all = states
-        states.pinned = {job: row for job, row in states.pinned.items() if job.paths}
-        self._busy = set(states.pinned.values())
+        states.expire()
+        self._claimed = {claim.row for claim in states.claims.values()} - {0}
+        self._busy = set(states.pinned.values()) | self._claimed
         self._computed: set[int] = set()
         self._first_new = 0
         self._refused = False
@@ -79,15 +99,27 @@ class StatesOfPass:
             states.slot_of.move_to_end(source, last=False)
         if start < self._first_new <= stop:
             self._row(path.item(self._first_new - 1))
-        if stop < job.length or job.lease:
+        if stop < job.length:
             states.tips.add(tip := self._row(path.item(stop - 1)))
-            states.pinned |= {job: tip} if stop < job.length else {}
+            states.pinned[job] = tip
+        elif job.lease:
+            self._claim(job.lease, self._row(path.item(stop - 1)))
         regular = range(stop - stop % states.interval, start, -states.interval)
         for length in *forks, *regular:
-            if start < length <= stop and length < job.length and self._spare > 0:
+            if start < length <= stop and self._spare > 0:
                 states.tips.discard(self._row(path.item(length - 1)))
         self._computed.update(path[start:stop].tolist())
         return True
+
+    def _claim(self, lease: bytes, row: int) -> None:
+        """Claims leave the working rows alone. A generation that gets none takes its chance."""
+        states = self._all
+        old = states.claims.get(lease, _Claim(0, 0, 0))
+        self._claimed.discard(old.row)
+        states.tips.add(row)
+        if has_room := len(self._claimed) < states.rows - 1 - _WORKING:
+            self._claimed.add(row)
+        states.claims[lease] = _Claim(row * has_room, time.monotonic(), old.renewed)
 
     @property
     def _spare(self) -> int:

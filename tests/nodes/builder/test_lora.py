@@ -92,6 +92,39 @@ def test_added_tokens_come_with_the_loras_tokenizer(llama, lora, tmp_path):
     assert card.chat_template == "own"
 
 
+def test_a_chat_template_may_come_alone(llama, lora):
+    write_lora(lora, llama)
+    (lora / "chat_template.jinja").write_text("own")
+    assert Card.read(built_model(str(lora))).chat_template == "own"
+
+
+@pytest.mark.parametrize(
+    ("family", "names", "settings"),
+    [
+        ("mixtral", ["model.layers.0.block_sparse_moe.gate"], {}),
+        (
+            "gemma4_text",
+            [EMBEDDING, f"{EMBEDDING}_per_layer"],
+            {"vocab_size": 410, "vocab_size_per_layer_input": 410},
+        ),
+    ],
+)
+def test_saved_modules_that_only_one_family_has(lora, tmp_path, family, names, settings):
+    """The oracle lacks these families, so the same weights go through a whole checkpoint."""
+    base = checkpoints.write(family, tmp_path / "base")
+    weights, rows = load_file(base / "model.safetensors"), settings.get("vocab_size", 4)
+    own = {f"{x}.weight": np.resize(weights[f"{x}.weight"][::-1], (rows, 48)) for x in names}
+
+    def save(tensors):
+        tensors.clear()
+        tensors.update({name.replace("block_sparse_moe", "mlp"): x for name, x in own.items()})
+
+    write_lora(lora, base, edit=save)
+    whole = edited(base, tmp_path / "whole", weights | own, **settings)
+    ours, expected, before = (Engine(x).score([PAIR])["sum"] for x in (lora, whole, base))
+    assert ours == expected != before
+
+
 def test_a_change_to_a_tied_head_leaves_the_embedding(lora, tmp_path, caplog):
     tied = {"edit": lambda weights: weights.pop("lm_head.weight"), "tie_word_embeddings": True}
     base = checkpoints.write_llama(tmp_path / "base", **tied)

@@ -113,14 +113,31 @@ def test_a_new_fork_computes_less_than_an_interval_again_and_only_once(llama):
     assert computed(engine, [(trunk[:77], trunk[77:99])]) == 0
 
 
-def test_a_generation_computes_each_token_once(llama):
-    random, engine = np.random.default_rng(0), engine_on(llama, Remembering(), 0, cache_slots=0)
-    texts = [[3 + number, *text(random, 60)] for number in range(3)]
-    leases = [b"a", b"b", b"c"]
-    steps = [
-        computed(engine, [(x[:end], [0]) for x in texts], lease=leases) for end in range(20, 60)
-    ]
-    assert steps == [3 * 20] + [3] * 39
+@pytest.mark.parametrize(("streams", "states"), [(3, 0), (16, 16), (40, 40)])
+def test_generations_compute_each_token_once(llama, streams, states):
+    """The second lot starts while the first one's leases still run."""
+    random, engine = np.random.default_rng(0), engine_on(llama, Remembering(), states)
+    for lot in range(2):
+        texts = [[3 + 50 * lot + number, *text(random, 60)] for number in range(streams)]
+        leases = [bytes(ids[:1]) for ids in texts]
+        steps = [
+            computed(engine, [(x[:n], [0]) for x in texts], lease=leases) for n in range(20, 40)
+        ]
+        assert steps[3 * lot + 1 :] == [streams] * (19 - 3 * lot)
+
+
+def test_other_callers_forks_leave_a_generation_its_state(llama):
+    random, engine = np.random.default_rng(0), engine_on(llama, Remembering(), 4)
+    ids = [1, *text(random, 60)]
+    for end in range(20, 26):
+        assert computed(engine, [(ids[:end], [0])], lease=b"own") == (1 if end > 20 else 20)
+        questions = [text(random, 9) for _ in range(40)]
+        computed(engine, [(question, [x, 5]) for question in questions for x in (3, 4)])
+
+
+def test_a_text_that_grows_from_call_to_call(llama):
+    ids, engine = text(np.random.default_rng(0), 60), engine_on(llama, Remembering(), 4)
+    assert [computed(engine, [(ids[:end], [0])]) for end in (30, 34, 60)] == [30, 4, 26]
 
 
 def test_more_long_texts_than_states_all_end_and_compute_nothing_twice(llama):

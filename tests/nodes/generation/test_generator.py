@@ -75,7 +75,7 @@ def test_no_token_is_computed_twice_with_the_cache_off(llama, cache):
 
 
 def test_a_lease_that_is_not_renewed_ends(llama, monkeypatch):
-    monkeypatch.setattr(leases, "_SECONDS", -1)
+    monkeypatch.setattr(leases, "SECONDS", -1)
     pair = Pair(llama, cache_mb=0)
     pair.finish(pair.start("The capital is", max_tokens=1))
     pair.engine.score([([7], [8])])

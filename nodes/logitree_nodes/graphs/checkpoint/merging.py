@@ -24,11 +24,17 @@ _OTHER_BASE = "pass the model that it was trained on as --base"
 
 def resized(adapter: Adapter, state_tokens: int) -> dict[str, int]:
     """What changes in config.json if the LoRA has its own embedding, as for added tokens."""
+    sizes = {}
     for name, change in adapter.changes.items():
-        is_head = name.endswith((_HEAD, _NEOX_HEAD))
-        if (own := change.replacement) and own.shape and (is_head or _EMBEDDING.search(name)):
-            return {"vocab_size": own.shape[0] - (0 if is_head else state_tokens)}
-    return {}
+        if not ((own := change.replacement) and own.shape):
+            continue
+        if name.endswith((_HEAD, _NEOX_HEAD)):
+            sizes["vocab_size"] = own.shape[0]
+        elif _EMBEDDING.search(name):
+            sizes["vocab_size"] = own.shape[0] - state_tokens
+        elif name.endswith(".embed_tokens_per_layer.weight"):
+            sizes["vocab_size_per_layer_input"] = own.shape[0]
+    return sizes
 
 
 def merged(
@@ -36,8 +42,10 @@ def merged(
 ) -> dict[str, Tensor]:
     embedding = next(filter(_EMBEDDING.search, base), "")
     head = _NEOX_HEAD if "embed_in" in embedding else _HEAD
+    # transformers renames Mixtral's experts and router as it loads them.
+    mlp = ".block_sparse_moe." if any(".block_sparse_moe." in name for name in base) else ".mlp."
     changes = {
-        stored_name(text_name(name).replace(_HEAD, head), base): change
+        stored_name(text_name(name).replace(_HEAD, head).replace(".mlp.", mlp), base): change
         for name, change in adapter.changes.items()
         if outermost(name) not in towers
     }

@@ -15,10 +15,8 @@ from logitree_nodes.runtime.card import StateTokens
 T = TypeVar("T")
 
 CONFIG_FILE, _GENERATION = "config.json", "generation_config.json"
-_OF_A_TOKENIZER = (
-    *("tokenizer.json", "tokenizer_config.json", "vocab.json"),
-    *("added_tokens.json", "chat_template.jinja"),
-)
+_OF_A_TOKENIZER = "tokenizer.json", "tokenizer_config.json", "vocab.json", "added_tokens.json"
+_ALSO_ALONE = _GENERATION, "chat_template.jinja"  # A LoRA may have these, and no tokenizer.
 
 
 class _Inputs(msgspec.Struct):
@@ -41,7 +39,7 @@ class Checkpoint:
             self.config |= resized(adapter, state.count if state else 0)
 
     def path(self, name: str) -> Path:
-        if name == _GENERATION and self.adapter and (own := self.adapter.folder / name).exists():
+        if name in _ALSO_ALONE and self.adapter and (own := self.adapter.folder / name).exists():
             return own
         return (self.base if name in (CONFIG_FILE, _GENERATION) else self.folder) / name
 

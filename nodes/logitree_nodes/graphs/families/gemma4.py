@@ -104,7 +104,10 @@ class _Gemma(llama.Llama[_Config]):
     def decoder(self, state_tokens: int) -> Decoder:
         rows, config = self.config.vocab_size + state_tokens, self.config
         if config.hidden_size_per_layer_input and config.vocab_size_per_layer_input < rows:
-            raise ModelError("config.json has ids past its vocab_size_per_layer_input")
+            raise ModelError(
+                "the model has ids past its vocab_size_per_layer_input: a LoRA that adds tokens "
+                "needs embed_tokens_per_layer in modules_to_save"
+            )
         cap = config.final_logit_softcapping
         return replace(
             super().decoder(state_tokens), embedding_factor=self.hidden**0.5, logit_cap=cap
