@@ -104,7 +104,7 @@ def test_a_chat_template_may_come_alone(llama, lora):
         ("mixtral", ["model.layers.0.block_sparse_moe.gate"], {}),
         (
             "gemma4_text",
-            [EMBEDDING, f"{EMBEDDING}_per_layer"],
+            [EMBEDDING, f"{EMBEDDING}_per_layer", "lm_head"],
             {"vocab_size": 410, "vocab_size_per_layer_input": 410},
         ),
     ],
