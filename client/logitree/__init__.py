@@ -1,4 +1,4 @@
-"""The Python client for a logitree server, or for Triton with a logitree repository."""
+"""The Python client: of a logitree server, of Triton, or of a model in this process."""
 
 from logitree.async_client import AsyncClient
 from logitree.client import Client
@@ -20,6 +20,7 @@ from logitree.core.routes.choose import Choice, Choices
 from logitree.core.routes.perplexity import Perplexities, Perplexity
 from logitree.core.routes.score import Score, Scores
 from logitree.detokenization import AsyncDetokenizer, Detokenizer
+from logitree.embedded import LoadError
 from logitree.integrations.logit_bias.chooser import ApiChoice, ApiChooser, AsyncApiChooser
 from logitree.lazy.handles import Handle
 from logitree.lazy.prompts import Composite, Joined, Span
@@ -43,6 +44,7 @@ __all__ = [
     "HandleCancelledError",
     "InvalidRequestError",
     "Joined",
+    "LoadError",
     "LogitreeError",
     "NotFoundError",
     "OverloadedError",

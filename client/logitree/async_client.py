@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, Self, Unpack, cast
 from weakref import WeakSet
 
-from logitree.core import generation
+from logitree import embedded
+from logitree.core import generation, vocabulary
 from logitree.core.answers import answer
 from logitree.core.call import to_column
 from logitree.core.errors import InvalidRequestError
-from logitree.core.fields import TEXTS, declared
+from logitree.core.fields import FLAG, IDS, TEXT, TEXTS, declared
 from logitree.core.fingerprints import lenient
 from logitree.core.generation import Generation, GenerationOptions, GenerationRequest
 from logitree.core.host import Host
@@ -30,6 +31,7 @@ from logitree.core.routes.perplexity import (
 )
 from logitree.core.routes.score import Score, ScoreOptions, Scores, parse_either
 from logitree.detokenization import AsyncDetokenizer
+from logitree.embedded import Embedded, Location, ModelOptions
 from logitree.lazy.handles import Handle, Start, T, finish
 from logitree.lazy.prompts import Draft, Prompt
 from logitree.transport.remote import Transport
@@ -47,18 +49,32 @@ class AsyncClient:
     `timeout` is in seconds, for each call, or for each piece of a stream. `retries` is how
     often a call is sent again to a server that is busy, or has gone away. `api_key` is
     by default `$LOGITREE_API_KEY`, and `ca_cert` is a PEM file to trust in place of the system's.
+
+    With `model`, a Hugging Face id or a folder, there is no server: the model is loaded here and
+    now, with the options of `logitree serve`, and runs in this process until the client is closed.
     """
 
     def __init__(
         self,
-        url: str = DEFAULT_URL,
+        url: str | None = None,
         *,
+        model: Location | None = None,
         timeout: float | None = None,
         retries: int = RETRIES,
         api_key: str | None = None,
         ca_cert: str | Path | None = None,
+        **options: Unpack[ModelOptions],
     ) -> None:
-        self._open(Transport(url, timeout, retries, api_key=api_key, ca_cert=ca_cert))
+        own = embedded.checked(options)
+        if model is not None or "model_repository" in own:
+            if (url, api_key, ca_cert) != (None, None, None):
+                raise TypeError("a model in this process has no url, api_key or ca_cert")
+            self._open(Embedded(model, own, timeout, retries))
+        elif own:
+            raise TypeError(f"{min(own)} needs model: a server has its own")
+        else:
+            url = DEFAULT_URL if url is None else url
+            self._open(Transport(url, timeout, retries, api_key=api_key, ca_cert=ca_cert))
 
     @classmethod
     def over(cls, host: Host) -> Self:
@@ -75,18 +91,22 @@ class AsyncClient:
     async def score(
         self,
         prompt: Prompt | Sequence[int],
-        continuation: str | Sequence[int],
+        continuation: str | Sequence[int] | None = None,
         **options: Unpack[ScoreOptions],
     ) -> Score:
-        """Score one continuation after one prompt, both as text or both as ids."""
-        of_ids = not isinstance(continuation, str)
+        """Score one continuation after one prompt, both as text or both as ids.
+
+        Of a chat with no continuation, the assistant's turns are scored.
+        """
+        of_ids = not isinstance(continuation, str | None)
         if isinstance(prompt, str) if of_ids else holds_ids(prompt):
             raise TypeError("prompt and continuation must both be text, or both be ids")
         if of_ids:
             request = {"prompt_ids": prompt, "continuation_ids": continuation, **options}
         else:
             fields = await _finished(Draft.of(cast(Prompt, prompt)))
-            request = {**fields, "continuation": continuation, **options}
+            given = {} if continuation is None else {"continuation": continuation}
+            request = {**fields, **given, **options}
         if unknown := {"key", *parse_either(request).extra} & request.keys():
             raise _not_options(unknown)
         return (await self.score_batch([request])).results[0]
@@ -175,6 +195,18 @@ class AsyncClient:
         if too_long := [score.i for score in scores if score.over_ctx]:
             raise InvalidRequestError.about(too_long[0], "it is too long for the model")
         return scores.stats
+
+    async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids of a text of any length, after the start token that a prompt would get."""
+        raw, add_start = (
+            TEXT.read("text", text),
+            FLAG.read("add_special_tokens", add_special_tokens),
+        )
+        return (await vocabulary.tokenize(self._infer, raw.encode(), add_start=add_start)).ids
+
+    async def detokenize(self, ids: Sequence[int]) -> str:
+        """The text of these ids, with the names of special tokens."""
+        return await vocabulary.detokenize(self._infer, IDS.read("ids", ids))
 
     def detokenizer(
         self, prompt_ids: Sequence[int] = (), *, skip_special_tokens: bool = False

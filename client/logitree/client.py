@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-from logitree.async_client import DEFAULT_URL, AsyncClient, holds_ids
+from logitree.async_client import AsyncClient, holds_ids
 from logitree.blocking import Blocking, LoopThread
 from logitree.core.generation import Generation, GenerationOptions
 from logitree.core.results import Stats
@@ -12,6 +12,7 @@ from logitree.core.routes.choose import Choice, ChoiceOptions, Choices
 from logitree.core.routes.perplexity import Perplexities, Perplexity, PerplexityOptions
 from logitree.core.routes.score import Score, ScoreOptions, Scores
 from logitree.detokenization import Detokenizer
+from logitree.embedded import Location, ModelOptions
 from logitree.lazy.handles import Handle, results
 from logitree.lazy.prompts import Draft, Prompt
 from logitree.transport.retries import RETRIES
@@ -22,15 +23,23 @@ class Client(Blocking):
 
     def __init__(
         self,
-        url: str = DEFAULT_URL,
+        url: str | None = None,
         *,
+        model: Location | None = None,
         timeout: float | None = None,
         retries: int = RETRIES,
         api_key: str | None = None,
         ca_cert: str | Path | None = None,
+        **options: Unpack[ModelOptions],
     ) -> None:
         self._client = AsyncClient(
-            url, timeout=timeout, retries=retries, api_key=api_key, ca_cert=ca_cert
+            url,
+            model=model,
+            timeout=timeout,
+            retries=retries,
+            api_key=api_key,
+            ca_cert=ca_cert,
+            **options,
         )
         self._loop = LoopThread(self._client._host.close)
         self._client._start = self._loop.start
@@ -38,10 +47,13 @@ class Client(Blocking):
     def score(
         self,
         prompt: Prompt | Sequence[int],
-        continuation: str | Sequence[int],
+        continuation: str | Sequence[int] | None = None,
         **options: Unpack[ScoreOptions],
     ) -> Score:
-        """Score one continuation after one prompt, both as text or both as ids."""
+        """Score one continuation after one prompt, both as text or both as ids.
+
+        Of a chat with no continuation, the assistant's turns are scored.
+        """
         return self._loop.wait(
             self._client.score(_here(prompt, continuation), continuation, **options)
         )
@@ -103,6 +115,14 @@ class Client(Blocking):
         prompts = [prompts] if isinstance(prompts, str) else list(map(_here, prompts))
         return self._loop.wait(self._client.preload(prompts, cache_salt=cache_salt))
 
+    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids of a text of any length, after the start token that a prompt would get."""
+        return self._loop.wait(self._client.tokenize(text, add_special_tokens=add_special_tokens))
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        """The text of these ids, with the names of special tokens."""
+        return self._loop.wait(self._client.detokenize(ids))
+
     def detokenizer(
         self, prompt_ids: Sequence[int] = (), *, skip_special_tokens: bool = False
     ) -> Detokenizer:
@@ -113,4 +133,5 @@ class Client(Blocking):
 
 def _here(prompt: Any, continuation: object = "") -> Any:
     """Calls `parts()` on the caller's thread, where it may wait for the client."""
-    return Draft(prompt) if isinstance(continuation, str) and not holds_ids(prompt) else prompt
+    is_text = isinstance(continuation, str | None) and not holds_ids(prompt)
+    return Draft(prompt) if is_text else prompt

@@ -58,7 +58,9 @@ class Reader:
         return MODELS.sub(str(self.model), ADDRESSES.sub(lambda found: ours[found[0]], text))
 
     def block_python(self, text):
-        assert not re.search(r"Client\(\s*(\)|(?!url)\w+=)", text), "this takes the default port"
+        assert not re.search(r"Client\(\s*(\)|(?!url|model)\w+=)", text), (
+            "this takes the default port"
+        )
         exec(self.localised(text), self.names)
 
     def block_json(self, text):

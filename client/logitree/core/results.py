@@ -1,10 +1,11 @@
 """What all results have. As JSON, results are the replies of the routes, field for field."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, SupportsIndex, TypeVar, overload
 
 from msgspec import UNSET, Struct
 
+from logitree.core import arrow, display
 from logitree.core.fields import about
 
 T = TypeVar("T")
@@ -17,6 +18,10 @@ class Result(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     i: Annotated[int, about("The request's place in the body, from 0.")]
     key: Annotated[Any, about("The request's key, if it has one.")] = UNSET  # Null is a key too.
+
+    def _repr_html_(self) -> str | None:
+        """For notebooks, which show the plain form of a result that has none."""
+        return display.coloured(self)
 
 
 class Candidate(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -77,3 +82,20 @@ class Reply(Struct, Generic[T], frozen=True, omit_defaults=True):
 
     def __iter__(self) -> Iterator[T]:
         return iter(self.results)
+
+    def __len__(self) -> int:
+        return len(self.results)
+
+    @overload
+    def __getitem__(self, at: SupportsIndex) -> T: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[T]: ...
+    def __getitem__(self, at: SupportsIndex | slice) -> T | list[T]:
+        return self.results[at]
+
+    def to_arrow(self) -> Any:
+        """A `pyarrow.Table`, with a row for each result, and a column for each field in use."""
+        return arrow.table(self, self.stats.model_fingerprint)
+
+    def _repr_html_(self) -> str | None:
+        return display.all_coloured(self.results)

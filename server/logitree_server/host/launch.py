@@ -1,0 +1,55 @@
+"""Builds a model, and loads it into the embedded host: for the command and the client alike."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from logitree_nodes import ModelError
+from logitree_nodes.backends.selection import check_device, check_threads, means_gpu
+from logitree_nodes.builder.recipe import Recipe
+from logitree_nodes.builder.store import built_model
+from logitree_nodes.runtime.disk import reading
+from logitree_server.host.repository import Repository
+
+Options = Mapping[str, Any]
+"""By the names of `logitree serve`'s flags. None is the same as leaving one out."""
+
+_RECIPE = "precision", "weights", "context", "base"
+_PARAMETERS = "device", "cache_mb", "threads", "max_queued_tokens"
+OPTIONS = _RECIPE + _PARAMETERS
+
+_PACKAGES = Path(__file__).parents[2]
+_IN_WHEEL = _PACKAGES / "logitree_cli/model_repository"
+
+WIRING = _IN_WHEEL if _IN_WHEEL.exists() else _PACKAGES.parent / "model_repository"
+"""logitree's own model repository, which has the configs but no model."""
+
+
+def recipe_for(options: Options, model: str) -> Recipe:
+    with reading(model):
+        if not Path(model, "config.json").exists() and any(Path(model).glob("*/config.pbtxt")):
+            raise ModelError(f"{model} is a repository: use `logitree serve --model-repository`")
+    return Recipe(**_given(options, _RECIPE))
+
+
+def built(options: Options, model: str, device: str) -> Path:
+    return built_model(model, replace(recipe_for(options, model), for_gpu=means_gpu(device)))
+
+
+def load(options: Options, model: str | None, folder: Path | None = None) -> Repository:
+    """Options replace the parameters of the same names."""
+    overrides = {name: str(value) for name, value in _given(options, _PARAMETERS).items()}
+    check_threads(options.get("threads") or 0)  # Before gigabytes are fetched and built.
+    if device := options.get("device"):
+        check_device(device)
+    if model is not None:
+        overrides["model_dir"] = str(built(options, model, device or "auto"))
+    elif flags := _given(options, _RECIPE):
+        raise ModelError(f"--{min(flags)} needs a MODEL: a repository is built already")
+    with reading(folder or WIRING):
+        return Repository(folder or WIRING, overrides)
+
+
+def _given(options: Options, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name in names if (value := options.get(name)) is not None}
