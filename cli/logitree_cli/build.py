@@ -17,7 +17,10 @@ from logitree_nodes.runtime import digests
 from logitree_nodes.runtime.card import CARD_FILE, GRAPH_FILES, TOKENIZER_FILE
 from logitree_nodes.runtime.disk import try_writing, writing
 
-_READ_TEXT = "tokenizer", "detokenizer", "choice_tokenizer", "perplexity", "vocabulary", "generate"
+_READ_TEXT = (
+    *("tokenizer", "detokenizer", "choice_tokenizer", "rerank_tokenizer"),
+    *("perplexity", "vocabulary", "generate"),
+)
 # Each node gets its own copy of what it reads, so that its folder can be moved alone.
 _FILES = {node: [CARD_FILE, TOKENIZER_FILE] for node in _READ_TEXT} | {
     "logits": [CARD_FILE, *GRAPH_FILES],

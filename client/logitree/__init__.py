@@ -15,6 +15,7 @@ from logitree.core.errors import (
     UnavailableError,
 )
 from logitree.core.generation import Generation, GenerationStats, Token
+from logitree.core.ranking import Ranked, Ranking
 from logitree.core.results import Candidate, Stats, Verification
 from logitree.core.routes.choose import Choice, Choices
 from logitree.core.routes.perplexity import Perplexities, Perplexity
@@ -50,6 +51,8 @@ __all__ = [
     "OverloadedError",
     "Perplexities",
     "Perplexity",
+    "Ranked",
+    "Ranking",
     "Score",
     "Scores",
     "ServerError",

@@ -20,6 +20,7 @@ from logitree.core.fields import FLAG, IDS, TEXT, TEXTS, declared
 from logitree.core.fingerprints import lenient
 from logitree.core.generation import Generation, GenerationOptions, GenerationRequest
 from logitree.core.host import Host
+from logitree.core.ranking import Document, Ranking, RerankOptions, RerankRequest, rank
 from logitree.core.requests import Request
 from logitree.core.results import Stats
 from logitree.core.routes.choose import Choice, ChoiceOptions, ChoiceRequest, Choices
@@ -134,6 +135,13 @@ class AsyncClient:
         """The same for any number of requests, each as /perplexity takes it."""
         parse = PerplexityRequest.parse
         return await answer(self._infer, _listed(requests), parse, Perplexities)
+
+    async def rerank(
+        self, query: str, documents: Sequence[Document], **options: Unpack[RerankOptions]
+    ) -> Ranking:
+        """The documents that answer the query best come first."""
+        _check_options(options, RerankRequest)
+        return await rank(self._infer, RerankRequest.parse({"query": query, **options}), documents)
 
     async def complete(self, texts: Sequence[str]) -> list[str]:
         """Each text with one more token. Unlike the other calls, this cuts a long text."""

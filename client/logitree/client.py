@@ -7,6 +7,7 @@ from typing import Any, Unpack
 from logitree.async_client import AsyncClient, holds_ids
 from logitree.blocking import Blocking, LoopThread
 from logitree.core.generation import Generation, GenerationOptions
+from logitree.core.ranking import Document, Ranking, RerankOptions
 from logitree.core.results import Stats
 from logitree.core.routes.choose import Choice, ChoiceOptions, Choices
 from logitree.core.routes.perplexity import Perplexities, Perplexity, PerplexityOptions
@@ -79,6 +80,12 @@ class Client(Blocking):
     def perplexity_batch(self, requests: Iterable[Mapping[str, Any]]) -> Perplexities:
         """The same for any number of requests, each as /perplexity takes it."""
         return self._loop.wait(self._client.perplexity_batch(requests))
+
+    def rerank(
+        self, query: str, documents: Sequence[Document], **options: Unpack[RerankOptions]
+    ) -> Ranking:
+        """The documents that answer the query best come first."""
+        return self._loop.wait(self._client.rerank(query, documents, **options))
 
     def complete(self, texts: Sequence[str]) -> list[str]:
         """Each text with one more token. Unlike the other calls, this cuts a long text."""

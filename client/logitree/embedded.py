@@ -14,6 +14,7 @@ from msgspec import Meta
 from logitree.core.errors import LogitreeError, UnavailableError, with_remedy
 from logitree.core.fields import plain
 from logitree.core.host import Host, Tensors
+from logitree.core.routes.rerank import Method
 from logitree.transport.retries import DeadlineError, Retries
 
 Location = str | os.PathLike[str]
@@ -31,6 +32,11 @@ class ModelOptions(TypedDict, total=False):
     threads: Annotated[int, Meta(ge=0)]
     max_queued_tokens: Annotated[int, Meta(ge=1)]
     model_repository: Location
+    rerank_method: Method
+    rerank_template: str
+    rerank_instruction: str
+    rerank_yes_label: str
+    rerank_no_label: str
 
 
 class LoadError(LogitreeError):

@@ -17,7 +17,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from logitree.core.errors import LogitreeError, OverloadedError, UnauthorizedError, with_remedy
-from logitree_server import logs, page
+from logitree_server import logs, page, rerank
 from logitree_server.access import check_key
 from logitree_server.host.catalog import Catalog
 from logitree_server.host.in_process import InProcess
@@ -39,7 +39,7 @@ def http_app(catalog: Catalog, settings: Settings, metrics: Metrics) -> ASGIApp:
 
     host = InProcess(catalog)
     routes = [*json_routes(host.infer), *kserve_routes(catalog), *OpenAIRoutes(host).routes]
-    routes += [*page.page_routes(), Route("/metrics", scrape)]
+    routes += [*rerank.rerank_routes(host.infer), *page.page_routes(), Route("/metrics", scrape)]
     kinds = LogitreeError, HTTPException, ClientDisconnect
     app = Starlette(
         routes=routes,
@@ -85,10 +85,12 @@ class _Guard:
 
 async def error_response(request: Request, error: BaseException) -> Response:
     def response(message: str, status: int, headers: Mapping[str, str] | None = None) -> Response:
-        is_openai = request.scope["path"].startswith("/v1/")
-        body = (
-            error_reply(message, status) if is_openai else msgspec.json.encode({"error": message})
-        )
+        if (path := request.scope["path"]) in rerank.PATHS:
+            body = rerank.error_reply(message, status)
+        elif path.startswith("/v1/"):
+            body = error_reply(message, status)
+        else:
+            body = msgspec.json.encode({"error": message})
         return Response(body, status, headers, "application/json")
 
     match error:

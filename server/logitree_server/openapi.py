@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from logitree.core.routes import ROUTES
+from logitree_server import rerank
 from logitree_server.openai import messages
 
 T = TypeVar("T")
@@ -22,8 +23,15 @@ class Error(Struct):
 
 _PROMPT = {"prompt": "The capital of France is"}
 _BODY: Any = Body
+_RERANKING = (
+    "Order documents by how well they answer a query",
+    rerank.RerankBody,
+    {"query": "Where is the Louvre?", "documents": ["It is in Paris.", "Bees make honey."]},
+    rerank.RerankReply | list[rerank.RankedText],
+)
 _ROUTES: dict[str, tuple[Any, Any, Any, Any]] = {  # A summary, the body, an example and the reply.
     **{x.path: (x.__doc__, _BODY[x.request], msgspec.Raw(x.example), x.reply) for x in ROUTES},
+    **dict.fromkeys(rerank.PATHS, _RERANKING),
     "/v1/completions": ("Complete", messages.CompletionRequest, _PROMPT, messages.Completion),
     "/v1/models": ("Name the model", None, None, messages.ModelList),
     "/tokenize": ("Encode a text", messages.TokenizeRequest, _PROMPT, messages.Tokenized),
@@ -55,7 +63,8 @@ _ERRORS = {
 
 def description() -> dict[str, Any]:
     bodies = [body for _, body, _, _ in _ROUTES.values() if body]
-    replies = [Error, messages.ErrorReply, *(reply for *_, reply in _ROUTES.values())]
+    replies = [Error, messages.ErrorReply, rerank.RerankError]
+    replies += [reply for *_, reply in _ROUTES.values()]
     references, schemas = dict[Any, Any](), dict[str, Any]()
     for kinds in bodies, replies:
         own, parts = msgspec.json.schema_components(
@@ -65,6 +74,7 @@ def description() -> dict[str, Any]:
         schemas |= _with_null_numbers(parts) if kinds is replies else parts
     for route in ROUTES:
         _loosen(schemas[route.request.__name__])
+    _loosen(schemas[rerank.RerankBody.__name__])
     return {
         "openapi": "3.1.0",
         "info": {"title": "logitree", "version": version("logitree")},
@@ -82,7 +92,8 @@ def _operation(path: str, references: dict[Any, Any]) -> dict[str, Any]:
         return {"content": {"application/json": {"schema": references[kind], **more}}}
 
     summary, body, example, reply = _ROUTES[path]
-    error = messages.ErrorReply if path.startswith("/v1/") else Error
+    error: type = messages.ErrorReply if path.startswith("/v1/") else Error
+    error = rerank.RerankError if path in rerank.PATHS else error
     responses = {"200": {"description": "The results", **content(reply)}}
     responses |= {code: {"description": text, **content(error)} for code, text in _ERRORS.items()}
     operation = {"summary": summary, "responses": responses}

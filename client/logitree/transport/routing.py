@@ -6,7 +6,7 @@ from logitree.core.host import Tensors
 
 HEADER = "x-prefix-key"
 
-_PROMPTS = "prompt_ids", "prompt", "text_input", "parts", "messages", "text"
+_PROMPTS = "prompt_ids", "prompt", "text_input", "parts", "messages", "text", "query"
 _IDS, _BYTES = 64, 256
 
 

@@ -9,6 +9,7 @@ from logitree_nodes import ModelError
 from logitree_nodes.backends.selection import check_device, check_threads, means_gpu
 from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.builder.store import built_model
+from logitree_nodes.relevance.methods import SETTINGS
 from logitree_nodes.runtime.disk import reading
 from logitree_server.host.repository import Repository
 
@@ -16,7 +17,8 @@ Options = Mapping[str, Any]
 """By the names of `logitree serve`'s flags. None is the same as leaving one out."""
 
 _RECIPE = "precision", "weights", "context", "base"
-_PARAMETERS = "device", "cache_mb", "threads", "max_queued_tokens"
+_RERANKING = tuple(f"rerank_{name}" for name in SETTINGS)
+_PARAMETERS = "device", "cache_mb", "threads", "max_queued_tokens", *_RERANKING
 OPTIONS = _RECIPE + _PARAMETERS
 
 _PACKAGES = Path(__file__).parents[2]

@@ -8,6 +8,7 @@ from logitree.core.offload import while_awaited
 from logitree.core.requests import Request
 from logitree.core.routes.choose import ChoiceCall
 from logitree.core.routes.perplexity import PerplexityCall
+from logitree.core.routes.rerank import PairCall
 from logitree.core.routes.score import IdsCall, TextCall
 
 ROUTES: list[type[Call[Any]]] = [IdsCall, TextCall, ChoiceCall, PerplexityCall]
@@ -16,6 +17,7 @@ _MAX_ROWS = 16384
 _MAX_CELLS = 1 << 22  # Keeps every padded tensor of a call far below the server's limits.
 
 _CALLS = {route.request: route for route in ROUTES}
+_CALLS[PairCall.request] = PairCall  # Its route takes other APIs' bodies.
 
 
 def cut(requests: Sequence[Request]) -> Iterator[Call[Any]]:
