@@ -1,1 +1,1 @@
-"""OpenAI's completions API, and the tokenizer routes that vLLM serves beside it."""
+"""OpenAI's completions and chat APIs, and the tokenizer routes that vLLM serves beside them."""

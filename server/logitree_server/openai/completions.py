@@ -1,21 +1,21 @@
 """Answers a completions request, as pieces of its choices."""
 
-import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from itertools import accumulate, pairwise
-from random import Random
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from logitree.core import generation, vocabulary
+from logitree.core import vocabulary
 from logitree.core.errors import InvalidRequestError
-from logitree.core.generation import GenerationRequest, Token
+from logitree.core.generation import Token
 from logitree.core.host import Host
 from logitree.core.vocabulary import Encoded, ModelInfo
+from logitree_server.openai.answer import Answer, finish_reason
 from logitree_server.openai.echo import Echo, echoes
 from logitree_server.openai.messages import (
+    Completion,
     CompletionChoice,
     CompletionRequest,
     Logprobs,
@@ -24,7 +24,6 @@ from logitree_server.openai.messages import (
 )
 
 _DEFAULT_TOKENS = 16
-_GENERATIONS_AT_ONCE = 32  # Half of those that run together, which leaves room for other callers.
 
 
 class _Piece(NamedTuple):
@@ -40,45 +39,32 @@ class _Prompt(NamedTuple):
     is_text: bool
 
 
-class Completer:
+class CompletionAnswer(Answer[CompletionRequest, CompletionChoice]):
+    id_prefix = "cmpl"
+
     def __init__(self, host: Host, info: ModelInfo, request: CompletionRequest) -> None:
-        self._host, self._info, self._request = host, info, request
+        super().__init__(host, info, request)
         self._most = _DEFAULT_TOKENS if request.max_tokens is None else request.max_tokens
-        self.usage = Usage()
+        self._prompts: list[_Prompt] = []
 
-    async def pieces(self, max_streams: int) -> AsyncGenerator[CompletionChoice, None]:
-        """Of all the choices, as they come. Every prompt is checked before the first."""
-        prompts, count = await self._prompts(), self._request.n or 1
-        self._count(prompt_tokens=sum(len(prompt.encoded.ids) for prompt in prompts))
-        waiting = iter(range(len(prompts) * count))
-        ready = asyncio.Queue[CompletionChoice | asyncio.Task[None]]()
+    async def _prepare(self) -> None:
+        self._prompts = await self._read_prompts()
+        self._count(prompt_tokens=sum(len(prompt.encoded.ids) for prompt in self._prompts))
 
-        async def work() -> None:
-            for index in waiting:
-                offset = 0
-                async with aclosing(self._choice(prompts[index // count], index % count)) as own:
-                    async for text, tokens, reason in own:
-                        logprobs = self._logprobs(tokens, offset)
-                        ready.put_nowait(CompletionChoice(index, text, logprobs, reason))
-                        offset += len(text)
-                await asyncio.sleep(0)  # An echo alone waits for nothing, and would hold the loop.
+    async def _pieces(self, index: int) -> AsyncGenerator[CompletionChoice, None]:
+        (at, number), offset = divmod(index, self._request.n or 1), 0
+        async with aclosing(self._choice(self._prompts[at], number)) as pieces:
+            async for text, tokens, reason in pieces:
+                yield CompletionChoice(index, text, self._logprobs(tokens, offset), reason)
+                offset += len(text)
 
-        workers = min(len(prompts) * count, _GENERATIONS_AT_ONCE, max_streams)
-        tasks = {asyncio.create_task(work()) for _ in range(workers)}
-        for task in tasks:
-            task.add_done_callback(ready.put_nowait)
-        try:
-            while tasks:
-                if isinstance(item := await ready.get(), CompletionChoice):
-                    yield item
-                else:
-                    item.result()
-                    tasks.remove(item)
-        finally:
-            for task in tasks:
-                task.cancel()
+    def _reply(self, choices: list[list[CompletionChoice]]) -> Completion:
+        return self._chunk(list(map(_joined, choices)), self._usage)
 
-    async def _prompts(self) -> list[_Prompt]:
+    def _chunk(self, pieces: Sequence[CompletionChoice], usage: Usage | None = None) -> Completion:
+        return Completion(**self._head, choices=list(pieces), usage=usage)
+
+    async def _read_prompts(self) -> list[_Prompt]:
         request, infer, prompts = self._request, self._host.infer, []
         for at, given in enumerate(request.prompts()):
             try:
@@ -116,12 +102,16 @@ class Completer:
             self._count(completion_tokens=1)
             yield _Piece(token.text, [token], "length")
             return
-        sampling = self._sampling(prompt.encoded.ids, number)
-        async with aclosing(generation.pieces(self._host, sampling)) as pieces:
+        pieces = self._generate(
+            number,
+            prompt=[{"ids": prompt.encoded.ids}],
+            add_bos=False,
+            max_tokens=self._most,
+            top_logprobs=request.logprobs,
+        )
+        async with aclosing(pieces):
             async for piece in pieces:
-                self._count(completion_tokens=len(piece.tokens))
-                reason: Reason = "length" if piece.finish_reason == "length" else "stop"
-                yield _Piece(piece.text, piece.tokens, piece.finish_reason and reason)
+                yield _Piece(piece.text, piece.tokens, finish_reason(piece))
 
     def _known_token(self, prompt: _Prompt) -> Token | None:
         """Harnesses ask for one greedy token after each echo, and its pass has found that."""
@@ -129,19 +119,6 @@ class Completer:
         greedy = request.temperature == 0 and not (request.logit_bias or request.stop)
         ends = best and best.id in (self._info.eos_id, *self._info.end_ids)
         return best if self._most == 1 and greedy and not ends else None
-
-    def _sampling(self, ids: list[int], number: int) -> GenerationRequest:
-        request, names = self._request, ("temperature", "top_p", "top_k", "stop", "logit_bias")
-        options = {name: getattr(request, name) for name in (*names, "cache_salt")}
-        if (seed := request.seed) not in (None, -1):  # Each choice has one that no other seed has.
-            options["seed"] = Random(f"{seed} {number}").getrandbits(63) if number else seed
-        options |= {"max_tokens": self._most, "add_bos": False, "top_logprobs": request.logprobs}
-        return GenerationRequest.parse(options | {"prompt": [{"ids": ids}]})
-
-    def _count(self, prompt_tokens: int = 0, completion_tokens: int = 0) -> None:
-        self.usage.prompt_tokens += prompt_tokens
-        self.usage.completion_tokens += completion_tokens
-        self.usage.total_tokens += prompt_tokens + completion_tokens
 
     def _logprobs(self, tokens: list[Token], offset: int) -> Logprobs | None:
         if self._request.logprobs is None:
@@ -153,6 +130,14 @@ class Completer:
             [_by_text(token) for token in tokens],
             list(accumulate(map(len, texts), initial=offset))[:-1],
         )
+
+
+def _joined(pieces: list[CompletionChoice]) -> CompletionChoice:
+    whole, text = pieces[0], "".join(piece.text for piece in pieces)
+    for name in Logprobs.__struct_fields__ if whole.logprobs else ():
+        for piece in pieces[1:]:
+            getattr(whole.logprobs, name).extend(getattr(piece.logprobs, name))
+    return replace(whole, text=text, finish_reason=pieces[-1].finish_reason)
 
 
 def _echoed(prompt: _Prompt) -> tuple[str, list[Token]]:

@@ -1,4 +1,4 @@
-"""The bodies of requests and replies."""
+"""The bodies of requests and replies, but for those of chats."""
 
 from typing import Annotated, Literal
 
@@ -13,6 +13,8 @@ _Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 _Zero = Annotated[float, Meta(ge=0, le=0)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 
+Count = _Id
+TopCount = Annotated[int, Meta(ge=0, le=1024)]
 Reason = Literal["length", "stop"]
 
 _FIXED = "This limit is fixed"
@@ -34,16 +36,15 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class CompletionRequest(Struct, forbid_unknown_fields=True):
-    prompt: str | Annotated[list[str | _Id | _Ids], Meta(min_length=1)]
+class Sampling(Struct, forbid_unknown_fields=True, kw_only=True):
+    """What a request for completions and one for a chat both have."""
+
     model: str | None = None  # There is one model, whatever this says.
-    max_tokens: _Id | None = None
-    echo: bool | None = None
-    logprobs: Annotated[int, Meta(ge=0, le=1024)] | None = None
+    max_tokens: Count | None = None
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
     temperature: Annotated[float, Meta(ge=0)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    top_k: _Id | None = None
+    top_k: Count | None = None
     seed: _Int64 | None = None
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=256)] | None = None
     logit_bias: dict[_Id, float] | None = None
@@ -52,10 +53,23 @@ class CompletionRequest(Struct, forbid_unknown_fields=True):
     cache_salt: str | None = None
     user: str | None = None
     # Clients send these at their defaults, and no other value is implemented.
-    best_of: Literal[1] | None = None
     frequency_penalty: _Zero | None = None
     presence_penalty: _Zero | None = None
+
+    def choices(self) -> int:
+        return self.n or 1
+
+
+class CompletionRequest(Sampling, kw_only=True):
+    prompt: str | Annotated[list[str | _Id | _Ids], Meta(min_length=1)]
+    echo: bool | None = None
+    logprobs: TopCount | None = None
+    # As the penalties.
+    best_of: Literal[1] | None = None
     suffix: Literal[""] | None = None
+
+    def choices(self) -> int:
+        return len(self.prompts()) * (self.n or 1)
 
     def prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str):

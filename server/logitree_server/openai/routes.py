@@ -1,11 +1,9 @@
 """The routes. They reach the models through `Host` alone."""
 
-import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import Request
@@ -13,17 +11,16 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from logitree.core import vocabulary
-from logitree.core.errors import LogitreeError
 from logitree.core.host import Host
 from logitree.core.long_lists import long_ids
 from logitree.core.offload import offload
 from logitree.core.vocabulary import ModelInfo
-from logitree_server.openai import messages
-from logitree_server.openai.completions import Completer
-from logitree_server.openai.messages import Completion, CompletionChoice
+from logitree_server.openai import chat_messages, messages
+from logitree_server.openai.answer import Answer
+from logitree_server.openai.chat import ChatAnswer
+from logitree_server.openai.completions import CompletionAnswer
 from logitree_server.protocol.bodies import (
     decode_json,
-    event,
     event_stream,
     json_response,
     limits_of,
@@ -34,6 +31,7 @@ from logitree_server.protocol.bodies import (
 from logitree_server.settings import Limits
 
 T = TypeVar("T")
+R = TypeVar("R", bound=messages.Sampling)
 
 
 class OpenAIRoutes:
@@ -44,6 +42,7 @@ class OpenAIRoutes:
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
             Route("/v1/completions", self._completions, methods=["POST"]),
+            Route("/v1/chat/completions", self._chat, methods=["POST"]),
             Route("/tokenizer_info", self._tokenizer_info),
             Route("/tokenize", self._tokenize, methods=["POST"]),
             Route("/detokenize", self._detokenize, methods=["POST"]),
@@ -56,20 +55,20 @@ class OpenAIRoutes:
         return json_response(await self._card())
 
     async def _completions(self, request: Request) -> Response:
-        asked, info = await _read(request, messages.CompletionRequest), await self._info()
-        limits_of(request).check_requests(len(asked.prompts()) * (asked.n or 1))
-        completer = Completer(self._host, info, asked)
-        name = f"cmpl-{secrets.token_hex(12)}"
-        reply = partial(Completion, id=name, created=int(time.time()), model=info.name)
-        pieces = completer.pieces(limits_of(request).max_streams)
+        asked = await _read(request, messages.CompletionRequest)
+        return await self._answer(request, asked, CompletionAnswer)
+
+    async def _chat(self, request: Request) -> Response:
+        asked = await _read(request, chat_messages.ChatRequest, chat_messages.RULES)
+        return await self._answer(request, asked, ChatAnswer)
+
+    async def _answer(self, request: Request, asked: R, kind: type[Answer[R, Any]]) -> Response:
+        answer, limits = kind(self._host, await self._info(), asked), limits_of(request)
+        limits.check_requests(asked.choices())
         if asked.stream:
-            first = await unless_abandoned(request, anext(pieces))  # A refusal gets its status.
-            wanted = asked.stream_options and asked.stream_options.include_usage
-            return event_stream(_events(reply, first, pieces, completer.usage if wanted else None))
-        choices = await unless_abandoned(request, _joined(pieces))
-        return await respond(
-            request, msgspec.json.encode(reply(choices=choices, usage=completer.usage))
-        )
+            return event_stream(await unless_abandoned(request, answer.events(limits.max_streams)))
+        body = await unless_abandoned(request, answer.whole(limits.max_streams))
+        return await respond(request, body)
 
     async def _tokenizer_info(self, _: Request) -> Response:
         info, decode = await self._info(), partial(vocabulary.detokenize, self._host.infer)
@@ -101,11 +100,9 @@ class OpenAIRoutes:
         return self._known_info
 
 
-async def _read(request: Request, kind: type[T]) -> T:
+async def _read(request: Request, kind: type[T], rules: Mapping[str, str] = messages.RULES) -> T:
     body, decoder = await read_body(request), msgspec.json.Decoder(kind)
-    return await offload(
-        len(body), lambda: decode_json(body, decoder, limits_of(request), messages.RULES)
-    )
+    return await offload(len(body), lambda: decode_json(body, decoder, limits_of(request), rules))
 
 
 def _tokens(body: bytes, limits: Limits) -> Sequence[int]:
@@ -114,33 +111,3 @@ def _tokens(body: bytes, limits: Limits) -> Sequence[int]:
         body = msgspec.json.encode(fields | {"tokens": []})
     decoder = msgspec.json.Decoder(messages.DetokenizeRequest)
     return decode_json(body, decoder, limits, messages.RULES).tokens or ids or []
-
-
-async def _joined(pieces: AsyncGenerator[CompletionChoice, None]) -> list[CompletionChoice]:
-    choices: dict[int, CompletionChoice] = {}
-    async with aclosing(pieces):
-        async for piece in pieces:
-            if (whole := choices.setdefault(piece.index, piece)) is not piece:
-                whole.text, whole.finish_reason = whole.text + piece.text, piece.finish_reason
-                for name in messages.Logprobs.__struct_fields__ if piece.logprobs else ():
-                    getattr(whole.logprobs, name).extend(getattr(piece.logprobs, name))
-    return [choices[index] for index in sorted(choices)]
-
-
-async def _events(
-    reply: Callable[..., Completion],
-    first: CompletionChoice,
-    rest: AsyncGenerator[CompletionChoice, None],
-    usage: messages.Usage | None,
-) -> AsyncIterator[bytes]:
-    async with aclosing(rest):
-        try:
-            yield event(msgspec.json.encode(reply(choices=[first])))
-            async for piece in rest:
-                yield event(msgspec.json.encode(reply(choices=[piece])))
-        except LogitreeError as error:
-            yield event(messages.error_reply(str(error), error.http_status))
-            return
-    if usage:
-        yield event(msgspec.json.encode(reply(choices=[], usage=usage)))
-    yield event(b"[DONE]")
