@@ -1,11 +1,13 @@
 """logitree as a model of lm-evaluation-harness. Importing this registers it as `logitree`."""
 
 import asyncio
+import hashlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 import lm_eval.models  # noqa: F401  The harness lists its own models only while it knows none.
+from jinja2 import TemplateError
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
@@ -17,7 +19,7 @@ from logitree.blocking import LoopThread
 from logitree.core import vocabulary
 from logitree.core.errors import InvalidRequestError
 from logitree.core.fingerprints import of_one_model
-from logitree.core.generation import GenerationOptions
+from logitree.core.generation import GenerationOptions, Token
 from logitree.core.host import Host
 from logitree.core.results import Stats
 from logitree.lazy.prompts import Span
@@ -70,11 +72,18 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         max_gen_toks: int = 256,
         max_new_tokens: int | None = None,
         add_bos_token: bool | None = None,
+        chat_template_args: _Arguments | None = None,
+        enable_thinking: bool | None = None,
+        think_end_token: str | int | None = None,
         batch_size: object = None,  # The server makes its own batches.
         max_batch_size: object = None,
         **model: Any,
     ) -> None:
         super().__init__()
+        if enable_thinking and think_end_token is None:
+            raise ValueError("enable_thinking needs think_end_token, such as </think>")
+        thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self._variables, self._think_end = (chat_template_args or {}) | thinking, think_end_token
         dtype = str(model.pop("dtype", "auto")).removeprefix("torch.")
         if "pretrained" in model:
             if not LogitreeLM.load:
@@ -116,6 +125,40 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
     def prefix_token_id(self) -> int | None:
         return self._info.eos_id if self._info.bos_id is None else self._info.bos_id
 
+    @property
+    def tokenizer_name(self) -> str:
+        """Names the harness's cache of prompts, so it covers all that goes into one."""
+        parts = self._info.chat_template, self._info.special_tokens, self._variables
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if isinstance(chat_template, str):
+            raise ValueError("logitree applies the default chat template: leave out its name")
+        if chat_template and not self._info.chat_template:
+            raise ValueError("this model has no chat template: leave out --apply_chat_template")
+        return self._info.chat_template if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """The harness needs the text, which no node gives, so `hf`'s own renderer makes it."""
+        from transformers.utils.chat_template_utils import render_jinja_template  # Slow to import.
+
+        try:
+            [text], _ = render_jinja_template(
+                [chat_history],
+                chat_template=self.chat_template(True),
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=not add_generation_prompt,
+                **self._info.special_tokens | self._variables,
+            )
+        except TemplateError as error:
+            if (others := [x for x in chat_history if x["role"] != "system"]) == chat_history:
+                raise ValueError(f"the chat template refuses these messages: {error}") from None
+            _log.warning("Leaving out the system message, as hf does: %s", error)
+            return self.apply_chat_template(others, add_generation_prompt)
+        return str(text)
+
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         add_bos = False if add_special_tokens is False else self._add_bos
         return self._loop.wait(self._ids(string, add_bos))
@@ -123,6 +166,8 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
     def loglikelihood(
         self, requests: list[Any], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
+        if self._variables.get("enable_thinking"):
+            raise ValueError("enable_thinking is for generative tasks: leave it out to score")
         pairs = [_moving_spaces(*request.args) for request in requests]
         ids: dict[_Pair, tuple[list[int], list[int]]] = {}
         distinct = [pair for pair in dict.fromkeys(pairs) if pair[1]]
@@ -200,7 +245,7 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
             **options,
         )
         self._check_model(generation.stats or Stats())
-        return generation.text
+        return _answer(generation.tokens, self._think_end)
 
     def _check_model(self, stats: Stats) -> None:
         if stats.model_fingerprint:
@@ -235,6 +280,16 @@ def _less_the_usual(given: _Arguments, usual: dict[str, tuple[object, ...]]) -> 
         if given[name] not in (*usual[name], None):
             raise ValueError(f"logitree cannot honour {name}={given[name]}, only {usual[name][0]}")
     return {name: value for name, value in given.items() if name not in usual}
+
+
+def _answer(tokens: list[Token], think_end: str | int | None) -> str:
+    """As `hf` gives it: without special tokens, and after any thoughts. Digits are an id."""
+    is_id = str(think_end).isdigit()
+    ends = [at + 1 for at, token in enumerate(tokens) if is_id and str(token.id) == str(think_end)]
+    text = "".join(token.text for token in tokens[max(ends, default=0) :] if not token.special)
+    if think_end is None:
+        return text
+    return (text if is_id else text.rpartition(str(think_end))[2]).lstrip()
 
 
 def _moving_spaces(context: str, continuation: str) -> _Pair:
