@@ -1,6 +1,7 @@
 """Chats through the `openai` package, unchanged."""
 
 import json
+from os.path import commonprefix
 
 import numpy as np
 import openai
@@ -51,8 +52,8 @@ def check_greedy_reply(chat, folder, text, messages, **options):
     np.testing.assert_allclose([x.logprob for x in content], rows[range(3), after], atol=1e-4)
     best = [[other.logprob for other in x.top_logprobs] for x in content]
     np.testing.assert_allclose(best, -np.sort(-rows)[:, :3], atol=1e-4)
-    said = reply.choices[0].message.content
-    assert len(said) >= 3 and TOKENIZER.decode(ids + after).endswith(said)
+    before, whole = TOKENIZER.decode(ids), TOKENIZER.decode(ids + after)
+    assert reply.choices[0].message.content == whole.removeprefix(commonprefix([before, whole]))
     assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (len(ids), len(ids) + 3)
 
 
