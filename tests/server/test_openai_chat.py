@@ -1,6 +1,7 @@
 """Chats through the `openai` package, unchanged."""
 
 import json
+from itertools import chain
 from os.path import commonprefix
 
 import numpy as np
@@ -73,6 +74,16 @@ def test_a_reply_goes_on_from_the_template(chat, llama, messages, fields, ending
     check_greedy_reply(chat, llama, CLOSED + ending, messages, extra_body=fields)
 
 
+def test_an_isolated_part_attends_to_itself_alone(chat, llama):
+    parts = [{"text": "The capital", "isolated": True}, {"text": "I like", "isolated": True}]
+    options = {"max_tokens": 1, "logit_bias": only("▁yes"), "logprobs": True}
+    [token] = chat([{"role": "user", "content": parts}], **options).choices[0].logprobs.content
+    pieces = list(map(encode, ["<s>[user]", "The capital", "I like", "</s>[assistant]"]))
+    spans = [number for number, ids in enumerate(pieces[:-1]) for _ in ids]
+    expected = oracle.score_pair(llama, [*chain(*pieces)], encode("yes"), spans)["sum"]
+    assert token.logprob == pytest.approx(expected, abs=1e-4)
+
+
 def test_tools_variables_and_a_token_that_looks_like_a_byte(tmp_path):
     folder = checkpoints.write_llama(tmp_path)
     (wider := tokenizers.sentencepiece()).add_tokens([r"\xff"])
@@ -140,7 +151,7 @@ def test_how_a_reply_ends(chat):
         ({"response_format": {"type": "json_object"}}, "response_format must be"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, r"\[0\], of type image_url"),
         ({"messages": [{"content": "Hi"}]}, "role"),
-        ({"messages": [{"role": "user", "content": " yes" * CONTEXT}]}, str(CONTEXT)),
+        ({"messages": [{"role": "user", "content": " yes" * CONTEXT}]}, f"takes {CONTEXT}"),
         ({"modalities": ["text", "audio"]}, "modalities must be"),
         ({"reasoning_effort": "low"}, "reasoning_effort must be"),
         ({"store": True}, "store must be"),

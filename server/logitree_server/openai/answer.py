@@ -115,7 +115,8 @@ class Answer(ABC, Generic[R, P]):
                 task.cancel()
 
     async def _generate(self, number: int, **fields: Any) -> AsyncGenerator[Generation, None]:
-        """`number` is its place among the `n` of its prompt."""
+        """`number` is its place among the `n` of its prompt, whose ids have their start."""
+        fields["add_bos"] = False
         fields |= {name: getattr(self._request, name) for name in _AS_GIVEN}
         if (seed := self._request.seed) not in (None, -1):  # No two seeds share a choice's.
             fields["seed"] = Random(f"{seed} {number}").getrandbits(63) if number else seed

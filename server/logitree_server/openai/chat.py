@@ -1,8 +1,10 @@
-"""Answers a chat request. The nodes render its messages, as for any generation."""
+"""Answers a chat request. Its messages are rendered and encoded once, for all its choices."""
 
 import re
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from itertools import groupby, zip_longest
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,8 @@ from logitree_server.openai.chat_messages import (
 )
 from logitree_server.openai.messages import Usage
 
+_Parts = list[dict[str, Any]]
+
 _ESCAPE = re.compile(rb"\\x([89a-f][0-9a-f])")  # How a label writes a part of a character.
 
 
@@ -36,28 +40,32 @@ class ChatAnswer(Answer[ChatRequest, ChunkChoice]):
 
     def __init__(self, host: Host, info: ModelInfo, request: ChatRequest) -> None:
         super().__init__(host, info, request)
-        self._chat: dict[str, Any] = {
-            "messages": request.messages,
-            "chat_template_kwargs": request.variables(),
-            "tools": request.tools if request.tools and request.tool_choice != "none" else None,
-        }
+        self._parts: _Parts = []
 
     async def _prepare(self) -> None:
-        if self._chat["tools"] and not await _shows_tools(self._host.infer, self._chat):
+        request, infer = self._request, self._host.infer
+        chat = {"messages": request.messages, "chat_template_kwargs": request.variables()}
+        tools = request.tools if request.tools and request.tool_choice != "none" else None
+        self._parts = await _encoded(infer, chat | {"tools": tools})
+        if (length := sum(len(part["ids"]) for part in self._parts)) > self._info.context:
+            raise InvalidRequestError(
+                f"the messages have {length} tokens, and the model takes {self._info.context}"
+            )
+        if tools and await _are_skipped(infer, chat, self._parts):
             raise InvalidRequestError(
                 "this model's chat template leaves out tools: describe them in a message instead"
             )
+        self._count(prompt_tokens=length)
 
     async def _pieces(self, index: int) -> AsyncGenerator[ChunkChoice, None]:
         request = self._request
         limits = request.max_completion_tokens, request.max_tokens, self._info.context
         most = next(limit for limit in limits if limit is not None)
         pieces = self._generate(
-            index, max_tokens=most, top_logprobs=request.top_logprobs, **self._chat
+            index, prompt=self._parts, max_tokens=most, top_logprobs=request.top_logprobs
         )
         async with aclosing(pieces):
             async for piece in pieces:
-                self._count(prompt_tokens=0 if index else piece.prompt_tokens or 0)
                 tokens = piece.tokens[:-1] if piece.finish_reason == "eos_token" else piece.tokens
                 logprobs = await _logprobs(self._host.infer, tokens) if request.logprobs else None
                 yield ChunkChoice(index, Delta(piece.text), logprobs, finish_reason(piece))
@@ -80,15 +88,28 @@ def _joined(pieces: list[ChunkChoice]) -> ChatChoice:
     return ChatChoice(last.index, message, logprobs, last.finish_reason)
 
 
-async def _shows_tools(infer: Infer, chat: dict[str, Any]) -> bool:
-    """Whether the prompt's ids depend on them. A template skips what it was not written for."""
-    forms = [Prompted.parse(chat | {"tools": tools}).form[1] for tools in (chat["tools"], None)]
-    inputs = {"messages": to_column(forms, object), "continuation": to_column([b"."] * 2, object)}
+async def _encoded(infer: Infer, chat: dict[str, Any]) -> _Parts:
+    """The node takes pairs, so the chat gets a continuation, which is of no account."""
+    given = {
+        "messages": Prompted.parse(chat).form[1],
+        "continuation": b"a",
+        "boundary": b"separate",
+    }
+    inputs = {name: to_column([value], object) for name, value in given.items()}
     try:
-        outputs = await infer("tokenizer", inputs, ["prompt_ids"])
-    except InvalidRequestError:
-        return True  # It needs them, or the generation will say what is wrong.
-    return not np.array_equal(*outputs["prompt_ids"])
+        outputs = await infer("tokenizer", inputs, ["prompt_ids", "prompt_spans"])
+    except InvalidRequestError as error:
+        raise InvalidRequestError(error.cause) from None
+    ids, spans = outputs["prompt_ids"][0].tolist(), outputs["prompt_spans"][0].tolist()
+    runs = groupby(zip_longest(ids, spans[: len(ids)], fillvalue=0), itemgetter(1))
+    return [{"ids": [token for token, _ in run], "isolated": span > 0} for span, run in runs]
+
+
+async def _are_skipped(infer: Infer, without: dict[str, Any], parts: _Parts) -> bool:
+    """Whether the tools change nothing. A template skips what it was not written for."""
+    with suppress(InvalidRequestError):  # It may need them.
+        return await _encoded(infer, without) == parts
+    return False
 
 
 async def _logprobs(infer: Infer, tokens: list[Token]) -> ChatLogprobs:
