@@ -71,6 +71,37 @@ def test_an_echo_is_the_same_alone_and_after_prompts_that_start_alike(complete, 
         assert (choice.text, choice.logprobs) == (alone.text, alone.logprobs)
 
 
+@pytest.mark.parametrize("top", [0, 3])
+def test_prompt_logprobs_have_vllms_shape(complete, llama, tokenizer, top):
+    text = "The capital is Paris"
+    ids = tokenizer.encode(text).ids
+    prompts = [ids, [*ids[:-1], oracle.greedy(llama, ids[:-1], 1)[0], 9], ids[:1]]
+    options = {"max_tokens": 1, "temperature": 0, "logprobs": 1, "echo": True}
+    reply = complete([text, *prompts[1:]], extra_body={"prompt_logprobs": top}, **options)
+    for prompt, choice in zip(prompts, reply.choices, strict=True):
+        first, *found = choice.prompt_logprobs
+        assert first is None
+        rows = oracle.forward(llama, prompt)[:-1]
+        for token, row, entries in zip(prompt[1:], rows, found, strict=True):
+            order = np.argsort(-row).tolist()
+            assert list(map(int, entries)) == list(dict.fromkeys([token, *order[:top]]))
+            for other, entry in entries.items():
+                logprob = pytest.approx(oracle.score([row], [int(other)])["sum"], abs=1e-4)
+                assert (entry["logprob"], entry["rank"]) == (logprob, order.index(int(other)) + 1)
+    own = zip(ids[2:], reply.choices[0].prompt_logprobs[2:], strict=True)
+    assert [x[str(token)]["decoded_token"] for token, x in own] == [" capital", " is", " Paris"]
+    plain = complete([text, *prompts[1:]], **options)
+    assert [x.logprobs for x in reply.choices] == [x.logprobs for x in plain.choices]
+
+
+def test_prompt_logprobs_need_no_echo_and_no_stream(complete):
+    asked = {"extra_body": {"prompt_logprobs": 1}}
+    choices = complete(IDS, max_tokens=0, n=2, **asked).choices
+    assert [(x.text, x.logprobs, len(x.prompt_logprobs)) for x in choices] == [("", None, 5)] * 2
+    with pytest.raises(openai.BadRequestError, match="a stream has no prompt_logprobs"):
+        complete(IDS, stream=True, **asked)
+
+
 def test_no_two_seeds_share_a_choice(complete):
     replies = [complete("Hi", n=4, seed=seed, logit_bias=NO_END) for seed in range(4)]
     assert len({choice.text for reply in replies for choice in reply.choices}) == 16

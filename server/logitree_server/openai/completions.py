@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -11,14 +12,16 @@ from logitree.core import vocabulary
 from logitree.core.errors import InvalidRequestError
 from logitree.core.generation import Token
 from logitree.core.host import Host
+from logitree.core.offload import offload
 from logitree.core.vocabulary import Encoded, ModelInfo
 from logitree_server.openai.answer import Answer, finish_reason
-from logitree_server.openai.echo import Echo, echoes
+from logitree_server.openai.echo import Echo, echoes, prompt_logprobs
 from logitree_server.openai.messages import (
     Completion,
     CompletionChoice,
     CompletionRequest,
     Logprobs,
+    PromptLogprobs,
     Reason,
     Usage,
 )
@@ -37,6 +40,7 @@ class _Prompt(NamedTuple):
     text: str
     echo: Echo | None
     is_text: bool
+    ranked: PromptLogprobs | None = None
 
 
 class CompletionAnswer(Answer[CompletionRequest, CompletionChoice]):
@@ -48,14 +52,15 @@ class CompletionAnswer(Answer[CompletionRequest, CompletionChoice]):
         self._prompts: list[_Prompt] = []
 
     async def _prepare(self) -> None:
-        self._prompts = await self._read_prompts()
+        self._prompts = await self._scored(await self._read_prompts())
         self._count(prompt_tokens=sum(len(prompt.encoded.ids) for prompt in self._prompts))
 
     async def _pieces(self, index: int) -> AsyncGenerator[CompletionChoice, None]:
         (at, number), offset = divmod(index, self._request.n or 1), 0
-        async with aclosing(self._choice(self._prompts[at], number)) as pieces:
+        async with aclosing(self._choice(prompt := self._prompts[at], number)) as pieces:
             async for text, tokens, reason in pieces:
-                yield CompletionChoice(index, text, self._logprobs(tokens, offset), reason)
+                logprobs = self._logprobs(tokens, offset)
+                yield CompletionChoice(index, text, logprobs, reason, prompt.ranked)
                 offset += len(text)
 
     def _reply(self, choices: list[list[CompletionChoice]]) -> Completion:
@@ -65,17 +70,27 @@ class CompletionAnswer(Answer[CompletionRequest, CompletionChoice]):
         return Completion(**self._head, choices=list(pieces), usage=usage)
 
     async def _read_prompts(self) -> list[_Prompt]:
-        request, infer, prompts = self._request, self._host.infer, []
-        for at, given in enumerate(request.prompts()):
+        prompts = []
+        for at, given in enumerate(self._request.prompts()):
             try:
                 prompts.append(await self._prompt(given))
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"prompt {at}: {error.cause}") from None
-        if not request.echo or request.logprobs is None:
+        return prompts
+
+    async def _scored(self, prompts: list[_Prompt]) -> list[_Prompt]:
+        request, ranked = self._request, self._request.prompt_logprobs
+        if ranked is None and (not request.echo or request.logprobs is None):
             return prompts
-        ids = [prompt.encoded.ids for prompt in prompts]
-        scored = await echoes(infer, ids, request.logprobs, request.cache_salt or "")
-        return [prompt._replace(echo=echo) for prompt, echo in zip(prompts, scored, strict=True)]
+        ids, top = [x.encoded.ids for x in prompts], max(request.logprobs or 0, ranked or 0)
+        salt, scored = request.cache_salt or "", []
+        found = await echoes(self._host.infer, ids, top, salt, ranks=ranked is not None)
+        for prompt, echo in zip(prompts, found, strict=True):
+            if ranked is not None:
+                work = partial(prompt_logprobs, echo, ranked)
+                prompt = prompt._replace(ranked=await offload(len(echo.ranks) * (ranked + 1), work))
+            scored.append(prompt._replace(echo=echo))
+        return scored
 
     async def _prompt(self, given: str | list[int]) -> _Prompt:
         infer, context = self._host.infer, self._info.context
@@ -105,7 +120,6 @@ class CompletionAnswer(Answer[CompletionRequest, CompletionChoice]):
         pieces = self._generate(
             number,
             prompt=[{"ids": prompt.encoded.ids}],
-            add_bos=False,
             max_tokens=self._most,
             top_logprobs=request.logprobs,
         )
@@ -121,13 +135,13 @@ class CompletionAnswer(Answer[CompletionRequest, CompletionChoice]):
         return best if self._most == 1 and greedy and not ends else None
 
     def _logprobs(self, tokens: list[Token], offset: int) -> Logprobs | None:
-        if self._request.logprobs is None:
+        if (top := self._request.logprobs) is None:
             return None
         texts = [token.text for token in tokens]
         return Logprobs(
             texts,
             [token.logprob for token in tokens],
-            [_by_text(token) for token in tokens],
+            [_by_text(token, top) for token in tokens],
             list(accumulate(map(len, texts), initial=offset))[:-1],
         )
 
@@ -142,7 +156,7 @@ def _joined(pieces: list[CompletionChoice]) -> CompletionChoice:
 
 def _echoed(prompt: _Prompt) -> tuple[str, list[Token]]:
     """Its text, and tokens whose texts join to it."""
-    (_, start_added, ends), text, echo, is_text = prompt
+    (_, start_added, ends), text, echo, is_text, _ = prompt
     if not echo:
         return text, []
     texts = [token.text for token in echo.tokens[start_added:]]
@@ -156,14 +170,14 @@ def _echoed(prompt: _Prompt) -> tuple[str, list[Token]]:
     return text, [token if token.text == own else replace(token, text=own) for token, own in tokens]
 
 
-def _by_text(token: Token) -> dict[str, float | None] | None:
+def _by_text(token: Token, top: int) -> dict[str, float | None] | None:
     """The alternatives, and the token itself. One whose text is taken goes by its id."""
     if token.logprob is None and not token.top_logprobs:
         return None
     # An end token has no share of the text, and one that starts a stop string not all of its own.
     own = token.label if token.label and token.label.startswith(token.text) else token.text
     found: dict[str, float | None] = {}
-    for other in token.top_logprobs or ():
+    for other in (token.top_logprobs or [])[:top]:
         text = own if other.id == token.id else other.token
         if not text or (other.id != token.id and (text in found or text == own)):
             text = f"token_id:{other.id}"

@@ -14,6 +14,7 @@ from logitree.core.offload import offload
 from logitree.core.results import Candidate
 from logitree.core.routes import cut
 from logitree.core.routes.score import IdsRequest
+from logitree_server.openai.messages import PromptLogprobs, RankedLogprob
 
 _SCORES = "logprobs", "argmax", "top_ids", "top_logprobs"
 
@@ -21,24 +22,27 @@ _SCORES = "logprobs", "argmax", "top_ids", "top_logprobs"
 class Echo(NamedTuple):
     tokens: list[Token]  # The first has no log-probability.
     best: Token | None  # The likeliest next token, unless it is banned or may be half a character.
+    ranks: list[int]  # If they were asked for: of each token but the first.
 
 
-async def echoes(infer: Infer, prompts: Sequence[list[int]], top: int, salt: str) -> list[Echo]:
+async def echoes(
+    infer: Infer, prompts: Sequence[list[int]], top: int, salt: str, *, ranks: bool
+) -> list[Echo]:
     """One more id is scored, of no account itself, so that the same pass gives the last row.
 
     A harness sends prompts that are nearly alike, so each takes its start from the one before.
     """
-    options, found = {"top_k": max(top, 1), "cache_salt": salt}, list[Echo]()
+    options, found = {"top_k": max(top, 1), "cache_salt": salt, "ranks": ranks}, list[Echo]()
     starts = [_shared(before, ids) for before, ids in pairwise([[], *prompts])]
     requests = [
         {"prompt_ids": ids[: start or 1], "continuation_ids": [*ids[start or 1 :], 0], **options}
         for ids, start in zip(prompts, starts, strict=True)
     ]
     for call in cut([IdsRequest.parse(request) for request in requests]):
-        scores = await infer(call.model, call.inputs(), _SCORES)
+        scores = await infer(call.model, call.inputs(), [*_SCORES, *["ranks"] * ranks])
         for row in range(len(call.requests)):
             ids, start = prompts[call.start + row], starts[call.start + row]
-            known = found[-1].tokens[:start] if start else []
+            known = _start_of(found[-1], start) if start else None
             own = {name: x[row, : len(ids) + 1 - (start or 1)] for name, x in scores.items()}
             texts = await infer("detokenizer", _to_spell(ids, own), ["tokens", "top_tokens"])
             work = partial(_echo, ids, known, own, texts, top)
@@ -50,6 +54,10 @@ def _shared(before: list[int], ids: list[int]) -> int:
     """Neither's last token counts, since its text has what is left of an unfinished character."""
     length = max(min(len(before), len(ids)) - 1, 0)
     return next((at for at in range(length) if before[at] != ids[at]), length)
+
+
+def _start_of(echo: Echo, length: int) -> Echo:
+    return Echo(echo.tokens[:length], None, echo.ranks[: length - 1])
 
 
 def _to_spell(ids: list[int], scores: Tensors) -> Tensors:
@@ -68,10 +76,11 @@ def _to_spell(ids: list[int], scores: Tensors) -> Tensors:
     }
 
 
-def _echo(ids: list[int], known: list[Token], scores: Tensors, spelt: Tensors, top: int) -> Echo:
+def _echo(ids: list[int], known: Echo | None, scores: Tensors, spelt: Tensors, top: int) -> Echo:
     *texts, cut_short = map(bytes.decode, spelt["tokens"][0].tolist())
     texts[-1] += cut_short
-    start = len(known := known or [Token(ids[0], texts[0], None, False, [])])
+    known = known or Echo([Token(ids[0], texts[0], None, False, [])], None, [])
+    start = len(known.tokens)
     columns = scores["top_ids"], spelt["top_tokens"][0, start:, 1:], scores["top_logprobs"]
     *rows, last = (
         [
@@ -83,8 +92,21 @@ def _echo(ids: list[int], known: list[Token], scores: Tensors, spelt: Tensors, t
     )
     logprobs, labels = scores["logprobs"][:-1].tolist(), spelt["top_tokens"][0, start:-1, 0]
     fields = zip(ids[start:], texts[start:], logprobs, rows, labels, strict=True)
-    tokens = known + [Token(i, t, p, False, row[:top], x.decode()) for i, t, p, row, x in fields]
+    own = [Token(i, t, p, False, row[:top], x.decode()) for i, t, p, row, x in fields]
+    tokens = known.tokens + own
+    ranks = known.ranks + scores["ranks"][:-1].tolist() if "ranks" in scores else []
     best, label = last[0], last[0].token or ""
     if best.id != scores["argmax"][-1] or "\\x" in label or "\ufffd" in "".join(texts):
-        return Echo(tokens, None)
-    return Echo(tokens, Token(best.id, label, best.logprob, False, last[:top], label))
+        return Echo(tokens, None, ranks)
+    return Echo(tokens, Token(best.id, label, best.logprob, False, last[:top], label), ranks)
+
+
+def prompt_logprobs(echo: Echo, top: int) -> PromptLogprobs:
+    """As vLLM's: by id, each token and then the likeliest others at its place."""
+    found: PromptLogprobs = [None]
+    for token, rank in zip(echo.tokens[1:], echo.ranks, strict=True):
+        entries = {token.id: RankedLogprob(token.logprob, rank, token.text)}
+        for place, other in enumerate((token.top_logprobs or [])[:top], 1):
+            entries.setdefault(other.id, RankedLogprob(other.logprob, place, other.token))
+        found.append(entries)
+    return found

@@ -22,6 +22,7 @@ _ONLY = "or be left out: no other value is implemented"
 RULES = {
     "n": f"must be an integer from 1 to 128. {_FIXED}",
     "logprobs": f"must be an integer from 0 to 1024. {_FIXED}",
+    "prompt_logprobs": f"must be an integer from 0 to 1024. {_FIXED}",
     "stop": f"must be a string of 1 to 1024 characters, or a list of up to 256. {_FIXED}",
     "logit_bias": 'must be an object from ids to numbers, such as {"464": -100}',
     "best_of": f"must be 1, {_ONLY}",
@@ -64,9 +65,14 @@ class CompletionRequest(Sampling, kw_only=True):
     prompt: str | Annotated[list[str | _Id | _Ids], Meta(min_length=1)]
     echo: bool | None = None
     logprobs: TopCount | None = None
+    prompt_logprobs: TopCount | None = None
     # As the penalties.
     best_of: Literal[1] | None = None
     suffix: Literal[""] | None = None
+
+    def __post_init__(self) -> None:
+        if self.stream and self.prompt_logprobs is not None:
+            raise InvalidRequestError("a stream has no prompt_logprobs: use echo with logprobs")
 
     def choices(self) -> int:
         return len(self.prompts()) * (self.n or 1)
@@ -87,11 +93,21 @@ class Logprobs(Struct):
     text_offset: list[int] = []
 
 
-class CompletionChoice(Struct):
+class RankedLogprob(Struct):
+    logprob: float | None
+    rank: int
+    decoded_token: str | None
+
+
+PromptLogprobs = list[dict[int, RankedLogprob] | None]
+
+
+class CompletionChoice(Struct, omit_defaults=True):
     index: int
     text: str
     logprobs: Logprobs | None
     finish_reason: Reason | None
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 class Usage(Struct):
