@@ -1,4 +1,4 @@
-"""The bodies of requests and replies."""
+"""The bodies of requests and replies, but for those of chats."""
 
 from typing import Annotated, Literal
 
@@ -13,6 +13,8 @@ _Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 _Zero = Annotated[float, Meta(ge=0, le=0)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 
+Count = _Id
+TopCount = Annotated[int, Meta(ge=0, le=1024)]
 Reason = Literal["length", "stop"]
 
 _FIXED = "This limit is fixed"
@@ -20,6 +22,7 @@ _ONLY = "or be left out: no other value is implemented"
 RULES = {
     "n": f"must be an integer from 1 to 128. {_FIXED}",
     "logprobs": f"must be an integer from 0 to 1024. {_FIXED}",
+    "prompt_logprobs": f"must be an integer from 0 to 1024. {_FIXED}",
     "stop": f"must be a string of 1 to 1024 characters, or a list of up to 256. {_FIXED}",
     "logit_bias": 'must be an object from ids to numbers, such as {"464": -100}',
     "best_of": f"must be 1, {_ONLY}",
@@ -34,16 +37,15 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class CompletionRequest(Struct, forbid_unknown_fields=True):
-    prompt: str | Annotated[list[str | _Id | _Ids], Meta(min_length=1)]
+class Sampling(Struct, forbid_unknown_fields=True, kw_only=True):
+    """What a request for completions and one for a chat both have."""
+
     model: str | None = None  # There is one model, whatever this says.
-    max_tokens: _Id | None = None
-    echo: bool | None = None
-    logprobs: Annotated[int, Meta(ge=0, le=1024)] | None = None
+    max_tokens: Count | None = None
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
     temperature: Annotated[float, Meta(ge=0)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    top_k: _Id | None = None
+    top_k: Count | None = None
     seed: _Int64 | None = None
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=256)] | None = None
     logit_bias: dict[_Id, float] | None = None
@@ -52,10 +54,28 @@ class CompletionRequest(Struct, forbid_unknown_fields=True):
     cache_salt: str | None = None
     user: str | None = None
     # Clients send these at their defaults, and no other value is implemented.
-    best_of: Literal[1] | None = None
     frequency_penalty: _Zero | None = None
     presence_penalty: _Zero | None = None
+
+    def choices(self) -> int:
+        return self.n or 1
+
+
+class CompletionRequest(Sampling, kw_only=True):
+    prompt: str | Annotated[list[str | _Id | _Ids], Meta(min_length=1)]
+    echo: bool | None = None
+    logprobs: TopCount | None = None
+    prompt_logprobs: TopCount | None = None
+    # As the penalties.
+    best_of: Literal[1] | None = None
     suffix: Literal[""] | None = None
+
+    def __post_init__(self) -> None:
+        if self.stream and self.prompt_logprobs is not None:
+            raise InvalidRequestError("a stream has no prompt_logprobs: use echo with logprobs")
+
+    def choices(self) -> int:
+        return len(self.prompts()) * (self.n or 1)
 
     def prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str):
@@ -73,11 +93,21 @@ class Logprobs(Struct):
     text_offset: list[int] = []
 
 
-class CompletionChoice(Struct):
+class RankedLogprob(Struct):
+    logprob: float | None
+    rank: int
+    decoded_token: str | None
+
+
+PromptLogprobs = list[dict[int, RankedLogprob] | None]
+
+
+class CompletionChoice(Struct, omit_defaults=True):
     index: int
     text: str
     logprobs: Logprobs | None
     finish_reason: Reason | None
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 class Usage(Struct):
