@@ -102,9 +102,7 @@ async def error_response(request: Request, error: BaseException) -> Response:
             return response(with_remedy(str(error)), error.http_status)
         case HTTPException():
             message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-            if request.scope["path"] == "/v1/chat/completions":
-                message += ". There is no chat route: use /v1/completions"
-            elif error.status_code == 404:
+            if error.status_code == 404:
                 message += ". Try POST /score, /score/text or /choose, or GET /openapi.json"
             return response(message, error.status_code, error.headers)
         case ClientDisconnect():

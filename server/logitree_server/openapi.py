@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from logitree.core.routes import ROUTES
 from logitree_server import rerank
-from logitree_server.openai import messages
+from logitree_server.openai import chat_messages, messages
 
 T = TypeVar("T")
 
@@ -33,6 +33,12 @@ _ROUTES: dict[str, tuple[Any, Any, Any, Any]] = {  # A summary, the body, an exa
     **{x.path: (x.__doc__, _BODY[x.request], msgspec.Raw(x.example), x.reply) for x in ROUTES},
     **dict.fromkeys(rerank.PATHS, _RERANKING),
     "/v1/completions": ("Complete", messages.CompletionRequest, _PROMPT, messages.Completion),
+    "/v1/chat/completions": (
+        "Answer a chat",
+        chat_messages.ChatRequest,
+        {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8},
+        chat_messages.ChatCompletion,
+    ),
     "/v1/models": ("Name the model", None, None, messages.ModelList),
     "/tokenize": ("Encode a text", messages.TokenizeRequest, _PROMPT, messages.Tokenized),
     "/detokenize": (
@@ -99,7 +105,7 @@ def _operation(path: str, references: dict[Any, Any]) -> dict[str, Any]:
     operation = {"summary": summary, "responses": responses}
     if not body:
         return {"get": operation}
-    if body is messages.CompletionRequest:
+    if body in (messages.CompletionRequest, chat_messages.ChatRequest):
         responses["200"]["content"]["text/event-stream"] = {}
     example = {"requests": [example]} if get_origin(body) is Body else example
     return {
