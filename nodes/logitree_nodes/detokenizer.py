@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from logitree_nodes.runtime.arrays import Array, Ints
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import Steps, TakingTurns
@@ -35,7 +36,8 @@ class _ScoredTokens:
         self._speller = Speller(self._encoder.tokenizer)
 
     def __call__(self, inputs: Tensors) -> Steps[Tensors]:
-        shape = (pairs := PaddedPairs(inputs)).shape
+        pairs = PaddedPairs(inputs)
+        shape = yield from pairs.scored_shape()
         predicted = inputs.get("predicted_ids", np.full((*shape, 1), -1))  # [B, C, 1 + top_k]
         if predicted.shape[:2] != shape or not predicted.shape[2]:
             raise InputError(f"predicted_ids must have ids for each continuation id, {list(shape)}")
@@ -49,20 +51,31 @@ class _ScoredTokens:
         for row in range(shape[0]):
             with naming_request(row):
                 prompt, ids = pairs[row]
-            context, length = prompt[-CONTEXT_TOKENS:].tolist(), len(ids)
-            if len(context) == 1 and context[0] in self._start_ids:
-                context = []  # The text starts here, so a dummy space is not part of it.
-            texts = yield from self._speller.texts(context, continuation := ids.tolist())
+            texts = list[str]()
+            for start, stop in pairs.masks.runs(row, len(ids)):
+                context, run = self._context(prompt, ids[:start]), ids[start:stop].tolist()
+                own = slice(len(texts), len(texts) + len(run))
+                texts += yield from self._speller.texts(context, run)
+                argmax = (best := predicted[row, own, 0])[best >= 0].tolist()
+                spelt = yield from self._speller.texts(context, argmax)
+                argmax_text[row, 0] += "".join(spelt).encode()
+                previous = [context[-1] if context else None, *run]
+                yield from self._label(previous, predicted[row, own, 1:], top_tokens[row, own])
             if has_source:
                 source = decode_text(raw := inputs["scored_text"][row, 0], "scored_text", len(raw))
-                texts = as_in_source(texts, source, inputs["token_ends"][row, :length])
-            tokens[row, :length] = [text.encode() for text in texts]
-            argmax = (best := predicted[row, :length, 0])[best >= 0].tolist()
-            argmax_text[row] = "".join((yield from self._speller.texts(context, argmax))).encode()
-            previous = [context[-1] if context else None, *continuation]
-            for at in np.flatnonzero((predicted[row, :length, 1:] >= 0).any(axis=1)):
-                others, label = predicted[row, at, 1:].tolist(), self._speller.label
-                top_tokens[row, at] = [label(previous[at], other).encode() for other in others]
-                yield
-            yield
+                texts = as_in_source(texts, source, inputs["token_ends"][row, : len(texts)])
+            tokens[row, : len(texts)] = [text.encode() for text in texts]
         return {"tokens": tokens, "argmax_text": argmax_text, "top_tokens": top_tokens}
+
+    def _context(self, prompt: Ints, read: Ints) -> list[int]:
+        context: list[int] = prompt[-CONTEXT_TOKENS:].tolist() + read[-CONTEXT_TOKENS:].tolist()
+        if len(context) == 1 and context[0] in self._start_ids:
+            return []  # The text starts here, so a dummy space is not part of it.
+        return context
+
+    def _label(self, previous: list[int | None], top_ids: Ints, into: Array) -> Steps[None]:
+        label = self._speller.label
+        for at in np.flatnonzero((top_ids >= 0).any(axis=1)):
+            into[at] = [label(previous[at], other).encode() for other in top_ids[at].tolist()]
+            yield
+        yield

@@ -19,7 +19,7 @@ from logitree_nodes.engine.backlog import Backlog
 from logitree_nodes.engine.job import Job, Order, Question, depth_first
 from logitree_nodes.engine.scheduler import Scheduler
 from logitree_nodes.engine.tree import Scope
-from logitree_nodes.runtime.arrays import Ints
+from logitree_nodes.runtime.arrays import Bools, Ints
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Monitored, Reply, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import Steps, Turns, finish, full
@@ -140,10 +140,12 @@ class Logits(Monitored):
         jobs, continuations = {}, []
         rows = zip(pairs, terms, _scopes(inputs, leases), strict=True)
         for row, ((prompt, continuation), own, scope) in enumerate(rows):
-            spans = self._spans(inputs, "prompt_spans", row, len(prompt))
+            wanted = _wanted(pairs, row, len(continuation))
+            spanned = len(prompt) + (0 if wanted is None else len(continuation) - 1)
+            spans = self._spans(inputs, "prompt_spans", row, spanned)
             continuations.append(continuation)
             if own.scored:
-                question = Question(continuation, own.options, own.top, summary, row)
+                question = Question(continuation, own.options, own.top, summary, row, wanted)
                 job = Job(prompt, continuation, scope, question, spans, rotary, leases[row])
                 jobs[row] = self._offset(job)
             yield
@@ -237,6 +239,13 @@ def _scheduler(setup: Setup, card: Card) -> Scheduler | PaddedScheduler:
         cache_states=states,
         pass_tokens=pass_tokens,
     )
+
+
+def _wanted(pairs: PaddedPairs, row: int, length: int) -> Bools | None:
+    """The continuation ids whose rows go through the head, unless all do."""
+    if not pairs.masks or (scored := pairs.masks.of(row, length) > 0).all():
+        return None
+    return scored
 
 
 def _counts(work: _Work, rows: int) -> Steps[Tensors]:

@@ -12,7 +12,9 @@ from logitree_nodes.runtime.turns import STEP_CELLS, Steps, TakingTurns, full
 from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.summary import SUMMARY_NAMES, Summary, summarise
 from logitree_nodes.tensors.pairs import PaddedPairs, Terms
-from logitree_nodes.tensors.rows import blocks, naming_request, to_column
+from logitree_nodes.tensors.rows import blocks, naming_request, pad_numbers, to_column
+
+_OF_EACH_ID = "logprobs", "top_logprobs", "predicted_ids"
 
 
 class Scorer(TakingTurns):
@@ -34,7 +36,12 @@ class Scorer(TakingTurns):
         else:
             summary = yield from Summary.blank_in_steps(pairs.shape, top)
             yield from _reduce(logits, pairs, terms, summary)
-        return (yield from self._score(terms, pairs.lengths("continuation"), summary))
+        outputs = yield from self._score(terms, pairs.lengths("continuation"), summary)
+        outputs["turn_sums"] = outputs["sum"]
+        if pairs.masks:
+            outputs |= yield from _scored_alone(outputs, pairs)
+        predicted = outputs["predicted_ids"]
+        return outputs | {"argmax": predicted[:, :, 0], "top_ids": predicted[:, :, 1:]}
 
     def _score(self, terms: list[Terms], lengths: Ints, summaries: Summary) -> Steps[Tensors]:
         shape, widest = summaries.row_max.shape, max(own.options.top_k for own in terms)
@@ -58,13 +65,29 @@ class Scorer(TakingTurns):
             sums[rows, 0] = totals[np.arange(len(rows)), lengths[rows] - 1]
         return {
             "logprobs": logprobs,
-            "argmax": predicted[:, :, 0],
             "sum": sums,
             "over_ctx": to_column([own.over_ctx for own in terms], bool),
-            "top_ids": predicted[:, :, 1:],
             "top_logprobs": top_logprobs,
             "predicted_ids": predicted,
         }
+
+
+def _scored_alone(outputs: Tensors, pairs: PaddedPairs) -> Steps[Tensors]:
+    """Closes the gaps that the ids which are only read have left, and adds up what remains."""
+    shape, found, turns = (yield from pairs.scored_shape()), {}, []
+    for name in _OF_EACH_ID:
+        whole = outputs[name]
+        blank = np.nan if whole.dtype.kind == "f" else -1
+        found[name] = yield from full((*shape, *whole.shape[2:]), blank, whole.dtype.type)
+    sums = np.full((shape[0], 1), np.nan)
+    for row, (_, continuation) in enumerate(pairs):
+        kept = np.flatnonzero(mask := pairs.masks.of(row, len(continuation)))
+        for name, array in found.items():
+            array[row, : len(kept)] = outputs[name][row, kept]
+        sums[row] = rules.total(logprobs := found["logprobs"][row, : len(kept)])
+        turns.append(rules.totals_by(mask[kept], logprobs))
+        yield
+    return found | {"sum": sums, "turn_sums": pad_numbers(turns)}
 
 
 def _alike(terms: list[Terms], width: int) -> Iterator[tuple[rules.RowOptions, Ints]]:

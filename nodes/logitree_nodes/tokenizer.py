@@ -6,10 +6,18 @@ from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import Steps, TakingTurns
 from logitree_nodes.tensors.pairs import PaddedPairs
-from logitree_nodes.tensors.rows import decode_text, naming_request, pad, require, to_column
+from logitree_nodes.tensors.rows import (
+    decode_text,
+    naming_request,
+    pad,
+    pad_side,
+    require,
+    to_column,
+)
 from logitree_nodes.text.boundary import PairEncoder, encoding_options
 from logitree_nodes.text.dry_runs import DryRuns
 from logitree_nodes.text.prompts import PromptReader
+from logitree_nodes.text.scored import Scored, TurnEncoder
 from logitree_nodes.text.whole_texts import TextsToIds, stands_alone
 
 
@@ -31,23 +39,45 @@ class Tokenizer(TakingTurns):
 
 class _Pairs:
     def __init__(self, folder: Path) -> None:
-        self._encoder, self._prompts = PairEncoder.load(folder), PromptReader(Card.read(folder))
+        card, self._encoder = Card.read(folder), PairEncoder.load(folder)
+        self._prompts, self._turns = PromptReader(card), TurnEncoder(self._encoder, card)
 
     def __call__(self, inputs: Tensors) -> Steps[Tensors]:
-        require(inputs, "continuation")
-        splits, texts = [], []
-        for row, [raw] in enumerate(inputs["continuation"]):
+        if "messages" not in inputs:
+            require(inputs, "continuation")
+        rows = []
+        for row in range(len(next(iter(inputs.values())))):
             with naming_request(row):
-                options, text = encoding_options(inputs, row), decode_text(raw, "continuation")
-                parts = yield from self._prompts.row(inputs, row)
-                splits.append((yield from self._encoder.encode(parts, [text], **options)))
-            texts.append(splits[-1].overlap.encode() + raw)
-        outputs = PaddedPairs.write((split.prompt, split.continuations[0]) for split in splits) | {
-            "prompt_spans": pad([split.spans for split in splits], 0),
-            "prompt_overlap": to_column([split.overlap.encode() for split in splits], object),
-            "scored_text": to_column(texts, object),
-            "token_ends": pad([split.ends for split in splits]),
-        }
+                rows.append((yield from self._row(inputs, row)))
+        return _tensors(rows)
+
+    def _row(self, inputs: Tensors, row: int) -> Steps[Scored]:
+        options = encoding_options(inputs, row)
+        raw = inputs["continuation"][row, 0] if "continuation" in inputs else b""
+        if not raw and "messages" in inputs and inputs["messages"][row, 0]:
+            parts, stretches = yield from self._prompts.turns(inputs, row)
+            return (yield from self._turns.encode(parts, stretches, options["add_bos"]))
+        text = decode_text(raw, "continuation")
+        parts = yield from self._prompts.row(inputs, row)
+        return Scored.of((yield from self._encoder.encode(parts, [text], **options)), text)
+
+
+def _tensors(rows: list[Scored]) -> Tensors:
+    outputs = PaddedPairs.write((row.prompt, row.continuation) for row in rows)
+    scored = outputs
+    if any(len(row.mask) for row in rows):
+        scored = pad_side("continuation", [row.ids for row in rows])
+    messages, counts = zip(*(row.turns for row in rows), strict=True)
+    return outputs | {
+        "prompt_spans": pad([row.spans for row in rows], 0),
+        "continuation_mask": pad([row.mask for row in rows], 1),
+        "prompt_overlap": to_column([row.overlap.encode() for row in rows], object),
+        "scored_text": to_column([row.text.encode() for row in rows], object),
+        "token_ends": pad([row.ends for row in rows]),
+        "turn_messages": pad(messages),
+        "turn_token_counts": pad(counts),
         # Second names, for an ensemble that both uses these and returns them.
-        copied = "prompt_lengths", "continuation_ids", "continuation_lengths"
-        return outputs | {f"{name}_copy": outputs[name] for name in copied}
+        "prompt_lengths_copy": outputs["prompt_lengths"],
+        "continuation_ids_copy": scored["continuation_ids"],
+        "continuation_lengths_copy": scored["continuation_lengths"],
+    }

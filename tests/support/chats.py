@@ -47,6 +47,19 @@ FOR_LISTS = """\
 {% endfor %}
 {{ '[assistant]' if add_generation_prompt }}
 """
+THINKS = """\
+{%- set asked = messages | map(attribute='role') | list | reverse | list %}
+{%- for m in messages %}
+    {{- '[' + m.role + ']' }}
+    {%- if m.role == 'assistant' and 'user' not in asked[:loop.revindex0] %}
+        {{- '<think>' ~ m.reasoning_content ~ '</think>' }}
+    {%- endif %}
+    {{- m.content }}
+    {%- for call in m.tool_calls %}{{ call.function.name ~ call.function.arguments }}{% endfor %}
+    {{- eos_token + '\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}[assistant]<think>{% endif %}
+"""
 
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "<é>"}}]
 ASKED = {"role": "user", "content": " Sail? "}

@@ -7,12 +7,15 @@ from typing import ClassVar, Self
 _ENSEMBLES = re.compile(r"(?:in ensemble '[^']*', )*")
 _NAMES_REQUEST = re.compile(_ENSEMBLES.pattern + r"request (\d+): (.*)", re.DOTALL)
 _BUSY = "the server is busy: "  # gRPC has one status for this and for a message that is too large.
-# In our words or in Triton's: a model or a tensor that a repository of format 1 lacks.
+# In our words or in Triton's: a model or a tensor that an older repository lacks.
 _OUTDATED = re.compile(
     r"unknown model:? '(perplexity|vocabulary)'"
     r"|(?=.*model '(score_text|choose|generate)').*(has no|unexpected inference) (in|out)put "
     r"'(parts|messages|isolated?|top_logprobs)'"
     r"|(?=.*model 'score_ids').*(has no|unexpected inference) (in|out)put '(prompt_spans|isolated)'"
+    r"|(?=.*model 'score_(ids|text)').*(has no|unexpected inference) (in|out)put "
+    r"'(turn_\w+|continuation_mask|entropy|ranks|words?|word_\w+)'"
+    r"|model 'score_text' needs the input 'continuation'"
 )
 _BUILD_AGAIN = (
     ". The model repository is too old for this: "

@@ -34,11 +34,9 @@ class Request(Struct, kw_only=True, dict=True):
         return {}
 
     @classmethod
-    @lru_cache
     def required(cls) -> list[tuple[str, ...]]:
         """One field of each of these."""
-        own = [(x.name,) for x in msgspec.structs.fields(cls) if x.required]
-        return [("prompt", "messages"), *own] if issubclass(cls, Prompted) else [*own]
+        return _required(cls)
 
     @classmethod
     def parse(cls, request: object) -> Self:
@@ -56,7 +54,7 @@ class Request(Struct, kw_only=True, dict=True):
                 elif (value := plain(name, given.get(name))) is not None or (name,) in required:
                     yield name, known[name].kind.read(name, value)
 
-        subject = dict(read(chain(*required)))
+        subject = dict(read(dict.fromkeys(chain(*required))))
         try:
             others = given.keys() - extra - subject.keys() - {"key"}
             options = dict(read(filter(others.__contains__, known)))
@@ -158,6 +156,12 @@ def fields_of(request: object) -> Mapping[str, Any]:
     if isinstance(request, msgspec.Raw) and bytes(memoryview(request)[:1]) == b"{":
         return _object_decoder.decode(request)  # Values stay raw, so `key` is echoed exactly.
     raise InvalidRequestError("not an object")
+
+
+@lru_cache
+def _required(kind: type[Request]) -> list[tuple[str, ...]]:
+    own = [(x.name,) for x in msgspec.structs.fields(kind) if x.required]
+    return [("prompt", "messages"), *own] if issubclass(kind, Prompted) else [*own]
 
 
 def _is_data(name: str, given: Mapping[str, Any]) -> bool:

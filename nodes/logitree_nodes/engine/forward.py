@@ -108,7 +108,10 @@ class ForwardPass:
     def _take_rows(self, job: Job, placement: Placement, filled: int) -> None:
         slots = placement.slots[job.first_row + job.rows_read : filled]
         entries = counting(job.rows_read, end := job.rows_read + len(slots))
-        if isinstance(question := job.output, Question) and self._ledger.has_summary(slots):
+        if isinstance(question := job.output, Question) and question.wanted is not None:
+            wanted = question.wanted[entries]
+            entries, slots = entries[wanted], slots[wanted]
+        if isinstance(question, Question) and self._ledger.has_summary(slots):
             known = self._ledger.answers(slots, question.targets[entries], question)
             if known.any():
                 kept = self._ledger.summaries.take(slots[known])

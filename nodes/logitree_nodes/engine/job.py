@@ -11,7 +11,7 @@ from typing import Protocol
 
 from logitree_nodes.engine.blocks import Strand, strands
 from logitree_nodes.engine.tree import Path, Scope, shared_length
-from logitree_nodes.runtime.arrays import Floats, Ints
+from logitree_nodes.runtime.arrays import Bools, Floats, Ints
 from logitree_nodes.runtime.node import Reply
 from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.scoring import rules
@@ -30,6 +30,7 @@ class Question:
     top: int
     summaries: Summary  # The call's.
     row: int
+    wanted: Bools | None = None  # Of the targets, unless all are.
 
     @property
     def summary(self) -> Summary:

@@ -65,6 +65,11 @@ def running_totals(logprobs: Doubles) -> Doubles:
         return np.add.accumulate(logprobs, axis=-1)
 
 
+def totals_by(numbers: Ints, logprobs: Doubles) -> Doubles:
+    """Rule 4 for each turn or word, in the order of their numbers."""
+    return np.asarray(np.bincount(np.unique(numbers, return_inverse=True)[1], logprobs), float)
+
+
 def fits(prompt_length: int, continuation_length: int, context: int) -> bool:
     """Rule 5: the last id is never fed, so it needs no position."""
     return prompt_length + continuation_length <= context + 1

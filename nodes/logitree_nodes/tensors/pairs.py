@@ -13,6 +13,7 @@ from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.rules import RowOptions
 from logitree_nodes.tensors import rows
+from logitree_nodes.tensors.masks import Masks
 
 _SIDES = "prompt", "continuation"
 
@@ -32,6 +33,7 @@ class PaddedPairs:
     def __init__(self, inputs: Tensors) -> None:
         rows.require(inputs, "prompt_ids", "continuation_ids")
         self._inputs, self.shape = inputs, inputs["continuation_ids"].shape
+        self.masks = Masks(inputs)
 
     @staticmethod
     def write(pairs: Iterable[tuple[Sequence[int] | Ints, Sequence[int] | Ints]]) -> Tensors:
@@ -51,6 +53,18 @@ class PaddedPairs:
             return np.full(self.shape[0], self._inputs[f"{side}_ids"].shape[1])
         return lengths[:, 0]
 
+    def scored_shape(self) -> Steps[tuple[int, ...]]:
+        """Of the results, which leave out the ids that are only read."""
+        if not self.masks:
+            return tuple(self.shape)
+        widest = 0
+        for row in range(self.shape[0]):
+            with rows.naming_request(row):
+                mask = self.masks.of(row, len(self[row][1]))
+            widest = max(widest, int(np.count_nonzero(mask)))
+            yield
+        return self.shape[0], widest
+
     def checked(self, card: Card, vocabulary: int) -> Steps[list[Terms]]:
         """Raises for the first bad row, so that nothing runs unless all can."""
         terms: list[Terms] = []
@@ -66,11 +80,12 @@ class PaddedPairs:
         """Only if the rows may break a rule is each looked at alone, to name the first."""
         options = list(rows.columns(self._inputs, self.shape[0], **RowOptions._field_defaults))
         plain = not card.state_tokens and all(self._is_plain(side, vocabulary) for side in _SIDES)
-        if not (plain and _are_valid(set(options))):
+        if self.masks or not (plain and _are_valid(set(options))):
             for row, own in enumerate(options):
                 with rows.naming_request(first_row + row):
                     rules.check(*self[row], vocabulary, card.state_tokens)
                     RowOptions(*own).check()
+                    self.masks.of(row, len(self[row][1]))
         prompts, continuations = (self.lengths(side).tolist() for side in _SIDES)
         fits = map(rules.fits, prompts, continuations, repeat(card.context))
         kinds = list(zip(options, fits, strict=True))

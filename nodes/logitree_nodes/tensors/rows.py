@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from logitree_nodes.runtime.arrays import Array, Bools, Ints
+from logitree_nodes.runtime.arrays import Array, Bools, Doubles, Ints
 from logitree_nodes.runtime.node import InputError, Tensors
 from logitree_nodes.runtime.turns import STEP_CELLS
 
@@ -104,11 +104,20 @@ def read_mask(inputs: Tensors) -> Bools:
 
 
 def pad(rows: Sequence[Sequence[int] | Ints], filler: int = -1) -> Ints:
+    if len(rows) > 1 and all(row is rows[0] for row in rows):  # As the prompt of many choices.
+        check_cells(*(shape := (len(rows), max(1, len(rows[0])))))
+        return np.broadcast_to(pad(rows[:1], filler), shape)
+    return pad_with(rows, filler, np.int64)
+
+
+def pad_numbers(rows: Sequence[Doubles]) -> Doubles:
+    return pad_with(rows, np.nan, np.float64)
+
+
+def pad_with(rows: Sequence[Sequence[Any] | Array], filler: object, dtype: DTypeLike) -> Array:
     shape = len(rows), max(1, *map(len, rows))
     check_cells(*shape)
-    if len(rows) > 1 and all(row is rows[0] for row in rows):  # As the prompt of many choices.
-        return np.broadcast_to(pad(rows[:1], filler), shape)
-    padded = np.full(shape, filler, np.int64)
+    padded = np.full(shape, filler, dtype)
     for target, row in zip(padded, rows, strict=True):
         target[: len(row)] = row
     return padded

@@ -60,8 +60,8 @@ class PairEncoder:
     def __init__(self, tokenizer: Tokenizer, *, bos_id: int | None, eos_id: int | None) -> None:
         automatic = automatic_bos(tokenizer)
         self.adds_bos = automatic is not None
-        self._bos_id = bos_id if automatic is None else automatic
-        self._start_id = eos_id if self._bos_id is None else self._bos_id
+        self.bos_id = bos_id if automatic is None else automatic
+        self._start_id = eos_id if self.bos_id is None else self.bos_id
         self.tokenizer, self.embeddings = tokenizer, math.inf
         # It adds the special tokens, which is done here, and trims spaces out of the offsets.
         self.tokenizer.post_processor = None
@@ -115,11 +115,11 @@ class PairEncoder:
             np.maximum(ends - (len(text) - len(overlap)), 0),
         )
         self.check(np.concatenate([split.prompt, *split.continuations]))
-        return self._started(split, add_bos)
+        return self.started(split, add_bos)
 
     def encode_prompt(self, parts: Sequence[Part], *, add_bos: bool | None) -> Steps[Split]:
         self.check((split := Split(*(yield from self._parts(parts)))).prompt)
-        return self._started(split, add_bos)
+        return self.started(split, add_bos)
 
     def check(self, ids: Ints) -> None:
         """A tokenizer may have gained tokens that its model has not."""
@@ -134,19 +134,19 @@ class PairEncoder:
         return encoding.encode(self.tokenizer, text)
 
     def with_start(self, ids: Ints) -> Ints:
-        return self._started(Split(ids, NO_IDS), None).prompt
+        return self.started(Split(ids, NO_IDS), None).prompt
 
-    def _started(self, split: Split, add_bos: bool | None) -> Split:
+    def started(self, split: Split, add_bos: bool | None) -> Split:
         add_bos = self.adds_bos if add_bos is None else add_bos
-        if add_bos and self._bos_id is None:
+        if add_bos and self.bos_id is None:
             raise InputError("add_bos is set, but this model has no BOS token")
         prompt, spans, continuations, overlap, ends = split
-        if len(prompt) and (not add_bos or prompt[0] == self._bos_id):
+        if len(prompt) and (not add_bos or prompt[0] == self.bos_id):
             return split
         if self._start_id is None:
             raise InputError("the prompt is empty, and this model has no BOS or EOS to start from")
         if continuations and not (len(prompt) or overlap):  # A whole text may bring its own BOS.
-            continuations = [x[int(len(x) > 1 and x[0] == self._bos_id) :] for x in continuations]
+            continuations = [x[int(len(x) > 1 and x[0] == self.bos_id) :] for x in continuations]
             ends = ends[-len(continuations[0]) :]
         prompt, spans = np.concatenate([[self._start_id], prompt]), np.concatenate([[0], spans])
         return Split(prompt, spans, continuations, overlap, ends)
@@ -164,7 +164,7 @@ class PairEncoder:
         ids = np.concatenate(each)
         numbers = [number * part.isolated for number, part in enumerate(parts, 1)]
         spans = np.repeat(numbers, [len(own) for own in each])
-        if len(ids) and ids[0] == self._bos_id:
+        if len(ids) and ids[0] == self.bos_id:
             spans[0] = 0  # It stands before all the parts, even if the first one brings it.
         return ids, spans[: np.flatnonzero(spans).max(initial=0) + 1]
 

@@ -7,6 +7,7 @@ that they changed nothing.
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ from logitree_nodes.text.parts import Part, check_count, read_parts
 
 Render = Callable[[dict[str, Any]], Steps[str]]
 
-_IDS = "\ufffc"  # Stands in for a part that has no text.
+IDS = "\ufffc"  # Stands in for a part that has no text.
 
 
 def chat_parts(chat: object, render: Render) -> Steps[list[Part]]:
@@ -34,35 +35,54 @@ def chat_parts(chat: object, render: Render) -> Steps[list[Part]]:
 
     The prompt ends where the assistant's reply starts, or inside a last message of its own.
     """
-    variables: dict[str, Any] = chat if isinstance(chat, dict) else {"messages": chat}
-    plain = yield from read_messages(variables.get("messages"))
-    marks, marked, field = _Marks(), list(plain), _open_field(plain[-1], variables)
-    for at, message in enumerate(plain):
-        if has_spans(message):
-            texts = marks.texts(read_parts(message["content"], f"messages[{at}].content"))
-            plain[at], marked[at] = (message | {"content": text} for text in texts)
-        yield
+    return (yield from (yield from Chat.read(chat, render)).parts(render))
 
-    whole = partial(_rendered, render, {"add_generation_prompt": not field, **variables})
-    joined = yield from joined_roles(plain, whole)
 
-    def text(messages: list[Message]) -> Steps[str]:
-        messages = [join(message, at, joined) for at, message in enumerate(messages)]
-        if field:
-            messages[-1] = extended(messages[-1], field, marks.end)
-        before, end, _ = (yield from whole(messages)).partition(marks.end)
+@dataclass
+class Chat:
+    variables: dict[str, Any]
+    messages: list[Message]  # As the template takes them.
+    _marked: list[Message]
+    _marks: "_Marks"
+    _field: str  # Of the last message, if the text ends there.
+
+    @staticmethod
+    def read(chat: object, render: Render, **defaults: Any) -> Steps["Chat"]:
+        variables = defaults | (chat if isinstance(chat, dict) else {"messages": chat})
+        plain = yield from read_messages(variables.get("messages"))
+        marks, marked, field = _Marks(), list(plain), _open_field(plain[-1], variables)
+        for at, message in enumerate(plain):
+            if has_spans(message):
+                texts = marks.texts(read_parts(message["content"], f"messages[{at}].content"))
+                plain[at], marked[at] = (message | {"content": text} for text in texts)
+            yield
+        variables = {"add_generation_prompt": not field, **variables}
+        joined = yield from joined_roles(plain, partial(rendered, render, variables))
+        plain, marked = ([join(x, at, joined) for at, x in enumerate(y)] for y in (plain, marked))
+        return Chat(variables, plain, marked, marks, field)
+
+    def text(self, render: Render) -> Steps[str]:
+        return self._text(render, self.messages)
+
+    def parts(self, render: Render) -> Steps[list[Part]]:
+        text = yield from self.text(render)
+        if self._marked == self.messages:
+            return [Part(text)]
+        return self._marks.cut((yield from self._text(render, self._marked)), expected=text)
+
+    def _text(self, render: Render, messages: list[Message]) -> Steps[str]:
+        if field := self._field:
+            messages = [*messages[:-1], extended(messages[-1], field, self._marks.end)]
+        whole = yield from rendered(render, self.variables, messages)
+        before, end, _ = whole.partition(self._marks.end)
         if field and not end:
             raise InputError(
                 f"the chat template leaves out the last message's {field[:100]}, so it cannot go on"
             )
         return before
 
-    if marked == plain:
-        return [Part((yield from text(plain)))]
-    return marks.cut((yield from text(marked)), expected=(yield from text(plain)))
 
-
-def _rendered(render: Render, variables: dict[str, Any], messages: list[Message]) -> Steps[str]:
+def rendered(render: Render, variables: dict[str, Any], messages: list[Message]) -> Steps[str]:
     try:
         return (yield from render(variables | {"messages": messages}))
     except InputError:
@@ -100,7 +120,7 @@ class _Marks:
         """A message's content, plain and marked. Its ends stay bare, for the template to trim."""
         check_count(len(self._marked) + len(parts))
         parts = [part for part in parts if part.content]
-        texts = [part.content if isinstance(part.content, str) else _IDS for part in parts]
+        texts = [part.content if isinstance(part.content, str) else IDS for part in parts]
         marked, solid = list(texts), [at for at, text in enumerate(texts) if text.strip()]
         for at in range(solid[0], solid[-1] + 1) if solid else ():
             head, core, tail, before, after = "", texts[at], "", [], []

@@ -16,8 +16,8 @@ _Render = Callable[[list[Message]], Steps[str]]
 
 _REASONING = "reasoning_content", "thinking", "reasoning"
 _OF_PARTS = "text", "ids", "type"
-_RESULTS = "tool", "ipython"
-_ROLES = "system", "developer", "user", "assistant", *_RESULTS
+RESULTS = "tool", "ipython"
+_ROLES = "system", "developer", "user", "assistant", *RESULTS
 
 
 class _Shape(msgspec.Struct):
@@ -31,7 +31,7 @@ def read_messages(value: object) -> Steps[list[Message]]:
     messages = []
     for at, given in enumerate(typed(value, list[Message], "messages")):
         message = _without_nulls(given)
-        if isinstance(message.get("content"), dict) and message["role"] not in _RESULTS:
+        if isinstance(message.get("content"), dict) and message["role"] not in RESULTS:
             raise InputError(f"messages[{at}].content must be a string or a list of parts")
         if name := next((name for name in _REASONING if name in message), None):
             message = {"thinking": message[name], **message, "reasoning_content": message[name]}
@@ -47,7 +47,7 @@ def has_spans(message: Message) -> bool:
     if not isinstance(content := message.get("content"), list) or _is_typed(message):
         return False
     records = (isinstance(x, dict) and x.keys().isdisjoint(_OF_PARTS) for x in content)
-    return not (content and message["role"] in _RESULTS and all(records))
+    return not (content and message["role"] in RESULTS and all(records))
 
 
 def joined_roles(messages: list[Message], render: _Render) -> Steps[set[str]]:

@@ -8,9 +8,11 @@ from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Tensors
 from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.tensors.rows import decode_text
+from logitree_nodes.text.authors import Stretch
 from logitree_nodes.text.chat import chat_parts
 from logitree_nodes.text.parts import Part, read_json, read_parts
 from logitree_nodes.text.template import Template
+from logitree_nodes.text.turns import find_turns
 
 FORMS = "prompt", "parts", "messages"
 
@@ -30,27 +32,26 @@ class PromptReader:
         )
 
     def row(self, inputs: Tensors, row: int) -> Steps[list[Part]]:
-        parts = yield from self.read({x: inputs[x][row, 0] for x in FORMS if x in inputs})
-        if "isolate" in inputs and not inputs["isolate"][row, 0]:
-            return [Part(part.content) for part in parts]
-        return parts
+        return _as_asked((yield from self.read(_forms(inputs, row))), inputs, row)
+
+    def turns(self, inputs: Tensors, row: int) -> Steps[tuple[list[Part], list[Stretch]]]:
+        """A whole chat, and what in it is the assistant's."""
+        chat = self._chat(_in_use(_forms(inputs, row))[1])
+        parts, stretches = yield from find_turns(chat, self._render)
+        return _as_asked(parts, inputs, row), stretches
 
     def read(self, forms: Mapping[str, bytes]) -> Steps[list[Part]]:
-        """An empty form is not in use, so that the rows of one call may differ."""
-        if not forms:
-            raise InputError("the prompt is missing: send it as text, as parts or as messages")
-        if len(used := [name for name, raw in forms.items() if raw]) > 1:
-            raise InputError(f"send either {used[0]} or {used[1]}, not both")
-        if not used:
-            return []
-        text = decode_text(forms[name := used[0]], name)
+        name, text = _in_use(forms)
         if name == "parts":
             return read_parts(read_json(text, name), "prompt")
-        if name != "messages":
-            return [Part(text)]
+        if name == "messages":
+            return (yield from chat_parts(self._chat(text), self._render))
+        return [Part(text)] if text else []
+
+    def _chat(self, text: str) -> object:
         if not self._templates:
             raise InputError(self._has_no_template)
-        return (yield from chat_parts(read_json(text, name), self._render))
+        return read_json(text, "messages")
 
     def _render(self, variables: dict[str, Any]) -> Steps[str]:
         """A request may name a template, and never bring one."""
@@ -66,3 +67,22 @@ class PromptReader:
                 f"chat_template_kwargs to one of {', '.join(self._templates)}"
             )
         return self._templates[name].render(variables)
+
+
+def _forms(inputs: Tensors, row: int) -> dict[str, bytes]:
+    return {name: inputs[name][row, 0] for name in FORMS if name in inputs}
+
+
+def _in_use(forms: Mapping[str, bytes]) -> tuple[str, str]:
+    """An empty form is not in use, so that the rows of one call may differ."""
+    if not forms:
+        raise InputError("the prompt is missing: send it as text, as parts or as messages")
+    if len(used := [name for name, raw in forms.items() if raw]) > 1:
+        raise InputError(f"send either {used[0]} or {used[1]}, not both")
+    return (used[0], decode_text(forms[used[0]], used[0])) if used else ("prompt", "")
+
+
+def _as_asked(parts: list[Part], inputs: Tensors, row: int) -> list[Part]:
+    if "isolate" in inputs and not inputs["isolate"][row, 0]:
+        return [Part(part.content) for part in parts]
+    return parts

@@ -3,8 +3,10 @@
 import json
 from collections.abc import Mapping
 from datetime import datetime
+from functools import cached_property
 from typing import Any, ClassVar, NoReturn
 
+import jinja2
 from jinja2 import TemplateError, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
@@ -15,6 +17,7 @@ from jinja2.utils import Namespace
 from logitree_nodes.runtime.node import InputError
 from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.tensors.rows import MAX_TEXT_BYTES
+from logitree_nodes.text.authors import TRACER, Reporting, Tracer
 
 _MOST_CHARACTERS = 2 * MAX_TEXT_BYTES
 
@@ -36,6 +39,7 @@ class Template:
             "documents": None,
             **special_tokens,
         }
+        self._sandbox, self._source = sandbox, source
         self._template, self._fault = None, ""
         try:
             self._template = sandbox.from_string(source)
@@ -47,7 +51,8 @@ class Template:
             raise InputError(self._fault)
         pieces, size = [], 0
         try:
-            for piece in self._template.generate(variables):
+            is_traced = isinstance(variables.get(TRACER), Tracer)
+            for piece in (self._reporting if is_traced else self._template).generate(variables):
                 if (size := size + len(piece)) > _MOST_CHARACTERS:
                     _refuse(f"it writes over {_MOST_CHARACTERS} characters")
                 pieces.append(piece)
@@ -55,6 +60,11 @@ class Template:
         except Exception as error:  # A template may fail in any way that Python can.
             raise InputError(f"the chat template refuses these messages: {error}"[:500]) from None
         return "".join(pieces)
+
+    @cached_property
+    def _reporting(self) -> jinja2.Template:
+        tree = Reporting().visit(self._sandbox.parse(self._source))
+        return self._sandbox.from_string(tree.set_environment(self._sandbox))
 
 
 class _GenerationTag(Extension):

@@ -4,11 +4,11 @@ from array import array
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from logitree.core.call import Call, Extent
 from logitree.core.errors import InvalidRequestError
-from logitree.core.fields import about
+from logitree.core.fields import TEXT, about
 from logitree.core.host import Tensors
 from logitree.core.offload import while_awaited
 from logitree.core.requests import Continued, ContinuedOptions, Count, Request, Text, fields_of
@@ -19,6 +19,8 @@ _Temperature = Annotated[float, Meta(gt=0), about("Divides the logits.", flag=Tr
 _TopK = Annotated[
     int, Meta(ge=0, le=1024), about("How many alternatives to list at each position.", flag=True)
 ]
+
+_OF_TURNS = "turn_messages", "turn_sums", "turn_token_counts"
 
 
 class IdsRequest(Request, kw_only=True):
@@ -35,16 +37,40 @@ class IdsRequest(Request, kw_only=True):
 
 
 class TextRequest(Continued, kw_only=True):
-    """Has either prompt or messages."""
+    """Has a prompt and a continuation, or messages with or without one."""
 
-    continuation: Annotated[Text, about("What is scored. Mind its leading space.", flag=True)]
+    continuation: Annotated[
+        Text | None,
+        about(
+            "What is scored. Mind its leading space. By default, the assistant's turns.", flag=True
+        ),
+    ] = None
     temperature: _Temperature = 1.0
     top_k: _TopK = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.messages is None:
+            TEXT.read("continuation", self.continuation)
+        elif self.continuation == "":  # In a tensor, that stands for none.
+            raise InvalidRequestError(
+                "continuation is empty: leave it out to score the assistant's turns"
+            )
+
+    @classmethod
+    def required(cls) -> list[tuple[str, ...]]:
+        return [("prompt", "messages"), ("continuation", "messages")]
 
 
 class ScoreOptions(ContinuedOptions, total=False):
     temperature: float
     top_k: int
+
+
+class Turn(Struct, frozen=True, kw_only=True):
+    message: Annotated[int, about("Its index in `messages`, from 0.")]
+    sum: Annotated[float, about("The total of its `logprobs`.")]
+    token_count: Annotated[int, about("How many of `tokens` are its own, with its end marker.")]
 
 
 class Score(Result, frozen=True, kw_only=True):
@@ -64,6 +90,9 @@ class Score(Result, frozen=True, kw_only=True):
     ] = None
     isolated: Annotated[bool, about("True if some part attended to itself alone.")] = False
     verification: Annotated[Verification | None, about("With `verify`.")] = None
+    turns: Annotated[
+        list[Turn] | None, about("For `messages` with no continuation: the assistant's turns.")
+    ] = None
 
 
 class Scores(Reply[Score], frozen=True):
@@ -128,12 +157,24 @@ class TextCall(_ScoreCall[TextRequest]):
 
     @staticmethod
     def extent(request: TextRequest) -> Extent:
-        sizes = len(request.form[1]), len(request.continuation.encode())
-        return Extent(1, *sizes, max(request.top_k, 1))
+        prompt, text = request.form[1], request.continuation
+        scored = prompt if text is None else text.encode()
+        return Extent(1, len(prompt), len(scored), max(request.top_k, 1))
+
+    def output_names(self) -> list[str]:
+        has_turns = any(request.continuation is None for request in self.requests)
+        return [*super().output_names(), *_OF_TURNS * has_turns]
 
     def _fields(self, outputs: Tensors, row: int, length: int = 0) -> dict[str, Any]:
         fields = super()._fields(outputs, row, outputs["continuation_lengths"][row, 0])
+        if self.requests[row].continuation is None and not fields["over_ctx"]:
+            fields["turns"] = _turns(outputs, row)
         return fields | {"prompt_tokens": int(outputs["prompt_lengths"][row, 0])}
+
+
+def _turns(outputs: Tensors, row: int) -> list[Turn]:
+    columns = zip(*(outputs[name][row].tolist() for name in _OF_TURNS), strict=True)
+    return [Turn(message=at, sum=total, token_count=n) for at, total, n in columns if at >= 0]
 
 
 def _candidates(outputs: Tensors, row: int, at: int) -> list[Candidate]:
