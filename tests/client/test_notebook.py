@@ -226,3 +226,16 @@ def test_what_else_is_shown(client):
     assert client.choose("Hi", [" yes"])._repr_html_() is None
     many = client.score_batch([PAIR] * 23)._repr_html_()
     assert (Page(many).text, "and 3 more" in many) == (" Paris" * 20, True)
+
+
+def test_a_chat_with_no_continuation_shows_each_turn(client):
+    texts = "Hi", "It is", "The capital", "Paris"
+    chat = [{"role": ("user", "assistant")[at % 2], "content": x} for at, x in enumerate(texts)]
+    score = client.score(chat)
+    assert [turn.message for turn in score.turns] == [1, 3]
+    assert Page(html := score._repr_html_()).text == "It is</s>Paris</s>"
+    assert html.index("message 1") < html.index("&lt;/s&gt;") < html.index("message 3")
+    [turns] = client.score_batch([{"messages": chat}]).to_arrow()["turns"].to_pylist()
+    assert [turn["sum"] for turn in turns] == [turn.sum for turn in score.turns]
+    with pytest.raises(InvalidRequestError, match="continuation is missing"):
+        client.score("Hi")
