@@ -39,7 +39,7 @@ async def echoes(
         for ids, start in zip(prompts, starts, strict=True)
     ]
     for call in cut([IdsRequest.parse(request) for request in requests]):
-        scores = await infer(call.model, call.inputs(), [*_SCORES, *["ranks"] * ranks])
+        scores = await infer(call.model, call.inputs(), [*_SCORES, *["token_ranks"] * ranks])
         for row in range(len(call.requests)):
             ids, start = prompts[call.start + row], starts[call.start + row]
             known = _start_of(found[-1], start) if start else None
@@ -94,7 +94,7 @@ def _echo(ids: list[int], known: Echo | None, scores: Tensors, spelt: Tensors, t
     fields = zip(ids[start:], texts[start:], logprobs, rows, labels, strict=True)
     own = [Token(i, t, p, False, row[:top], x.decode()) for i, t, p, row, x in fields]
     tokens = known.tokens + own
-    ranks = known.ranks + scores["ranks"][:-1].tolist() if "ranks" in scores else []
+    ranks = known.ranks + scores["token_ranks"][:-1].tolist() if "token_ranks" in scores else []
     best, label = last[0], last[0].token or ""
     if best.id != scores["argmax"][-1] or "\\x" in label or "\ufffd" in "".join(texts):
         return Echo(tokens, None, ranks)
