@@ -13,14 +13,14 @@ from logitree.core.generation import GenerationRequest
 from logitree.core.requests import Message, Part
 from logitree.core.results import Candidate, Stats, Verification
 from logitree.core.routes import ROUTES
-from logitree.core.routes.score import Turn
+from logitree.core.routes.score import Turn, Word
 from logitree_server.host.config import read_config
 
 _ROOT = Path(__file__).parents[1]
 PAGE = _ROOT / "docs/api.md"
 
 _TABLE = re.compile(r"^(<!-- (fields|tensors) (.*) -->\n)(?:\|.*\n)*", re.MULTILINE)
-_KINDS = [GenerationRequest, Part, Message, Candidate, Verification, Turn, Stats]
+_KINDS = [GenerationRequest, Part, Message, Candidate, Verification, Turn, Word, Stats]
 _KINDS += [kind for route in ROUTES for kind in (route.request, route.result)]
 _ROUTES = {route.request: f"`{route.path}`" for route in ROUTES} | {GenerationRequest: "generation"}
 _INTERNAL = "lease", "card"

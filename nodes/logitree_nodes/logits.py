@@ -24,7 +24,7 @@ from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Monitored, Reply, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import Steps, Turns, finish, full
 from logitree_nodes.scoring import rules
-from logitree_nodes.scoring.summary import Summary
+from logitree_nodes.scoring.summary import Extras, Summary
 from logitree_nodes.tensors.pairs import PaddedPairs
 from logitree_nodes.tensors.rows import (
     as_ids,
@@ -135,17 +135,22 @@ class Logits(Monitored):
     def _summaries(self, inputs: Tensors) -> Steps[_Work]:
         pairs = PaddedPairs(inputs)
         terms = yield from pairs.checked(self._card, self._card.vocabulary)
-        summary = yield from Summary.blank_in_steps(pairs.shape, max(own.top for own in terms))
+        kinds, top = {own.options for own in terms}, max(own.top for own in terms)
+        extras = {options: self._extras(options) for options in kinds}
+        has_extras = any(options.has_extras for options in kinds)
+        summary = yield from Summary.blank_in_steps(pairs.shape, top, has_extras)
         rotary, leases = self._card.rotary, _leases(inputs, len(terms))
         jobs, continuations = {}, []
         rows = zip(pairs, terms, _scopes(inputs, leases), strict=True)
         for row, ((prompt, continuation), own, scope) in enumerate(rows):
-            wanted = _wanted(pairs, row, len(continuation))
+            wanted = _wanted(pairs, row, len(continuation), own.options)
             spanned = len(prompt) + (0 if wanted is None else len(continuation) - 1)
             spans = self._spans(inputs, "prompt_spans", row, spanned)
             continuations.append(continuation)
             if own.scored:
-                question = Question(continuation, own.options, own.top, summary, row, wanted)
+                question = Question(
+                    continuation, own.options, own.top, summary, row, wanted, extras[own.options]
+                )
                 job = Job(prompt, continuation, scope, question, spans, rotary, leases[row])
                 jobs[row] = self._offset(job)
             yield
@@ -164,7 +169,7 @@ class Logits(Monitored):
             for end in ends:
                 end.write(summary)
                 yield
-            return vars(summary)
+            return summary.tensors()
 
         return _Work(jobs, results(), extra_jobs)
 
@@ -197,6 +202,11 @@ class Logits(Monitored):
             return {"logits": logits, "last_logits": last}
 
         return _Work(jobs, results())
+
+    def _extras(self, options: rules.RowOptions) -> Extras:
+        if options.has_extras:
+            self._card.check_extras()
+        return options.extras(lambda: self._card.word_marks(self._card.vocabulary))
 
     def _offset(self, job: Job) -> Job:
         if offset := self._card.offset(job.length):
@@ -241,10 +251,12 @@ def _scheduler(setup: Setup, card: Card) -> Scheduler | PaddedScheduler:
     )
 
 
-def _wanted(pairs: PaddedPairs, row: int, length: int) -> Bools | None:
+def _wanted(pairs: PaddedPairs, row: int, length: int, options: rules.RowOptions) -> Bools | None:
     """The continuation ids whose rows go through the head, unless all do."""
     if not pairs.masks or (scored := pairs.masks.of(row, length) > 0).all():
         return None
+    if options.word_correction:  # It reads the row after a word's last token too.
+        scored[1:] |= scored[:-1].copy()
     return scored
 
 

@@ -1,7 +1,9 @@
 """The scorer node: applies the rules to row summaries, or to raw logits."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -10,11 +12,19 @@ from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import STEP_CELLS, Steps, TakingTurns, full
 from logitree_nodes.scoring import rules
-from logitree_nodes.scoring.summary import SUMMARY_NAMES, Summary, summarise
+from logitree_nodes.scoring.summary import (
+    EXTRAS,
+    MOMENT,
+    RANK,
+    START_SUM,
+    SUMMARY_NAMES,
+    Summary,
+    summarise,
+)
 from logitree_nodes.tensors.pairs import PaddedPairs, Terms
 from logitree_nodes.tensors.rows import blocks, naming_request, pad_numbers, to_column
 
-_OF_EACH_ID = "logprobs", "top_logprobs", "predicted_ids"
+_OF_EACH_ID = "logprobs", "top_logprobs", "predicted_ids", "token_entropy", "token_ranks", "shares"
 
 
 class Scorer(TakingTurns):
@@ -26,22 +36,55 @@ class Scorer(TakingTurns):
         inputs = request.inputs
         logits = inputs.get("logits")
         vocabulary = self._card.vocabulary if logits is None else logits.shape[2]
-        pairs = PaddedPairs(inputs)
+        pairs, starts = PaddedPairs(inputs), cache(partial(self._card.word_marks, vocabulary))
         terms = yield from pairs.checked(self._card, vocabulary)
-        top = max(own.top for own in terms)
+        top, has_extras = max(x.top for x in terms), any(x.options.has_extras for x in terms)
         if logits is None:
-            summary = _read_summary(inputs, pairs.shape, top)
+            summary = _read_summary(inputs, pairs.shape, top, has_extras)
         elif any(name in inputs for name in SUMMARY_NAMES):
             raise InputError("send logits or a row summary, not both")
         else:
-            summary = yield from Summary.blank_in_steps(pairs.shape, top)
-            yield from _reduce(logits, pairs, terms, summary)
+            summary = yield from Summary.blank_in_steps(pairs.shape, top, has_extras)
+            yield from _reduce(logits, pairs, terms, starts, summary)
         outputs = yield from self._score(terms, pairs.lengths("continuation"), summary)
+        outputs |= yield from self._extras(pairs, terms, summary, starts, outputs["logprobs"])
         outputs["turn_sums"] = outputs["sum"]
         if pairs.masks:
             outputs |= yield from _scored_alone(outputs, pairs)
+        words = yield from _word_logprobs(inputs.get("token_words"), outputs.pop("shares"))
         predicted = outputs["predicted_ids"]
-        return outputs | {"argmax": predicted[:, :, 0], "top_ids": predicted[:, :, 1:]}
+        best = {"argmax": predicted[:, :, 0], "top_ids": predicted[:, :, 1:]}
+        return outputs | best | {"word_logprobs": words}
+
+    def _extras(
+        self,
+        pairs: PaddedPairs,
+        terms: list[Terms],
+        summary: Summary,
+        starts: Callable[[], Floats],
+        logprobs: Doubles,
+    ) -> Steps[Tensors]:
+        """A token's share is what it adds to its word."""
+        shape = len(terms), 0 if summary.row_extras is None else pairs.shape[1]
+        entropy = yield from full(shape, np.nan, np.float64)
+        ranks, shares = (yield from full(shape, -1, np.int64)), logprobs
+        if summary.row_extras is not None:
+            shares, start_ids = logprobs.copy(), (self._card.bos_id, self._card.eos_id)
+            for row, ((prompt, ids), own) in enumerate(zip(pairs, terms, strict=True)):
+                at = row, slice(len(ids))
+                extras, sums = summary.row_extras[at], summary.row_exp_sum[at]
+                if own.scored and own.options.entropy:
+                    entropy[at] = rules.entropy(sums, extras[:, MOMENT])
+                if own.scored and own.options.ranks:
+                    ranks[at] = np.nan_to_num(extras[:, RANK], nan=-1)
+                if own.scored and own.options.word_correction:
+                    odds, first = (
+                        extras[:, START_SUM] / sums,
+                        len(prompt) == 1 and prompt[0] in start_ids,
+                    )
+                    shares[at] = rules.corrected(logprobs[at], starts()[ids] > 0, odds, first)
+                yield
+        return {"token_entropy": entropy, "token_ranks": ranks, "shares": shares}
 
     def _score(self, terms: list[Terms], lengths: Ints, summaries: Summary) -> Steps[Tensors]:
         shape, widest = summaries.row_max.shape, max(own.options.top_k for own in terms)
@@ -76,7 +119,8 @@ def _scored_alone(outputs: Tensors, pairs: PaddedPairs) -> Steps[Tensors]:
     """Closes the gaps that the ids which are only read have left, and adds up what remains."""
     shape, found, turns = (yield from pairs.scored_shape()), {}, []
     for name in _OF_EACH_ID:
-        whole = outputs[name]
+        if not (whole := outputs[name]).shape[1]:
+            continue
         blank = np.nan if whole.dtype.kind == "f" else -1
         found[name] = yield from full((*shape, *whole.shape[2:]), blank, whole.dtype.type)
     sums = np.full((shape[0], 1), np.nan)
@@ -88,6 +132,18 @@ def _scored_alone(outputs: Tensors, pairs: PaddedPairs) -> Steps[Tensors]:
         turns.append(rules.totals_by(mask[kept], logprobs))
         yield
     return found | {"sum": sums, "turn_sums": pad_numbers(turns)}
+
+
+def _word_logprobs(token_words: Ints | None, shares: Doubles) -> Steps[Doubles]:
+    if token_words is None or token_words.max(initial=-1) < 0:
+        return np.full((len(shares), 1), np.nan)
+    if (width := token_words.shape[1]) > shares.shape[1]:
+        raise InputError(f"token_words has {width} columns, for {shares.shape[1]} scored ids")
+    totals = []
+    for numbers, own in zip(token_words, shares, strict=True):
+        totals.append(rules.totals_by(numbers, own[:width]))
+        yield
+    return pad_numbers(totals)
 
 
 def _alike(terms: list[Terms], width: int) -> Iterator[tuple[rules.RowOptions, Ints]]:
@@ -119,7 +175,7 @@ def _logprobs(summary: Summary, options: rules.RowOptions) -> Doubles:
     return rules.logprobs(logits.astype(np.float64), maximum, exp_sum, options)
 
 
-def _read_summary(inputs: Tensors, shape: tuple[int, ...], top: int) -> Summary:
+def _read_summary(inputs: Tensors, shape: tuple[int, ...], top: int, has_extras: bool) -> Summary:
     for name in SUMMARY_NAMES:
         if name not in inputs:
             raise InputError(f"send logits, or a whole row summary: {name} is missing")
@@ -128,18 +184,29 @@ def _read_summary(inputs: Tensors, shape: tuple[int, ...], top: int) -> Summary:
     summary = Summary(*(inputs[name] for name in SUMMARY_NAMES))
     if summary.top_ids.shape != summary.top_logits.shape or summary.top_ids.shape[2] < top:
         raise InputError(f"top_ids and top_logits must have the same width, at least {top}")
-    return summary
+    if not has_extras:
+        return summary
+    if "row_extras" not in inputs or inputs["row_extras"].shape != (*shape, len(EXTRAS)):
+        raise InputError("send row_extras too, from a logits node that was given the same options")
+    return replace(summary, row_extras=inputs["row_extras"])
 
 
-def _reduce(logits: Floats, pairs: PaddedPairs, terms: list[Terms], into: Summary) -> Steps[None]:
+def _reduce(
+    logits: Floats,
+    pairs: PaddedPairs,
+    terms: list[Terms],
+    starts: Callable[[], Floats],
+    into: Summary,
+) -> Steps[None]:
     for row, (prompt, continuation) in enumerate(pairs):
         if not (own := terms[row]).scored:
             continue
         positions = len(prompt) - 1 + np.arange(len(continuation))
         with naming_request(row):
+            extras = own.options.extras(starts)
             if positions[-1] >= logits.shape[1]:
                 raise InputError(f"logits has {logits.shape[1]} rows, not {positions[-1] + 1}")
         for at in _pieces(len(continuation), logits.shape[2]):
-            entries = own.options.entries(positions[at], continuation[at], own.top)
-            into[row].put(at, summarise(logits[row], *entries), own.top)
+            entries = own.options.entries(positions[at], continuation[at], own.top, extras)
+            into[row].put(at, summarise(logits[row], entries), own.top)
             yield

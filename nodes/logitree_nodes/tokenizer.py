@@ -1,5 +1,6 @@
 """The tokenizer node: from pairs of texts to pairs of id lists, or from texts to padded ids."""
 
+from functools import cache
 from pathlib import Path
 
 from logitree_nodes.runtime.card import Card
@@ -7,10 +8,12 @@ from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import Steps, TakingTurns
 from logitree_nodes.tensors.pairs import PaddedPairs
 from logitree_nodes.tensors.rows import (
+    columns,
     decode_text,
     naming_request,
     pad,
     pad_side,
+    pad_with,
     require,
     to_column,
 )
@@ -19,6 +22,7 @@ from logitree_nodes.text.dry_runs import DryRuns
 from logitree_nodes.text.prompts import PromptReader
 from logitree_nodes.text.scored import Scored, TurnEncoder
 from logitree_nodes.text.whole_texts import TextsToIds, stands_alone
+from logitree_nodes.text.words import NO_WORDS, Words, find_words
 
 
 class Tokenizer(TakingTurns):
@@ -41,15 +45,27 @@ class _Pairs:
     def __init__(self, folder: Path) -> None:
         card, self._encoder = Card.read(folder), PairEncoder.load(folder)
         self._prompts, self._turns = PromptReader(card), TurnEncoder(self._encoder, card)
+        self._any_start = cache(lambda: int(card.word_marks(card.vocabulary).argmax()))
 
     def __call__(self, inputs: Tensors) -> Steps[Tensors]:
         if "messages" not in inputs:
             require(inputs, "continuation")
-        rows = []
-        for row in range(len(next(iter(inputs.values())))):
+        rows, words, count = [], [], len(next(iter(inputs.values())))
+        asked = columns(inputs, count, words=False, word_correction=False)
+        for row, (wants_words, corrects) in enumerate(asked):
             with naming_request(row):
-                rows.append((yield from self._row(inputs, row)))
-        return _tensors(rows)
+                scored = yield from self._row(inputs, row)
+                rows.append(self._to_correct(scored) if corrects else scored)
+            wanted = wants_words or corrects
+            words.append(
+                (yield from find_words(scored, self._turns.marker_ids)) if wanted else NO_WORDS
+            )
+        return _tensors(rows) | _word_tensors(words)
+
+    def _to_correct(self, scored: Scored) -> Scored:
+        """The last word ends as if another followed, unless an end marker has ended it."""
+        any_start = self._any_start()
+        return scored if scored.is_chat else scored.followed_by(any_start)
 
     def _row(self, inputs: Tensors, row: int) -> Steps[Scored]:
         options = encoding_options(inputs, row)
@@ -80,4 +96,14 @@ def _tensors(rows: list[Scored]) -> Tensors:
         "prompt_lengths_copy": outputs["prompt_lengths"],
         "continuation_ids_copy": scored["continuation_ids"],
         "continuation_lengths_copy": scored["continuation_lengths"],
+    }
+
+
+def _word_tensors(rows: list[Words]) -> Tensors:
+    texts, starts, ends, numbers = zip(*rows, strict=True)
+    return {
+        "word_texts": pad_with(texts, b"", object),
+        "word_starts": pad(starts),
+        "word_ends": pad(ends),
+        "token_words": pad(numbers),
     }

@@ -28,7 +28,7 @@ class Vocabulary(TakingTurns):
         self._encoder = PairEncoder.load(setup.path("model_dir"))
         self._speller = Speller(self._encoder.tokenizer)
         self._limit = card.embeddings
-        self._card = msgspec.json.encode(card)
+        self._card = msgspec.json.encode(msgspec.structs.replace(card, word_starts=None))
 
     def work(self, request: Request) -> Steps[Tensors]:
         inputs = request.inputs

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer
 
-from logitree import Client, Span
+from logitree import Client, InvalidRequestError, Span
 from logitree_nodes.builder.store import built_model
 from logitree_nodes.runtime.card import FORMAT_VERSION, Card
 from tests.formats.freeze import HERE
@@ -42,6 +42,16 @@ def test_a_repository_of_each_format_still_serves(tmp_path, version, kind):
             spans = [0, 0] + [1] * len(ids[2:-1])
             isolated = oracle.score_pair(checkpoint, ids[:-1], ids[-1:], spans)["sum"]
             assert c.score(parts, "Paris").sum == pytest.approx(isolated, abs=1e-4)
+        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "yes"}]
+        text = {"prompt": "Hi", "continuation": " yes"}
+        pair = {"prompt_ids": ids[:-1], "continuation_ids": ids[-1:]}
+        for row in {"messages": chat}, text | {"words": True}, pair | {"ranks": True}:
+            if version < 5:
+                with pytest.raises(InvalidRequestError, match="build it again"):
+                    c.score_batch([row])
+        if version >= 5:
+            [entropy], _ = oracle.positions(oracle.forward(checkpoint, ids[:-1])[-1:], ids[-1:])
+            assert c.score(ids[:-1], ids[-1:], entropy=True).entropy == [pytest.approx(entropy)]
         if version >= 2:
             bos = json.loads((checkpoint / "config.json").read_text())["bos_token_id"]
             whole = oracle.score_pair(checkpoint, [bos], [x for x in ids if x != bos])["sum"]

@@ -8,11 +8,12 @@ from logitree import Client
 from logitree_nodes.backends.reducer import make_reducer
 from logitree_nodes.backends.selection import choose_device
 from logitree_nodes.backends.session import Session
-from logitree_nodes.scoring.summary import Entries
+from logitree_nodes.scoring.summary import Entries, Extras
 from tests.gpu.models import TOLERANCES
 from tests.support import checkpoints, exports, oracle, servers, tokenizers
 from tests.support.checkpoints import CONTEXT, VOCABULARY
 from tests.support.engine import Engine, random_pairs
+from tests.support.positions import check_positions
 
 INF, NAN = np.inf, np.nan
 CRAFTED = [
@@ -75,10 +76,10 @@ def test_an_export(tmp_path, device, gpt2):
 def test_the_reducer_on_crafted_logits(device, top):
     chosen, logits = choose_device(device), np.array(CRAFTED, np.float32)
     rows, targets = np.divmod(np.random.default_rng(0).permutation(logits.size), logits.shape[1])
-    temperatures = np.where(targets % 2, 1, 0.6)
+    temperatures, marks = np.where(targets % 2, 1, 0.6), np.float32([0, 1, 1, 0, 0, 1])
     summary = make_reducer(chosen, "float32").summarise(
         ort.OrtValue.ortvalue_from_numpy(logits, chosen.kind),
-        Entries(rows, targets, temperatures, np.full(len(rows), top)),
+        Entries(rows, targets, temperatures, np.full(len(rows), top), Extras(True, True, marks)),
     )
     with np.errstate(all="ignore"):
         shifted = summary.target_logits.astype(float) - summary.row_max
@@ -86,9 +87,20 @@ def test_the_reducer_on_crafted_logits(device, top):
     for at, row in enumerate(logits[rows]):
         expected = oracle.score([row], [targets[at]], temperature=temperatures[at])["sum"]
         np.testing.assert_allclose(logprobs[at], expected, rtol=5e-7, atol=5e-7)
+        [entropy], [rank] = oracle.positions([row], [targets[at]], temperatures[at])
+        (moment, our_rank, marked), total = summary.row_extras[at], summary.row_exp_sum[at]
+        odds = np.exp(oracle.score([row] * 6, range(6), temperature=temperatures[at])["logprobs"])
+        ours = np.log(total) - moment / total, our_rank, marked / total
+        np.testing.assert_allclose(ours, (entropy, rank, odds @ marks), atol=1e-6)
         best = sorted(range(6), key=lambda token: INF if np.isnan(row[token]) else -row[token])
         assert summary.top_ids[at].tolist() == [*best, -1, -1, -1][:top]
         np.testing.assert_array_equal(summary.top_logits[at, :6], row[best[:top]])
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_entropy_ranks_and_corrected_words(any_device, llama, precision):
+    engine = Engine(llama, device=any_device, precision=precision, for_gpu=True)
+    check_positions(engine, llama, 1e-4 if precision == "float32" else TOLERANCES[precision])
 
 
 def test_a_sum_of_many_small_terms_loses_none(device):
@@ -123,7 +135,7 @@ def test_only_ids_go_in_and_only_summaries_come_back(device, llama, monkeypatch)
 
     monkeypatch.setattr(Session, "run", watched)
     engine.score([([1], list(range(3, 203)))])
-    assert np.float32 not in {array.dtype.type for array in sent}
+    assert np.float32 not in {array.dtype.type for array in sent if array.size > 1}
     assert 0 < sum(array.size for array in fetched) < 200 * VOCABULARY / 20
 
 

@@ -123,7 +123,8 @@ def test_so_have_the_bodies_of_a_build_for_the_cpu(tmp_path, family, precision):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_so_has_the_reducer(dtype):
-    graphs = [reducer_graphs.summarise(dtype, 400, every_row=x) for x in (False, True)]
+    extras = "row_moment", "target_ranks", "marked_sum"
+    graphs = [reducer_graphs.summarise(dtype, 400, extras, every_row=x) for x in (False, True)]
     for graph in *graphs, reducer_graphs.take(dtype, 400):
         assert not strays(onnx.load_from_string(graph.to_bytes()))
 

@@ -1,11 +1,15 @@
 """The assistant's turns, and what can be asked of each position and word, on each host."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from logitree import Client, InvalidRequestError
 from tests.support import oracle
+from tests.support.positions import space_logprobs
 
 CHAT = [
     {"role": "system", "content": "Hi"},
@@ -95,3 +99,62 @@ def test_an_isolated_part_between_two_turns(client, llama, encode):
 def test_refusals(client, row, cause):
     with pytest.raises(InvalidRequestError, match=f"request 1: .*{cause}"):
         client.score_batch([{"messages": CHAT}, row])
+
+
+def test_entropy_and_ranks_are_for_those_who_ask(client, llama, encode):
+    ids = encode("The capital is Paris é")
+    entropy, ranks = oracle.positions(oracle.forward(llama, ids[:-1]), ids[1:])
+    text = {"prompt": "", "continuation": "The capital is Paris é"}
+    for row in text, {"prompt_ids": ids[:1], "continuation_ids": ids[1:]}:
+        asked = {"entropy": True}, {"ranks": True}, {"entropy": 2.5, "words": ["The"]}
+        first, second, third = reply = client.score_batch([row | x for x in asked])
+        assert (first.entropy, first.ranks) == (pytest.approx(entropy, abs=1e-4), None)
+        assert (second.entropy, second.ranks) == (None, ranks.tolist())
+        assert (third.entropy, third.words, reply.ignored_fields) == (
+            None,
+            None,
+            ("entropy", "words"),
+        )
+    long = one(client, prompt="", continuation="é" * 400, entropy=True, word_correction=True)
+    assert (long.over_ctx, long.entropy, long.words) == (True, None, None)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "continuation", "texts"),
+    [
+        ("", "I like  basketball,\né😀 ", ["I", "like", "basketball,", "é😀"]),
+        ("I like basket", "ball is</s>new", ["ball", "is", "</s>", "new"]),
+        ("Answer: ", "B", ["B"]),
+        ("Hi", " \n", []),
+    ],
+)
+def test_words_have_their_places_and_add_up(client, prompt, continuation, texts):
+    score = one(client, prompt=prompt, continuation=continuation, words=True)
+    assert [x.text for x in score.words] == texts
+    assert [continuation[x.start : x.end] for x in score.words] == texts
+    assert not texts or sum(x.logprob for x in score.words) == pytest.approx(score.sum)
+
+
+def test_the_correction_moves_each_space_to_the_word_before(client, llama, encode):
+    ids, text = encode("The capital isé Paris"), "The capital isé Paris"
+    spaces, spaced = space_logprobs(llama, rows := oracle.forward(llama, ids))
+    logprobs = oracle.score(rows[:-1], ids[1:])["logprobs"]
+    bounds = [at for at, token in enumerate(ids[1:]) if token in spaced] + [len(ids) - 1]
+    plain = [sum(logprobs[a:b]) for a, b in pairwise(bounds)]
+    moved = [spaces[b] - spaces[a] * (a > 0) for a, b in pairwise(bounds)]
+    row = {"prompt": "", "continuation": text, "ranks": True, "top_k": 1}
+    before, after = client.score_batch([row | {"words": True}, row | {"word_correction": True}])
+    assert [x.logprob for x in before.words] == pytest.approx(plain, abs=1e-4)
+    assert [x.logprob for x in after.words] == pytest.approx(np.add(plain, moved), abs=1e-4)
+    assert replace(after, i=0, words=before.words) == before
+    later = one(client, prompt="The capital", continuation=" isé Paris", word_correction=True)
+    assert [x.logprob for x in later.words] == [x.logprob for x in after.words[2:]]
+
+
+def test_the_words_and_positions_of_turns(client):
+    score = one(client, messages=CHAT, word_correction=True, entropy=True)
+    assert [x.text for x in score.words] == ["Paris", "é", "</s>", "yes", "</s>"]
+    assert all("".join(score.tokens)[x.start : x.end] == x.text for x in score.words)
+    last = one(client, messages=CHAT[:4], continuation="yes</s>", entropy=True, words=True)
+    assert score.entropy[-len(last.entropy) :] == last.entropy
+    assert score.words[3].logprob == last.words[0].logprob

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.native, pytest.mark.timeout(900)]
 OVERRUN = """
 import sys
 from ctypes import CDLL, c_double, c_float, c_int64
-CDLL(sys.argv[1]).logitree_exp_sum(0, (c_float * 1024)(), c_int64(1040), c_double(1))
+CDLL(sys.argv[1]).logitree_exp_sum(0, (c_float * 1024)(), c_int64(1040), c_double(1), None, None)
 """
 
 

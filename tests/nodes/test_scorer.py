@@ -27,7 +27,10 @@ def score(scorer, rows, continuation, **columns):
 
 
 def assert_follows_the_rules(scorer, rows, continuation, temperature=1.0):
-    ours = score(scorer, rows, continuation, temperature=temperature)
+    ours = score(scorer, rows, continuation, temperature=temperature, entropy=True, ranks=True)
+    entropy, ranks = oracle.positions(np.array(rows, np.float32), continuation, temperature)
+    np.testing.assert_allclose(ours["token_entropy"], entropy, atol=1e-12)
+    assert ours["token_ranks"].tolist() == ranks.tolist()
     expected = oracle.score(np.array(rows, np.float32), continuation, BANNED, temperature)
     np.testing.assert_allclose(ours["logprobs"], expected["logprobs"], rtol=1e-15, atol=1e-12)
     np.testing.assert_allclose(ours["sum"], expected["sum"], rtol=1e-15, atol=1e-11)

@@ -30,6 +30,17 @@ def score(rows, continuation, banned=(), temperature=1.0):
     return {"logprobs": logprobs, "argmax": argmax, "sum": total}
 
 
+def positions(rows, continuation, temperature=1.0):
+    """Each row's entropy, and its target's rank."""
+    rows = np.array(rows, float)
+    with np.errstate(all="ignore"):
+        odds = np.exp((rows - rows.max(axis=1, keepdims=True)) / temperature)
+        odds /= odds.sum(axis=1, keepdims=True)
+        entropy = -np.where(odds == 0, 0, odds * np.log(odds)).sum(axis=1)
+    order = np.argsort(np.where(np.isnan(rows), np.inf, -rows), axis=1, kind="stable")
+    return entropy, 1 + (order == np.array(continuation)[:, None]).argmax(axis=1)
+
+
 def score_pair(folder, prompt, continuation, spans=(), **options):
     rows = forward(folder, [*prompt, *continuation[:-1]], spans)[len(prompt) - 1 :]
     return score(rows, continuation, **options)

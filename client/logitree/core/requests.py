@@ -17,6 +17,7 @@ Count = Annotated[int, Meta(ge=0)]
 Text = Annotated[str, Meta(min_length=1)]
 
 _FOR_MESSAGES = "tools", "chat_template_kwargs"
+_SWITCHES = "verify", "entropy", "ranks", "words"
 
 _object_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
@@ -166,7 +167,7 @@ def _required(kind: type[Request]) -> list[tuple[str, ...]]:
 
 def _is_data(name: str, given: Mapping[str, Any]) -> bool:
     """A data set's own column, which happens to have an option's name."""
-    if name == "verify":
+    if name in _SWITCHES:
         return not isinstance(plain(name, given[name]), bool | None)
     return name in _FOR_MESSAGES and plain("messages", given.get("messages")) is None
 

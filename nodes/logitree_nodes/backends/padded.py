@@ -78,9 +78,12 @@ class PaddedScheduler:
     def _read(self, job: Job, logits: OrtValue, start: int) -> None:
         reducer, limit = self._export.reducer, self._export.head_rows
         rows = start + np.arange(job.first_row, job.length)
-        for part in (slice(at, min(at + limit, len(rows))) for at in range(0, len(rows), limit)):
-            if isinstance(output := job.output, Question):
-                entries = output.options.entries(rows[part], output.targets[part], output.top)
+        output, wanted = job.output, np.arange(len(rows))
+        if isinstance(output, Question) and output.wanted is not None:
+            wanted = wanted[output.wanted]
+        for part in (wanted[at : at + limit] for at in range(0, len(wanted), limit)):
+            if isinstance(output, Question):
+                entries = output.entries(rows[part], output.targets[part])
                 output.summary.put(part, reducer.summarise(logits, entries), output.top)
             else:
                 output[part] = reducer.take(logits, rows[part])

@@ -21,7 +21,7 @@ from logitree_nodes.engine.backend import Results, Run, Work
 from logitree_nodes.runtime import digests
 from logitree_nodes.runtime.arrays import Array, Floats, Ints
 from logitree_nodes.runtime.card import GRAPH_FILES, HEAD_FILE, TRUNK_FILE, Card
-from logitree_nodes.scoring.summary import SUMMARY_NAMES, Entries, Summary
+from logitree_nodes.scoring.summary import Entries, Summary
 
 
 class PooledBackend:
@@ -100,7 +100,7 @@ class PooledBackend:
             return self._reducer.run(self._head.run_on_device(inputs, "logits"), whole, entries)
         reductions = Reductions(entries, self._vocabulary)
         inputs = self._inputs(runs, reductions.inputs | {"whole_rows": whole})
-        logits, *reduced = self._head.run(inputs, "logits", *SUMMARY_NAMES)
+        logits, *reduced = self._head.run(inputs, "logits", *reductions.outputs)
         return logits, reductions.summary(*reduced)
 
     def _inputs(

@@ -13,6 +13,7 @@ from logitree_nodes.runtime.card import TOKENIZER_FILE, Card, StateTokens
 from logitree_nodes.runtime.node import ModelError
 from logitree_nodes.scoring.rules import BANNED_NAMES
 from logitree_nodes.text.tokenizer_file import automatic_bos, lowest_ids
+from logitree_nodes.text.words import word_starts
 
 _TEMPLATE_FILES = {
     "default": "chat_template.jinja",
@@ -64,6 +65,7 @@ def write_tokenizer(checkpoint: Checkpoint, target: Path) -> Card:
         special_tokens=usual | {role: token for role, token in named.items() if token},
         splits_special=tokenizer.encode_special_tokens,
         unapplied=_unapplied(checkpoint),
+        word_starts=word_starts(tokenizer),
     )
 
 

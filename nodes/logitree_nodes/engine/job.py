@@ -15,7 +15,7 @@ from logitree_nodes.runtime.arrays import Bools, Floats, Ints
 from logitree_nodes.runtime.node import Reply
 from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.scoring import rules
-from logitree_nodes.scoring.summary import Summary
+from logitree_nodes.scoring.summary import NO_EXTRAS, Entries, Extras, Summary
 
 _PIECE_BYTES = 1024
 _SORTED_AT_ONCE = 512
@@ -31,6 +31,10 @@ class Question:
     summaries: Summary  # The call's.
     row: int
     wanted: Bools | None = None  # Of the targets, unless all are.
+    extras: Extras = NO_EXTRAS
+
+    def entries(self, rows: Ints, targets: Ints) -> Entries:
+        return self.options.entries(rows, targets, self.top, self.extras)
 
     @property
     def summary(self) -> Summary:

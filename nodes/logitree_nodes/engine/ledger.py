@@ -1,11 +1,13 @@
 """What each slot of the pool holds: whether it is computed, and its row's latest summary."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from logitree_nodes.engine.job import Question
 from logitree_nodes.engine.states import States
 from logitree_nodes.runtime.arrays import Bools, Ints
-from logitree_nodes.scoring.summary import Summary
+from logitree_nodes.scoring.summary import EXTRAS, Summary
 
 _KEPT_TOP = 8
 
@@ -18,6 +20,7 @@ class Ledger:
         self._targets = np.zeros(slots, np.int64)
         self._temperatures = np.zeros(slots, np.float64)
         self._tops = np.zeros(slots, np.int64)  # 0 where no summary is kept.
+        self._extras = np.zeros(slots, np.uint8)  # As `Extras.bits`.
         self._cleared_at = np.zeros(slots, np.int64)
         self.clock = 0
 
@@ -40,6 +43,8 @@ class Ledger:
             & (self._targets[slots] == targets)
             & (self._temperatures[slots] == question.options.temperature)
         )
+        if bits := question.extras.bits:
+            answered &= self._extras[slots] & bits == bits
         return answered
 
     def keep(
@@ -49,6 +54,10 @@ class Ledger:
         if not (same := self._cleared_at[slots] <= asked_at).all():
             slots, targets, summary = slots[same], targets[same], summary[same]
         top = min(question.top, _KEPT_TOP)
+        if (bits := question.extras.bits) and self.summaries.row_extras is None:
+            self.summaries = replace(
+                self.summaries, row_extras=np.empty((len(self.filled), len(EXTRAS)))
+            )
         self.summaries.put(slots, summary, top)
         self._targets[slots], self._temperatures[slots] = targets, question.options.temperature
-        self._tops[slots] = top
+        self._tops[slots], self._extras[slots] = top, bits

@@ -61,12 +61,11 @@ class Chunk:
         for group in self._groups:
             own, rows = rows[: len(group.slots)], rows[len(group.slots) :]
             if isinstance(group, _Asked):
-                parts.append(group.question.options.entries(own, group.targets, group.question.top))
+                parts.append(group.question.entries(own, group.targets))
             else:
                 whole.append(own)
-        entries = Entries(*map(np.concatenate, zip(*parts, strict=True)))
         runs = partial(self._runs, is_first)
-        return Reading(slots[is_first], runs, np.concatenate(whole), entries)
+        return Reading(slots[is_first], runs, np.concatenate(whole), Entries.joined(parts))
 
     def hand_out(self, logits: Floats, summary: Summary, ledger: Ledger, asked_at: int) -> None:
         for group in self._groups:

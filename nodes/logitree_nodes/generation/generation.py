@@ -143,7 +143,7 @@ class Generation:
         if not self.options.details:
             return None
         first, top = np.zeros(1, np.int64), max(self.options.top_logprobs, 1)
-        return summarise(logits[None], *rules.RowOptions().entries(first, first, top))
+        return summarise(logits[None], rules.RowOptions().entries(first, first, top))
 
     def _describe(self, token: int, logit: float, summary: Summary | None) -> dict[str, Any]:
         """The next token, from its row's summary at temperature 1."""

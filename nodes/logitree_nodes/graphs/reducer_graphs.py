@@ -4,11 +4,13 @@ A row is cut into blocks. Each is summed in float32, and only their sums in floa
 the largest maxima are searched for the top few.
 """
 
+from collections.abc import Container
+
 import numpy as np
 from onnx_ir import DataType, Value
 
 from logitree_nodes.graphs.graph import Graph, Operand
-from logitree_nodes.graphs.operators.head import without_ties
+from logitree_nodes.graphs.operators.head import ranks, without_ties
 
 BLOCK = 128
 _LOWEST = np.array(-np.inf, np.float32)
@@ -22,15 +24,22 @@ def take(dtype: str, vocabulary: int) -> Graph:
     return graph
 
 
-def summarise(dtype: str, vocabulary: int, *, every_row: bool) -> Graph:
-    """As the head's `reduce`. For `every_row`, each is read once, at a temperature of 1."""
+def summarise(
+    dtype: str, vocabulary: int, extras: Container[str] = (), *, every_row: bool
+) -> Graph:
+    """As the head's. For `every_row`, each row is read once, at a temperature of 1."""
     graph = Graph()
     rows = _logits(graph, dtype, vocabulary)
     if every_row:
         rows = graph.cast(rows, DataType.FLOAT)
     else:
         rows = graph.gather_floats(rows, graph.input("reading_rows", DataType.INT64, "readings"))
-    targets = graph.op("GatherND", rows, graph.input("places", DataType.INT64, "entries", 2))
+    places = graph.input("places", DataType.INT64, "entries", 2)
+    targets = graph.op("GatherND", rows, places)
+    if "target_ranks" in extras:
+        graph.output(
+            ranks(graph, rows, places, vocabulary), "target_ranks", DataType.FLOAT, "entries"
+        )
     if padding := -vocabulary % BLOCK:
         rows = graph.op("Pad", rows, [0, 0, 0, padding], _LOWEST)
     count = (vocabulary + padding) // BLOCK
@@ -42,9 +51,16 @@ def summarise(dtype: str, vocabulary: int, *, every_row: bool) -> Graph:
         shifted = graph.op(
             "Div", shifted, graph.input("temperatures", DataType.FLOAT, "readings", 1)
         )
-    terms = graph.op("Reshape", graph.op("Exp", shifted), [0, count, BLOCK])
-    sums = graph.cast(graph.op("ReduceSum", terms, [2], keepdims=0), DataType.DOUBLE)
-    exp_sum = graph.op("ReduceSum", sums, [1])
+    exp_sum = _total(graph, terms := graph.op("Exp", shifted), count)
+    if "row_moment" in extras:
+        finite = graph.op("Max", shifted, np.array(-1000, np.float32))
+        moment = _total(graph, graph.op("Mul", terms, finite), count)
+        graph.output(moment, "row_moment", DataType.DOUBLE, "readings", 1)
+    if "marked_sum" in extras:
+        marks = graph.input("marks", DataType.FLOAT, 1, vocabulary)
+        marks = graph.op("Pad", marks, [0, 0, 0, padding]) if padding else marks
+        marked = _total(graph, graph.op("Mul", terms, marks), count)
+        graph.output(marked, "marked_sum", DataType.DOUBLE, "readings", 1)
 
     ids = np.arange(count * BLOCK, dtype=np.float32).reshape(count, BLOCK)
     best = _top(graph, maxima, ids[:, 0], graph.input("top_blocks", DataType.INT64, 1))
@@ -59,6 +75,11 @@ def summarise(dtype: str, vocabulary: int, *, every_row: bool) -> Graph:
         picked = graph.op("GatherElements", values, chosen, axis=1)
         graph.output(picked, name, DataType.FLOAT, "readings", "best")
     return graph
+
+
+def _total(graph: Graph, terms: Value, blocks: int) -> Value:
+    sums = graph.op("ReduceSum", graph.op("Reshape", terms, [0, blocks, BLOCK]), [2], keepdims=0)
+    return graph.op("ReduceSum", graph.cast(sums, DataType.DOUBLE), [1])
 
 
 def _top(graph: Graph, values: Value, ids: Operand, count: Value) -> Value:

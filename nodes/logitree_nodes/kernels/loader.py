@@ -30,9 +30,23 @@ class Library:
 
     def exp_sum(self, logits: Floats, temperature: float) -> float:
         """As the head computes it, which is the same in every set."""
+        return self._exp_sum(logits, temperature, None, None)
+
+    def all_sums(
+        self, logits: Floats, temperature: float, marks: Floats | None
+    ) -> tuple[float, float, float]:
+        """That sum, and the two of a `Spread`."""
+        spread = (ctypes.c_double * 2)()
+        held = (
+            None if marks is None else np.ascontiguousarray(marks.reshape(len(logits)), np.float32)
+        )
+        total = self._exp_sum(logits, temperature, None if held is None else held.ctypes, spread)
+        return total, spread[0], spread[1]
+
+    def _exp_sum(self, logits: Floats, temperature: float, *pointers: object) -> float:
         row = np.ascontiguousarray(logits, np.float32)
         arguments = row.ctypes, ctypes.c_int64(len(row)), ctypes.c_double(temperature)
-        return float(self._c.logitree_exp_sum(0, *arguments))
+        return float(self._c.logitree_exp_sum(0, *arguments, *pointers))
 
     def multiply_add(self, isa: str, times: int) -> float:
         """Does nothing else for a while, and tells how many it did."""

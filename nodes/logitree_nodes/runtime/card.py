@@ -4,8 +4,10 @@ import logging
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from logitree_nodes.runtime import digests
+from logitree_nodes.runtime.arrays import Floats
 from logitree_nodes.runtime.disk import reading
 from logitree_nodes.runtime.node import InputError, ModelError
 
@@ -16,7 +18,8 @@ FORMAT_VERSION = 5
 
 Format 1 has no chat template, and its graphs cannot move or isolate a block. Formats 1 and 2 have
 none of our operators, and their heads give every row's logits and no summary. Formats 1 to 3 have
-no fingerprint and no digests. Up to format 4, a model in float16 has the graphs of one in float32.
+no fingerprint and no digests. Up to format 4, a model in float16 has the graphs of one in float32,
+and no head gives ranks or entropy.
 """
 
 CARD_FILE = "card.json"
@@ -63,6 +66,7 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     special_tokens: dict[str, str] = {}  # By role, such as bos_token, for the template.
     splits_special: bool = False  # A special token's name in a text is encoded as plain text.
     unapplied: tuple[str, ...] = ()  # Settings of generation_config.json that `generate` lacks.
+    word_starts: bytes | None = None  # A bit for each id, which is set if it starts with a space.
 
     @property
     def start_id(self) -> int | None:
@@ -87,6 +91,21 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
             )
         if self.format_version < 2:
             raise InputError("this model was built before isolated parts: build it again")
+
+    def check_extras(self) -> None:
+        if self.word_starts is None:
+            raise InputError("this model was built before entropy, ranks and words: build it again")
+
+    def word_marks(self, vocabulary: int) -> Floats:
+        """1 for each id that brings the space before a word, and else 0."""
+        self.check_extras()
+        if not self.word_starts:
+            raise InputError(
+                "this model's tokenizer puts no space before a word, so its words need no "
+                "correction: leave out word_correction"
+            )
+        packed = np.frombuffer(self.word_starts, np.uint8)
+        return np.unpackbits(packed, count=vocabulary).astype(np.float32)
 
     def write(self, folder: Path) -> None:
         (folder / CARD_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")

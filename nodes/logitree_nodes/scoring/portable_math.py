@@ -19,6 +19,18 @@ def exp_sum(row: Floats, maximum: np.float32, temperature: float) -> float:
         return float(np.exp((row.astype(np.float64) - maximum) / temperature).sum())
 
 
+def all_sums(
+    row: Floats, maximum: np.float32, temperature: float, marks: Floats | None
+) -> tuple[float, float, float]:
+    """That sum, then with each term times its exponent, and then times its mark."""
+    try:
+        return library().all_sums(row, temperature, marks)
+    except NoKernels:
+        terms = np.exp(exponents := (row.astype(np.float64) - maximum) / temperature)
+        marked = 0 if marks is None else (terms * marks).sum()
+        return float(terms.sum()), float((terms * exponents.clip(-1000)).sum()), float(marked)
+
+
 def log(values: Doubles) -> Doubles:
     """From exactly rounded steps. NaN for what is not finite and above 0."""
     fraction, exponent = np.frexp(np.where(np.isfinite(values) & (values > 0), values, np.nan))

@@ -1,16 +1,16 @@
 """The scoring rules, numbered as in docs/scoring.md. Rules 6 and 8 concern JSON alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from logitree_nodes.runtime.arrays import Doubles, Ints
+from logitree_nodes.runtime.arrays import Bools, Doubles, Floats, Ints
 from logitree_nodes.runtime.card import Card, StateTokens
 from logitree_nodes.runtime.node import InputError
 from logitree_nodes.scoring import portable_math
-from logitree_nodes.scoring.summary import Entries, Summary
+from logitree_nodes.scoring.summary import NO_EXTRAS, Entries, Extras, Summary
 
 BANNED_NAMES = ("<unk>", "<s>", "</s>", "<pad>")
 MAX_TOP_K = 1024
@@ -22,6 +22,9 @@ class RowOptions(NamedTuple):
     temperature: float = 1.0
     top_k: int = 0
     dry_run: bool = False
+    entropy: bool = False
+    ranks: bool = False
+    word_correction: bool = False
 
     def check(self) -> None:
         if not 0 < self.temperature < math.inf:
@@ -29,9 +32,19 @@ class RowOptions(NamedTuple):
         if not 0 <= self.top_k <= MAX_TOP_K:
             raise InputError(f"top_k must be from 0 to {MAX_TOP_K}, not {self.top_k}")
 
-    def entries(self, rows: Ints, targets: Ints, top: int) -> Entries:
+    @property
+    def has_extras(self) -> bool:
+        return self.entropy or self.ranks or self.word_correction
+
+    def extras(self, word_starts: Callable[[], Floats]) -> Extras:
+        if not self.has_extras:
+            return NO_EXTRAS
+        return Extras(self.entropy, self.ranks, word_starts() if self.word_correction else None)
+
+    def entries(self, rows: Ints, targets: Ints, top: int, extras: Extras = NO_EXTRAS) -> Entries:
         """What these options ask of the reducer."""
-        return Entries(rows, targets, np.full(len(rows), self.temperature), np.full(len(rows), top))
+        temperatures, tops = np.full(len(rows), self.temperature), np.full(len(rows), top)
+        return Entries(rows, targets, temperatures, tops, extras)
 
 
 def fed_ids(prompt: Ints, continuation: Ints) -> Ints:
@@ -44,6 +57,21 @@ def logprobs(logits: Doubles, maximum: Doubles, exp_sum: Doubles, options: RowOp
     """Rule 2: the log-softmax of some logits of a row, in float64."""
     with np.errstate(all="ignore"):
         return (logits - maximum) / options.temperature - portable_math.log(exp_sum)
+
+
+def entropy(exp_sum: Doubles, moment: Doubles) -> Doubles:
+    """Of the distribution that rule 2 reads, in nats."""
+    with np.errstate(all="ignore"):
+        return portable_math.log(exp_sum) - moment / exp_sum
+
+
+def corrected(logprobs: Doubles, starts_word: Bools, start_odds: Doubles, first: bool) -> Doubles:
+    """Pimentel and Meister (2024): a space tells that a word has ended, so the probability that
+    one comes belongs to the word before it. `first` if no word stands before these tokens."""
+    moved = np.where(starts_word, portable_math.log(start_odds), 0)
+    moved[0] = 0 if first else moved[0]
+    with np.errstate(all="ignore"):
+        return np.asarray(logprobs - moved + np.append(moved[1:], 0))
 
 
 def argmax(summary: Summary, banned_ids: Sequence[int]) -> Ints:
@@ -66,8 +94,9 @@ def running_totals(logprobs: Doubles) -> Doubles:
 
 
 def totals_by(numbers: Ints, logprobs: Doubles) -> Doubles:
-    """Rule 4 for each turn or word, in the order of their numbers."""
-    return np.asarray(np.bincount(np.unique(numbers, return_inverse=True)[1], logprobs), float)
+    """Rule 4 for each turn or word, in the order of their numbers. Below 0 is none."""
+    groups = np.unique(numbers[numbers >= 0], return_inverse=True)[1]
+    return np.asarray(np.bincount(groups, logprobs[numbers >= 0]), float)
 
 
 def fits(prompt_length: int, continuation_length: int, context: int) -> bool:

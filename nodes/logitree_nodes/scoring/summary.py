@@ -1,20 +1,46 @@
 """The reducer: from a row of logits to the few numbers that scoring needs of it."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from logitree_nodes.runtime.arrays import Array, Doubles, Floats, Ints
 from logitree_nodes.runtime.turns import Steps, full
-from logitree_nodes.scoring.portable_math import exp_sum
+from logitree_nodes.scoring.portable_math import all_sums, exp_sum
 
 Index = int | slice | Array | tuple[int, slice]
 
 _LOGITS_PER_THREAD = 1 << 17  # For fewer than this, waking a thread costs more than it saves.
 _MOST_THREADS = 16
 _pool = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="reducer")
+
+MOMENT, RANK, START_SUM = EXTRAS = range(3)
+"""The columns of a summary's extras. With z as (logits - row_max) / temperature, they are the sum
+of z exp z, the target's rank from 1, and the sum of exp z over the ids that start a word."""
+
+
+class Extras(NamedTuple):
+    """Which of them are wanted."""
+
+    moments: bool = False
+    ranks: bool = False
+    word_starts: Floats | None = None  # [vocabulary]: 1 or 0.
+
+    @property
+    def bits(self) -> int:
+        wants_sum = self.word_starts is not None
+        return self.moments << MOMENT | self.ranks << RANK | wants_sum << START_SUM
+
+    def union(self, other: "Extras") -> "Extras":
+        starts = other.word_starts if self.word_starts is None else self.word_starts
+        return Extras(self.moments or other.moments, self.ranks or other.ranks, starts)
+
+
+NO_EXTRAS = Extras()
 
 
 class Entries(NamedTuple):
@@ -24,6 +50,17 @@ class Entries(NamedTuple):
     targets: Ints
     temperatures: Doubles
     tops: Ints
+    extras: Extras = NO_EXTRAS  # Of them all.
+
+    @staticmethod
+    def joined(parts: Sequence["Entries"]) -> "Entries":
+        *columns, extras = zip(*parts, strict=True)
+        rows, targets, temperatures, tops = map(np.concatenate, columns)
+        return Entries(rows, targets, temperatures, tops, reduce(Extras.union, extras))
+
+    def part(self, at: slice) -> "Entries":
+        rows, targets, temperatures, tops, extras = self
+        return Entries(rows[at], targets[at], temperatures[at], tops[at], extras)
 
 
 @dataclass(frozen=True)
@@ -35,15 +72,16 @@ class Summary:
     target_logits: Floats
     top_ids: Ints  # [..., top], best first, and of equal logits the lowest id first.
     top_logits: Floats  # [..., top]
+    row_extras: Doubles | None = None  # [..., 3], if any are wanted.
 
     @staticmethod
-    def blank(shape: tuple[int, ...], top: int) -> "Summary":
-        return Summary(*(np.full(*field) for field in _blanks(shape, top)))
+    def blank(shape: tuple[int, ...], top: int, extras: bool = False) -> "Summary":
+        return Summary(*(np.full(*field) for field in _blanks(shape, top, extras)))
 
     @staticmethod
-    def blank_in_steps(shape: tuple[int, ...], top: int) -> Steps["Summary"]:
+    def blank_in_steps(shape: tuple[int, ...], top: int, extras: bool) -> Steps["Summary"]:
         arrays = []
-        for field in _blanks(shape, top):
+        for field in _blanks(shape, top, extras):
             arrays.append((yield from full(*field)))
         return Summary(*arrays)
 
@@ -52,17 +90,26 @@ class Summary:
         """Entries that are written before they are read, and take no memory until then."""
         return Summary(*(np.empty(shape, dtype) for shape, _, dtype in _blanks((count,), top)))
 
+    @property
+    def arrays(self) -> list[Array]:
+        return [array for array in vars(self).values() if array is not None]
+
+    def tensors(self) -> dict[str, Array]:
+        """In an ensemble on Triton, no output may be missing."""
+        none = np.empty((*self.row_max.shape, 0))
+        return vars(self) | ({"row_extras": none} if self.row_extras is None else {})
+
     def __getitem__(self, index: Index) -> "Summary":
-        return Summary(*[array[index] for array in vars(self).values()])
+        return Summary(*[array[index] for array in self.arrays])
 
     def flat(self) -> "Summary":
         """A call's [rows, entries] along one axis. For our own arrays it is a view."""
         count = self.row_max.size
-        return Summary(*[array.reshape(count, *array.shape[2:]) for array in vars(self).values()])
+        return Summary(*[array.reshape(count, *array.shape[2:]) for array in self.arrays])
 
     def take(self, index: Ints) -> "Summary":
         """As indexing, and faster."""
-        return Summary(*[array.take(index, axis=0) for array in vars(self).values()])
+        return Summary(*[array.take(index, axis=0) for array in self.arrays])
 
     def put(self, index: slice | Ints, source: "Summary", top: int) -> None:
         """Copy entries in, with the first `top` of their top ids."""
@@ -71,55 +118,74 @@ class Summary:
         self.target_logits[index] = source.target_logits
         self.top_ids[index, :top] = source.top_ids[:, :top]
         self.top_logits[index, :top] = source.top_logits[:, :top]
+        if self.row_extras is not None and source.row_extras is not None:
+            self.row_extras[index] = source.row_extras
 
 
-SUMMARY_NAMES = [field.name for field in fields(Summary)]
+SUMMARY_NAMES = [field.name for field in fields(Summary) if field.default is not None]
 
 
-def _blanks(shape: tuple[int, ...], top: int) -> list[tuple[tuple[int, ...], float, type]]:
+def _blanks(
+    shape: tuple[int, ...], top: int, extras: bool = False
+) -> list[tuple[tuple[int, ...], float, type]]:
     return [
         (shape, np.nan, np.float32),
         (shape, np.nan, np.float64),
         (shape, np.nan, np.float32),
         ((*shape, top), -1, np.int64),
         ((*shape, top), np.nan, np.float32),
+        *[((*shape, len(EXTRAS)), np.nan, np.float64)] * extras,
     ]
 
 
-def summarise(
-    logits: Floats, rows: Ints, targets: Ints, temperatures: Doubles, tops: Ints, threads: int = 1
-) -> Summary:
-    """Entry i reads `targets[i]` and the top `tops[i]` from `logits[rows[i]]`.
-
-    Each row is reduced alone, so its bits do not depend on its neighbours, and once per
-    temperature, however many entries read it.
-    """
-    summary = Summary.blank(rows.shape, int(tops.max(initial=1)))
+def summarise(logits: Floats, asked: Entries, threads: int = 1) -> Summary:
+    """Each row is reduced alone, so its bits do not depend on its neighbours, and once per
+    temperature, however many entries read it."""
+    rows, targets, temperatures, tops, extras = asked
+    summary = Summary.blank(rows.shape, int(tops.max(initial=1)), bool(extras.bits))
     summary.target_logits[:] = logits[rows, targets]
     readers: dict[tuple[int, float], list[int]] = {}
     for entry, reading in enumerate(zip(rows.tolist(), temperatures.tolist(), strict=True)):
         readers.setdefault(reading, []).append(entry)
 
-    def reduce(share: list[tuple[int, float]]) -> None:
+    def work(share: list[tuple[int, float]]) -> None:
         with np.errstate(all="ignore"):
             for row, temperature in share:
                 entries = readers[row, temperature]
                 maximum = logits[row].max()
                 best = best_ids(logits[row], int(tops[entries].max()), bool(np.isnan(maximum)))
                 summary.row_max[entries] = maximum
-                summary.row_exp_sum[entries] = exp_sum(logits[row], maximum, temperature)
                 summary.top_ids[entries, : len(best)] = best
                 summary.top_logits[entries, : len(best)] = logits[row, best]
+                if (found := summary.row_extras) is None:
+                    summary.row_exp_sum[entries] = exp_sum(logits[row], maximum, temperature)
+                    continue
+                sums = all_sums(logits[row], maximum, temperature, extras.word_starts)
+                summary.row_exp_sum[entries], found[entries, MOMENT], found[entries, START_SUM] = (
+                    sums
+                )
+                if extras.ranks:
+                    found[entries, RANK] = _ranks(logits[row], targets[entries], maximum)
 
     readings = list(readers)
     threads = max(
         1, min(threads, _MOST_THREADS, len(readings) * logits.shape[1] // _LOGITS_PER_THREAD)
     )
-    others = [_pool.submit(reduce, readings[i::threads]) for i in range(1, threads)]
-    reduce(readings[::threads])
+    others = [_pool.submit(work, readings[i::threads]) for i in range(1, threads)]
+    work(readings[::threads])
     for other in others:
         other.result()
     return summary
+
+
+def _ranks(row: Floats, targets: Ints, maximum: np.float32) -> list[int]:
+    """Where `best_ids` would have them, from 1."""
+    if np.isnan(maximum):
+        row = np.where(np.isnan(row), np.float32(-np.inf), row)
+    return [
+        1 + int(np.count_nonzero(row[:at] >= row[at]) + np.count_nonzero(row[at:] > row[at]))
+        for at in targets.tolist()
+    ]
 
 
 def best_ids(row: Array, top: int, has_nan: bool = False) -> Ints:

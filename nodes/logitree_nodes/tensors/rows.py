@@ -119,7 +119,8 @@ def pad_with(rows: Sequence[Sequence[Any] | Array], filler: object, dtype: DType
     check_cells(*shape)
     padded = np.full(shape, filler, dtype)
     for target, row in zip(padded, rows, strict=True):
-        target[: len(row)] = row
+        if len(row):
+            target[: len(row)] = row
     return padded
 
 

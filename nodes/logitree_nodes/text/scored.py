@@ -32,6 +32,11 @@ class Scored(NamedTuple):
         prompt, spans, [ids], overlap, ends = split
         return Scored(prompt, spans, ids, overlap + continuation, ends, overlap)
 
+    def followed_by(self, token: int) -> "Scored":
+        """With one more id that is only read, so that the row after the last token is known."""
+        mask = np.append(np.ones_like(self.continuation), 0)
+        return self._replace(continuation=np.append(self.continuation, token), mask=mask)
+
     @property
     def ids(self) -> Ints:
         return self.continuation[self.mask > 0] if len(self.mask) else self.continuation
@@ -56,7 +61,8 @@ class _Encoded(NamedTuple):
 class TurnEncoder:
     def __init__(self, encoder: PairEncoder, card: Card) -> None:
         self._encoder, self._end_ids = encoder, {card.eos_id, *card.end_ids}
-        self.marker_ids = {*encoder.tokenizer.get_added_tokens_decoder()}
+        added = encoder.tokenizer.get_added_tokens_decoder()
+        self.marker_ids = {token for token, entry in added.items() if entry.special}
 
     def encode(
         self, parts: Sequence[Part], stretches: Sequence[Stretch], add_bos: bool | None

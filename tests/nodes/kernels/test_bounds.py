@@ -58,6 +58,9 @@ SOUND = {
             "scales": floats(64),
             "bias": floats(64),
             "mean": floats(8, 1),
+            "ranked": np.array([0]),
+            "spreads": np.array([1]),
+            "marks": floats(1, 40),
         },
         {"vocabulary": 40},
     ),
@@ -70,7 +73,7 @@ def run(kind, inputs, attributes):
 
     def write(graph, **values):
         def body(inner, rows, *_, **__):
-            return [inner.op("Identity", rows) for _ in range(6 if kind == "Head" else 1)]
+            return [inner.op("Identity", rows) for _ in range(9 if kind == "Head" else 1)]
 
         first, *_ = graph.call(kind, body, *values.values(), **attributes)
         graph.output(first, "result", DataType.FLOAT, "rows", "width")
@@ -98,7 +101,7 @@ def test_an_index_out_of_range_is_an_error(kind):
 @pytest.mark.parametrize("kind", SOUND)
 def test_a_shape_that_does_not_fit_is_an_error(kind):
     inputs, attributes = SOUND[kind]
-    free = {("Norm", "rows", 0), *(("Head", name, 0) for name in ("whole_rows", "places"))}
+    free = {("Norm", "rows", 0), *(("Head", name, 0) for name in ("whole_rows", "ranked", "marks"))}
     free.add(("Product", "rows", 1))  # In int16, any width that fills as many blocks.
     for name, array in inputs.items():
         refused(kind, inputs | {name: array[None, None]}, attributes)

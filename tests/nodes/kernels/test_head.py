@@ -7,7 +7,8 @@ from logitree_nodes.backends.reducer import Reductions
 from logitree_nodes.graphs.decoder import Linear
 from logitree_nodes.graphs.operators.head import head
 from logitree_nodes.scoring import portable_math
-from logitree_nodes.scoring.summary import Entries
+from logitree_nodes.scoring.summary import Entries, Extras
+from tests.support import oracle
 from tests.support.operators import DTYPES, Operator, awkward_rows, linear, weight
 
 INF, NAN = np.inf, np.nan
@@ -21,11 +22,33 @@ def both(projection, rows, entries, precision="float32", cap=None):
     reductions = Reductions(entries, projection.weight.shape[1])
     asked = reductions.inputs | {"whole_rows": np.arange(len(rows))}
     results = operator.kernel(**asked), operator.body(**asked)
-    return [(logits, reductions.summary(*reduced)) for logits, *reduced in results]
+    return [(logits, reductions.summary(*(x for x in own if x.size))) for logits, *own in results]
+
+
+def extras(random, vocabulary):
+    return Extras(True, True, random.integers(0, 2, vocabulary).astype(np.float32))
+
+
+def check_extras(summary, logits, entries):
+    wanted = entries.extras
+    for at, (row, target, temperature) in enumerate(zip(*entries[:3], strict=True)):
+        moment, rank, marked = summary.row_extras[at]
+        [entropy], [expected] = oracle.positions(row := logits[[row]], [target], temperature)
+        total = summary.row_exp_sum[at]
+        np.testing.assert_allclose(np.log(total) - moment / total, entropy, atol=1e-12)
+        assert rank == expected
+        if wanted.word_starts is not None:
+            with np.errstate(all="ignore"):
+                terms = np.exp((row[0].astype(float) - row.max()) / temperature)
+            np.testing.assert_allclose(marked, terms @ wanted.word_starts, rtol=1e-13, atol=1e-250)
+            on_host = portable_math.all_sums(row[0], row.max(), temperature, wanted.word_starts)
+            np.testing.assert_equal(on_host, (total, moment, marked))
 
 
 def check_summary(summary, logits, entries):
-    for at, (row, target, temperature, top) in enumerate(zip(*entries, strict=True)):
+    if entries.extras.bits:
+        check_extras(summary, logits, entries)
+    for at, (row, target, temperature, top) in enumerate(zip(*entries[:4], strict=True)):
         row, ours = logits[row], summary[at]
         best = np.argsort(np.where(np.isnan(row), INF, -row), kind="stable")[:top]
         assert ours.top_ids[: len(best)].tolist() == best.tolist()
@@ -52,6 +75,7 @@ def test_the_kernel_agrees_with_the_body_and_summarises_its_own_logits(seed):
         random.integers(0, vocabulary, 30),
         random.choice([1, 1, 0.6, 1e-310, 50], 30),
         np.full(30, random.choice([1, 5, 300])),
+        [Extras(), Extras(True, True), extras(random, vocabulary)][seed % 3],
     )
     (logits, summary), (expected, _) = both(projection, rows, entries, precision)
     sound = np.isfinite(rows).all(axis=1)
@@ -80,7 +104,13 @@ def test_ties_and_what_is_not_finite(values, top):
     """Each logit is its bias. The first chunk has the first value alone."""
     random = np.random.default_rng(0)
     bias = np.concatenate([np.full(256, values[0]), random.choice(values, 900)])
-    entries = Entries(np.zeros(2, int), np.array([0, 1155]), np.array([1, 0.6]), np.full(2, top))
+    entries = Entries(
+        np.zeros(2, int),
+        np.array([0, 1155]),
+        np.array([1, 0.6]),
+        np.full(2, top),
+        extras(random, len(bias)),
+    )
     projection = Linear(weight(np.zeros((1, len(bias)))), weight(bias))
     (logits, ours), (_, theirs) = both(projection, np.ones((1, 1), np.float32), entries)
     check_summary(ours, logits, entries)

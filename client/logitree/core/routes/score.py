@@ -19,7 +19,11 @@ _Temperature = Annotated[float, Meta(gt=0), about("Divides the logits.", flag=Tr
 _TopK = Annotated[
     int, Meta(ge=0, le=1024), about("How many alternatives to list at each position.", flag=True)
 ]
+_Entropy = Annotated[bool, about("Also give each position's entropy.", flag=True)]
+_Ranks = Annotated[bool, about("Also give each token's rank.", flag=True)]
 
+_OF_WORDS = "word_texts", "word_starts", "word_ends", "word_logprobs"
+_OF_POSITIONS = {"entropy": "token_entropy", "ranks": "token_ranks"}  # Inputs have those names.
 _OF_TURNS = "turn_messages", "turn_sums", "turn_token_counts"
 
 
@@ -28,6 +32,8 @@ class IdsRequest(Request, kw_only=True):
     continuation_ids: Annotated[_Ids, about("What is scored.")]
     temperature: _Temperature = 1.0
     top_k: _TopK = 0
+    entropy: _Entropy = False
+    ranks: _Ranks = False
 
     def __post_init__(self) -> None:
         for name in "prompt_ids", "continuation_ids":
@@ -47,9 +53,16 @@ class TextRequest(Continued, kw_only=True):
     ] = None
     temperature: _Temperature = 1.0
     top_k: _TopK = 0
+    entropy: _Entropy = False
+    ranks: _Ranks = False
+    words: Annotated[bool, about("Also give each word's place and score.", flag=True)] = False
+    word_correction: Annotated[
+        bool, about("Give `words`, each with the space after it and not the one before.", flag=True)
+    ] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.words |= self.word_correction
         if self.messages is None:
             TEXT.read("continuation", self.continuation)
         elif self.continuation == "":  # In a tensor, that stands for none.
@@ -65,12 +78,23 @@ class TextRequest(Continued, kw_only=True):
 class ScoreOptions(ContinuedOptions, total=False):
     temperature: float
     top_k: int
+    entropy: bool
+    ranks: bool
+    words: bool
+    word_correction: bool
 
 
 class Turn(Struct, frozen=True, kw_only=True):
     message: Annotated[int, about("Its index in `messages`, from 0.")]
     sum: Annotated[float, about("The total of its `logprobs`.")]
     token_count: Annotated[int, about("How many of `tokens` are its own, with its end marker.")]
+
+
+class Word(Struct, frozen=True, kw_only=True):
+    text: Annotated[str, about("Without the white space around it.")]
+    start: Annotated[int, about("In characters of the continuation, or of the turns' `tokens`.")]
+    end: Annotated[int, about("Just past its last character.")]
+    logprob: Annotated[float, about("The total of its tokens, with any correction.")]
 
 
 class Score(Result, frozen=True, kw_only=True):
@@ -93,6 +117,9 @@ class Score(Result, frozen=True, kw_only=True):
     turns: Annotated[
         list[Turn] | None, about("For `messages` with no continuation: the assistant's turns.")
     ] = None
+    entropy: Annotated[Floats, about("If asked for: each position's entropy, in nats.")] = None
+    ranks: Annotated[list[int] | None, about("If asked for: each token's rank, from 1.")] = None
+    words: Annotated[list[Word] | None, about("If asked for: the scored text's words.")] = None
 
 
 class Scores(Reply[Score], frozen=True):
@@ -114,7 +141,12 @@ class _ScoreCall(Call[R]):
 
     def output_names(self) -> list[str]:
         wants_top = any(request.top_k for request in self.requests)
-        return [*super().output_names(), *self.top_outputs * wants_top]
+        asked = [
+            output
+            for name, output in _OF_POSITIONS.items()
+            if any(getattr(request, name) for request in self.requests)
+        ]
+        return [*super().output_names(), *self.top_outputs * wants_top, *asked]
 
     def _fields(self, outputs: Tensors, row: int, length: int = 0) -> dict[str, Any]:
         fields = super()._fields(outputs, row, length)
@@ -123,6 +155,9 @@ class _ScoreCall(Call[R]):
         if self.requests[row].top_k:
             places = while_awaited(range(length))
             fields["top_logprobs"] = [_candidates(outputs, row, at) for at in places]
+        for name, output in _OF_POSITIONS.items():
+            if getattr(self.requests[row], name):
+                fields[name] = outputs[output][row, :length].tolist()
         return fields
 
 
@@ -163,18 +198,30 @@ class TextCall(_ScoreCall[TextRequest]):
 
     def output_names(self) -> list[str]:
         has_turns = any(request.continuation is None for request in self.requests)
-        return [*super().output_names(), *_OF_TURNS * has_turns]
+        has_words = any(request.words for request in self.requests)
+        return [*super().output_names(), *_OF_TURNS * has_turns, *_OF_WORDS * has_words]
 
     def _fields(self, outputs: Tensors, row: int, length: int = 0) -> dict[str, Any]:
         fields = super()._fields(outputs, row, outputs["continuation_lengths"][row, 0])
         if self.requests[row].continuation is None and not fields["over_ctx"]:
             fields["turns"] = _turns(outputs, row)
+        if self.requests[row].words and not fields["over_ctx"]:
+            fields["words"] = _words(outputs, row)
         return fields | {"prompt_tokens": int(outputs["prompt_lengths"][row, 0])}
 
 
 def _turns(outputs: Tensors, row: int) -> list[Turn]:
     columns = zip(*(outputs[name][row].tolist() for name in _OF_TURNS), strict=True)
     return [Turn(message=at, sum=total, token_count=n) for at, total, n in columns if at >= 0]
+
+
+def _words(outputs: Tensors, row: int) -> list[Word]:
+    columns = zip(*(outputs[name][row].tolist() for name in _OF_WORDS), strict=True)
+    return [
+        Word(text=text.decode(), start=start, end=end, logprob=logprob)
+        for text, start, end, logprob in while_awaited(list(columns))
+        if start >= 0
+    ]
 
 
 def _candidates(outputs: Tensors, row: int, at: int) -> list[Candidate]:

@@ -1,6 +1,8 @@
 """Head: rows times the vocabulary's weights, and the reducer of those logits.
 
 A reading is a row at a temperature, and a place is a reading and the id whose logit is wanted.
+`ranked` lists the places whose rank is wanted too. If `spreads` is 1, each reading gets its moment,
+and its sum under `marks` if that has a row.
 """
 
 import numpy as np
@@ -31,18 +33,24 @@ def head(
         graph.input("top", DataType.INT64, 1),
         graph.input("places", DataType.INT64, "entries", 2),
     )
+    extras = (
+        graph.input("ranked", DataType.INT64, "ranks"),
+        graph.input("spreads", DataType.INT64, 1),
+        graph.input("marks", DataType.FLOAT, "sets", "marks_width"),
+    )
     mean = None
     if precision != "float32":
         # Logits may all lie near 1,000, where 16 bits have steps of 0.5. Their mean stays wide.
         mean, centred = linear.weight.about_its_mean()
         linear = Linear(centred, linear.bias)
     weights = *pack([linear], gated=False, quantised=precision == "int16"), mean
-    logits, maximum, exp_sum, target_logits, top_ids, top_logits = graph.call(
+    logits, maximum, exp_sum, target_logits, top_ids, top_logits, *more = graph.call(
         "Head",
         _body,
         rows,
         *asked,
         *weights,
+        *extras,
         depth=depth,
         vocabulary=vocabulary,
         cap=float(cap or 0),
@@ -53,6 +61,9 @@ def head(
     graph.output(target_logits, "target_logits", DataType.FLOAT, "entries")
     graph.output(top_ids, "top_ids", DataType.INT64, "readings", "best")
     graph.output(top_logits, "top_logits", DataType.FLOAT, "readings", "best")
+    graph.output(more[0], "row_moment", DataType.DOUBLE, "readings", "moments")
+    graph.output(more[1], "target_ranks", DataType.INT64, "ranks")
+    graph.output(more[2], "marked_sum", DataType.DOUBLE, "readings", "sets")
 
 
 def capped(graph: Graph, logits: Value, cap: float | None) -> Value:
@@ -63,9 +74,25 @@ def capped(graph: Graph, logits: Value, cap: float | None) -> Value:
     return graph.op("Add", squashed, graph.op("Sub", logits, logits))
 
 
-def _reduce(graph: Graph, logits: Value, *readings: Value) -> list[Value]:
+def ranks(graph: Graph, rows: Value, places: Value, vocabulary: int) -> Value:
+    """In float32, which every device has, and which counts exactly up to 2**24."""
+    numbers = graph.op("Where", graph.op("Equal", rows, rows), rows, np.array(-np.inf, np.float32))
+    own = graph.op("Gather", numbers, graph.op("Gather", places, np.array(0), axis=1))
+    targets = graph.op("Gather", places, [1], axis=1)
+    theirs = graph.op("GatherElements", own, targets, axis=1)
+    ids = graph.cast(graph.op("Range", *map(np.array, (0, vocabulary, 1))), DataType.FLOAT)
+    is_lower = graph.op("Less", ids, graph.cast(targets, DataType.FLOAT))
+    higher, tied, lower = (
+        graph.cast(flags, DataType.FLOAT)
+        for flags in (graph.op("Greater", own, theirs), graph.op("Equal", own, theirs), is_lower)
+    )
+    better = graph.op("Add", higher, graph.op("Mul", tied, lower))
+    return graph.op("Add", graph.op("ReduceSum", better, [1], keepdims=0), np.array(1, np.float32))
+
+
+def _reduce(graph: Graph, logits: Value, vocabulary: int, *readings: Value) -> list[Value]:
     """The fields of a `Summary`: the logit at each place, and the rest for each reading."""
-    reading_rows, temperatures, top, places = readings
+    reading_rows, temperatures, top, places, ranked, spreads, marks = readings
     rows, nan = graph.gather_floats(logits, reading_rows), np.array(np.nan, np.float32)
     is_nan, doubles = graph.op("IsNaN", rows), graph.cast(rows, DataType.DOUBLE)
     ids = graph.cast(graph.indices(rows, axis=1), DataType.DOUBLE)
@@ -76,20 +103,34 @@ def _reduce(graph: Graph, logits: Value, *readings: Value) -> list[Value]:
     has_nan = graph.op("Greater", nan_count, np.array(0, np.float32))
     maximum = graph.op("Where", has_nan, nan, graph.op("Gather", top_logits, [0], axis=1))
     shifted = graph.op("Sub", doubles, graph.cast(maximum, DataType.DOUBLE))
-    exp_sum = graph.op("ReduceSum", graph.op("Exp", graph.op("Div", shifted, temperatures)), [1])
-    return [maximum, exp_sum, graph.op("GatherND", rows, places), top_ids, top_logits]
+    terms = graph.op("Exp", exponents := graph.op("Div", shifted, temperatures))
+    weighted = graph.op("Mul", terms, graph.op("Max", exponents, np.array(-1000.0)))
+    marked = graph.op("Mul", graph.op("Unsqueeze", terms, [1]), graph.cast(marks, DataType.DOUBLE))
+    return [
+        maximum,
+        graph.op("ReduceSum", terms, [1]),
+        graph.op("GatherND", rows, places),
+        top_ids,
+        top_logits,
+        graph.op("Slice", graph.op("ReduceSum", weighted, [1]), [0], spreads, [1]),
+        graph.cast(
+            ranks(graph, rows, graph.op("Gather", places, ranked), vocabulary), DataType.INT64
+        ),
+        graph.op("ReduceSum", marked, [2], keepdims=0),
+    ]
 
 
 def _body(
     graph: Graph, rows: Value, *others: Value, depth: int, vocabulary: int, cap: float
 ) -> list[Value]:
-    *asked, weights, scales, bias, mean = others
+    *asked, weights, scales, bias, mean, ranked, spreads, marks = others
     [matrix] = unpack(graph, weights, scales, bias, depth=depth, widths=[vocabulary], gated=False)
     logits = multiply(graph, rows, matrix)
     if mean is not None:
         logits = graph.op("Add", logits, graph.op("MatMul", rows, mean))
     logits = capped(graph, logits, cap)
-    return [graph.op("Gather", logits, asked[0]), *_reduce(graph, logits, *asked[1:])]
+    summary = _reduce(graph, logits, vocabulary, *asked[1:], ranked, spreads, marks)
+    return [graph.op("Gather", logits, asked[0]), *summary]
 
 
 def without_ties(graph: Graph, logits: Value, ids: Value) -> Value:

@@ -19,7 +19,7 @@ typedef enum {
     BFLOAT16 = 16,
 } Type;
 
-enum { ANY = -1, MOST_AXES = 3, MOST_PORTS = 12 };
+enum { ANY = -1, MOST_AXES = 3, MOST_PORTS = 14 };
 
 typedef struct {
     size_t rank;
@@ -67,11 +67,17 @@ typedef struct {
 
 enum { OPERATORS = 8 };
 
+// With z as (logit - maximum) / temperature: the sums of z exp z, and of exp z times a mark.
+typedef struct {
+    double moment, marked;
+} Spread;
+
 // The kernels, as compiled for one instruction set.
 typedef struct {
     const char *name;
     const Operator *operators[OPERATORS];
-    double (*exp_sum)(const float *logits, int64_t count, double temperature);
+    double (*exp_sum)(const float *logits, int64_t count, double temperature, const float *marks,
+                      Spread *spread);
     double (*multiply_add)(int64_t times);
 } InstructionSet;
 

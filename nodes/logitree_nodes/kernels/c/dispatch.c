@@ -49,8 +49,9 @@ EXPORT const char *logitree_instruction_set(int index) {
     return usable[index] ? usable[index]->name : NULL;
 }
 
-EXPORT double logitree_exp_sum(int set, const float *logits, int64_t count, double temperature) {
-    return usable[set]->exp_sum(logits, count, temperature);
+EXPORT double logitree_exp_sum(int set, const float *logits, int64_t count, double temperature,
+                               const float *marks, Spread *spread) {
+    return usable[set]->exp_sum(logits, count, temperature, marks, spread);
 }
 
 EXPORT double logitree_multiply_add(int set, int64_t times) {

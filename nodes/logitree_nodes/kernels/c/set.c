@@ -10,17 +10,20 @@
 #include "recurrence.c"
 #include "rotation.c"
 
-// The head's own sum, for logits that have left it.
-static double exp_sum(const float *logits, int64_t count, double temperature) {
+// The head's own sum, for logits that have left it. `marks` and `spread` may be NULL.
+static double exp_sum(const float *logits, int64_t count, double temperature, const float *marks,
+                      Spread *spread) {
     int64_t chunks = pieces(count, CHUNK);
-    Partial *partials = malloc((size_t)chunks * sizeof(Partial));
+    Partial *partials = malloc((size_t)chunks * (sizeof(Partial) + sizeof(Spread)));
     if (!partials) return NOT_A_NUMBER;
+    Spread *spreads = (Spread *)(partials + chunks);
     for (int64_t i = 0; i < chunks; i++)
-        partials[i] =
-            reduce_chunk(logits + i * CHUNK, least(CHUNK, count - i * CHUNK), temperature);
-    double sum = join(partials, chunks, temperature).sum;
+        partials[i] = reduce_chunk(logits + i * CHUNK, least(CHUNK, count - i * CHUNK), temperature,
+                                   marks ? marks + i * CHUNK : NULL, spread ? spreads + i : NULL);
+    Partial row = join(partials, chunks, temperature);
+    if (spread) *spread = join_spreads(partials, spreads, chunks, row, temperature);
     free(partials);
-    return sum;
+    return row.sum;
 }
 
 // Multiply-adds in registers alone, to time the processor's limit. Tells how many it has done.
