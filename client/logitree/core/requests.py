@@ -17,6 +17,7 @@ Count = Annotated[int, Meta(ge=0)]
 Text = Annotated[str, Meta(min_length=1)]
 
 _FOR_MESSAGES = "tools", "chat_template_kwargs"
+_SWITCHES = "verify", "entropy", "ranks", "words"
 
 _object_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
@@ -34,11 +35,9 @@ class Request(Struct, kw_only=True, dict=True):
         return {}
 
     @classmethod
-    @lru_cache
     def required(cls) -> list[tuple[str, ...]]:
         """One field of each of these."""
-        own = [(x.name,) for x in msgspec.structs.fields(cls) if x.required]
-        return [("prompt", "messages"), *own] if issubclass(cls, Prompted) else [*own]
+        return _required(cls)
 
     @classmethod
     def parse(cls, request: object) -> Self:
@@ -56,7 +55,7 @@ class Request(Struct, kw_only=True, dict=True):
                 elif (value := plain(name, given.get(name))) is not None or (name,) in required:
                     yield name, known[name].kind.read(name, value)
 
-        subject = dict(read(chain(*required)))
+        subject = dict(read(dict.fromkeys(chain(*required))))
         try:
             others = given.keys() - extra - subject.keys() - {"key"}
             options = dict(read(filter(others.__contains__, known)))
@@ -160,9 +159,15 @@ def fields_of(request: object) -> Mapping[str, Any]:
     raise InvalidRequestError("not an object")
 
 
+@lru_cache
+def _required(kind: type[Request]) -> list[tuple[str, ...]]:
+    own = [(x.name,) for x in msgspec.structs.fields(kind) if x.required]
+    return [("prompt", "messages"), *own] if issubclass(kind, Prompted) else [*own]
+
+
 def _is_data(name: str, given: Mapping[str, Any]) -> bool:
     """A data set's own column, which happens to have an option's name."""
-    if name == "verify":
+    if name in _SWITCHES:
         return not isinstance(plain(name, given[name]), bool | None)
     return name in _FOR_MESSAGES and plain("messages", given.get("messages")) is None
 
