@@ -47,7 +47,8 @@ for folder in folders:
     while logits.step():
         pass
     scores = Scorer(setup).infer(Request(inputs | reply.result()))
-    results.append([scores[name].tobytes() for name in ("logprobs", "top_ids", "top_logprobs")])
+    names = "logprobs", "top_ids", "top_logprobs", "token_entropy", "token_ranks"
+    results.append([scores[name].tobytes() for name in names])
 pickle.dump((loader.choose_isa(), results), sys.stdout.buffer)
 """
 
@@ -63,7 +64,8 @@ def work(tmp_path_factory):
             save_file({name: x.astype(dtype) for name, x in load_file(path).items()}, path)
         folders += [built_model(str(folder), Recipe(kind)) for kind in ("float32", "int16")]
     pairs, spans = random_spans(np.random.default_rng(0), 4, longest=90)
-    return pickle.dumps((folders, id_tensors(pairs, spans, top_k=3, temperature=[1, 1, 0.6, 2])))
+    options = {"top_k": 3, "temperature": [1, 1, 0.6, 2], "entropy": True, "ranks": True}
+    return pickle.dumps((folders, id_tensors(pairs, spans, **options)))
 
 
 def score(python, kernels, work, **env):

@@ -118,9 +118,9 @@ def pad_with(rows: Sequence[Sequence[Any] | Array], filler: object, dtype: DType
     shape = len(rows), max(1, *map(len, rows))
     check_cells(*shape)
     padded = np.full(shape, filler, dtype)
-    for target, row in zip(padded, rows, strict=True):
-        if len(row):
-            target[: len(row)] = row
+    for at, row in enumerate(rows):
+        if length := len(row):  # What nobody has asked for is empty in every row.
+            padded[at, :length] = row
     return padded
 
 

@@ -35,6 +35,7 @@ def test_the_card_has_the_models_facts(llama, tmp_path):
     assert Card.read(built_model(str(llama))) == Card(
         name=llama.name,
         fingerprint=ANY,
+        word_starts=ANY,
         vocabulary=400,
         context=320,
         head_size=8,
@@ -53,6 +54,7 @@ def test_the_card_has_the_models_facts(llama, tmp_path):
     assert Card.read(built_model(str(folder))) == Card(
         name=folder.name,
         fingerprint=ANY,
+        word_starts=ANY,
         vocabulary=400,
         context=320,
         head_size=12,
