@@ -21,6 +21,9 @@ from logitree.core.routes.choose import ChoiceRequest
 from logitree.core.routes.perplexity import PerplexityRequest
 from logitree.core.routes.score import IdsRequest, TextRequest, parse_either
 
+SIDES = "chosen", "rejected"
+"""The fields of a preference, which `choose` takes in place of `choices`."""
+
 Answer = Callable[[Sequence[Any]], Awaitable[tuple[list[Any], Stats]]]
 
 
@@ -42,6 +45,9 @@ class Command:
     @cached_property
     def required(self) -> list[tuple[str, ...]]:
         return [sum(x, ()) for x in zip(*(kind.required() for kind in self.kinds), strict=True)]
+
+    def takes(self, field: str) -> bool:
+        return field in self.known or (field in SIDES and "choices" in self.known)
 
     async def check(self, host: Host, batch: Sequence[Any]) -> None:
         await answers.check(host.infer, batch)

@@ -81,17 +81,16 @@ def _is_header(line: str, suffix: str, reading: Reading, *, first: bool) -> bool
 
 def _plain(pieces: Iterator[str], kind: str, reading: Reading) -> Iterator[Row]:
     reading.notice_unused("the file is plain text", "--encoding", "--format")
-    if kind == "text":
-        whole = "".join(pieces)
-        return iter([Row("the text", {reading.text_field: whole})] if whole.strip() else [])
-    numbered = enumerate((line.removesuffix("\n") for line in text.lines(pieces)), 1)
-    return (Row(f"line {n}", {reading.text_field: line}) for n, line in numbered if line.strip())
+    lines = ((f"line {n}", x.removesuffix("\n")) for n, x in enumerate(text.lines(pieces), 1))
+    for place, own in [("the text", "".join(pieces))] if kind == "text" else lines:
+        if own.strip():
+            yield Row(place, fields := {reading.text_field: own}, fields)
 
 
 def _named(rows: Iterator[Row], reading: Reading) -> Iterator[Row]:
     """JSON's rows, with the fields that a table's columns would give."""
     met, place = set[str](), None
-    for place, fields in rows:
+    for place, fields, columns in rows:
         met |= fields.keys() & reading.renamed
         named = {reading.renamed.get(name, name): value for name, value in fields.items()}
         if len(named) < len(fields):
@@ -99,7 +98,7 @@ def _named(rows: Iterator[Row], reading: Reading) -> Iterator[Row]:
         if "choices" in reading.known and "choices" not in named:
             ones = {name: plain(name, x) for name, x in named.items() if choices.place_of(name)}
             named = choices.gathered(named | ones)
-        yield Row(place, named)
+        yield Row(place, named, columns)
     if place:
         reading.check_renamed(met)
 

@@ -35,12 +35,16 @@ def read_json(pieces: Iterator[str]) -> Iterator[Row]:
     return _items(pieces, "") if re.match(r"\{\s*\n", start) else _lines(pieces)
 
 
+def _row(place: str, text: bytes) -> Row:
+    return Row(place, fields := _decoder.decode(text), fields)
+
+
 def _lines(pieces: Iterator[str]) -> Iterator[Row]:
     for number, line in enumerate(lines(pieces), 1):
         if not (text := line.strip(" \t\n\x1a").encode()):
             continue
         try:
-            yield Row(f"line {number}", _decoder.decode(text))
+            yield _row(f"line {number}", text)
         except (msgspec.DecodeError, RecursionError) as error:
             cause = (
                 "it is nested too deeply"
@@ -59,7 +63,7 @@ def _items(pieces: Iterator[str], path: str) -> Iterator[Row]:
         for number, item in enumerate(ijson.items(_checked(events, path), path), 1):
             if not isinstance(item, dict):
                 raise InvalidRequestError(f"item {number}: not an object")
-            yield Row(f"item {number}", _decoder.decode(_encoder.encode(item)))
+            yield _row(f"item {number}", _encoder.encode(item))
     except (ijson.JSONError, RecursionError, UnicodeError, ArithmeticError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InvalidRequestError(

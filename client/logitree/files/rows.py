@@ -10,6 +10,12 @@ from logitree.core.errors import InvalidRequestError
 class Row(NamedTuple):
     place: str  # Such as "line 3", as an editor or a spreadsheet would show it.
     fields: dict[str, Any]  # A value from JSON is still `msgspec.Raw`, to be copied exactly.
+    columns: dict[str, Any]  # The same values, under the names that the file gives them.
+
+
+def plain_name(name: str) -> str:
+    """What two spellings of one column's name have in common."""
+    return "_".join(name.casefold().replace("-", " ").split())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +27,8 @@ class Reading:
     text_field: str  # Where plain text goes.
     filled: bool = False  # Flags give every required field, so a table may lack those columns.
     renamed: Mapping[str, str] = field(default_factory=dict)  # From a column to its field.
+    wanted: Sequence[str] = ()  # The plain names of columns that a header must have too.
+    advice: str = "add a header, or name a column as in --column prompt=question"
     format: str | None = None
     encoding: str | None = None
     sheet: str | None = None
@@ -29,7 +37,7 @@ class Reading:
 
     def is_met_by(self, names: Iterable[str | None]) -> bool:
         present = set(names)
-        return all(present.intersection(either) for either in self.required)
+        return all(present.intersection(either) for either in self._needed)
 
     def check_renamed(self, columns: Iterable[str], key: Callable[[str], str] = str) -> None:
         present = set(map(key, columns))
@@ -50,4 +58,8 @@ class Reading:
 
     @property
     def needs(self) -> str:
-        return " and ".join(either[0] for either in self.required)
+        return " and ".join(dict.fromkeys(either[0] for either in self._needed))
+
+    @property
+    def _needed(self) -> list[Sequence[str]]:
+        return [*self.required, *([name] for name in self.wanted)]

@@ -16,21 +16,24 @@ from logitree.core.requests import Request
 from logitree.core.routes import ROUTES
 from logitree.files import choices
 from logitree.files.numbers import read_number
-from logitree.files.rows import Reading, Row
+from logitree.files.rows import Reading, Row, plain_name
 
 HEADER_WITHIN = 100
 """Rows from the top."""
 
 _KINDS: list[type[Request]] = [GenerationRequest, *(route.request for route in ROUTES)]
 _STRINGS = {name for kind in _KINDS for name, x in declared(kind).items() if x.takes_text}
-_TEXTS = {"key"} | _STRINGS & {name for kind in _KINDS for name, *_ in kind.required()}
+_REQUIRED = {name for kind in _KINDS for name, *_ in kind.required()}
+_TEXTS = {"key", "continuation", "chosen", "rejected"} | _STRINGS & _REQUIRED
 _WORDS = {"gold"} | _STRINGS - _TEXTS  # As text, but absent where empty.
 _KIND_OF = {name: x.kind for kind in _KINDS for name, x in declared(kind).items()}
 _NO_COMMA = re.compile(r"""['"]\s+['"]""")  # As numpy prints a list. Python would join the two.
 
 
 def is_header(cells: Sequence[Any], reading: Reading) -> bool:
-    return reading.is_met_by(_field(str(cell), reading) for cell in cells)
+    names = list(map(str, cells))
+    wanted = set(map(plain_name, names)).intersection(reading.wanted)
+    return reading.is_met_by([*wanted, *(_field(name, reading) for name in names)])
 
 
 def names_a_field(cells: Sequence[str], reading: Reading) -> bool:
@@ -50,7 +53,7 @@ def loose_header(rows: Sequence[Sequence[str]], reading: Reading) -> int | None:
 def no_header(reading: Reading, first: object) -> InvalidRequestError:
     return InvalidRequestError(
         f"no header names the columns {reading.needs}, and the file starts {str(first)[:200]!r}: "
-        "add a header, or name a column as in --column prompt=question"
+        + reading.advice
     )
 
 
@@ -66,7 +69,7 @@ def read_table(
     names += {_renamed(name, reading) for name, own in columns if own == "choices"}
     if len(set(names)) < sum(bool(name.strip()) for name, _ in columns):
         raise InvalidRequestError(f"{place}: the header names a column twice")
-    reading.check_renamed(map(str, header), _plain)
+    reading.check_renamed(map(str, header), plain_name)
     if reading.filled and not any(own for _, own in columns):
         reading.notice(f"No column names a field, so each row below {place} is the same request")
     if any(own in _TEXTS and name.startswith(" ") for name, own in columns):
@@ -77,13 +80,18 @@ def read_table(
         try:
             if list(cells) == list(header) and len(header) > 1:
                 raise InvalidRequestError("it repeats the header")
-            yield Row(place, _fields(columns, cells, reading, semicolons))
+            yield _row(place, columns, cells, reading, semicolons)
         except InvalidRequestError as error:
             raise InvalidRequestError(f"{place}: {error}") from None
 
 
-def _plain(name: str) -> str:
-    return "_".join(name.casefold().replace("-", " ").split())
+def read_cell(field: str, cell: Any, *, semicolons: bool = False) -> Any:
+    """The value that a cell gives a field. An empty one gives none, unless it is for a text."""
+    if field in _TEXTS or choices.place_of(field):
+        return cell
+    if isinstance(cell, str) and field not in _WORDS:
+        return _setting(field, cell, semicolons) if cell.strip() else None
+    return None if cell == "" else cell
 
 
 def _field(name: str, reading: Reading) -> str | None:
@@ -94,36 +102,39 @@ def _field(name: str, reading: Reading) -> str | None:
 
 
 def _renamed(name: str, reading: Reading) -> str:
-    renamed = {_plain(column): own for column, own in reading.renamed.items()}
-    return renamed.get(_plain(name), _plain(name))
+    renamed = {plain_name(column): own for column, own in reading.renamed.items()}
+    return renamed.get(plain_name(name), plain_name(name))
 
 
-def _fields(
-    columns: list[tuple[str, str | None]], cells: Sequence[Any], reading: Reading, semicolons: bool
-) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    padded: Iterable[Any] = zip_longest(columns, cells, fillvalue="")
+def _row(
+    place: str,
+    header: list[tuple[str, str | None]],
+    cells: Sequence[Any],
+    reading: Reading,
+    semicolons: bool,
+) -> Row:
+    fields, columns = dict[str, Any](), dict[str, Any]()
+    padded: Iterable[Any] = zip_longest(header, cells, fillvalue="")
     for at, (column, cell) in enumerate(padded, 1):
         name, own = column or ("", None)
         if not name.strip():
-            if cell not in ("", None) and not column:
+            if cell in ("", None):
+                continue
+            if not column:
                 raise InvalidRequestError(
-                    f"it has {len(cells)} cells, and the header {len(columns)}: "
+                    f"it has {len(cells)} cells, and the header {len(header)}: "
                     "put quotes around a text that has the delimiter in it"
                 )
-            if cell not in ("", None):
-                fields[f"column_{at}"] = cell
-        elif own is None or own in _TEXTS:
-            fields[own or name] = cell
-        elif own == "choices" and (one := _renamed(name, reading)) != own:
-            fields[one] = cell
-        elif isinstance(cell, str) and own not in _WORDS:
-            fields |= {own: _setting(own, cell, semicolons)} if cell.strip() else {}
-        elif cell not in ("", None):
-            fields[own] = cell
+            name = f"column_{at}"
+        own = _renamed(name, reading) if own == "choices" else own
+        columns[name] = read_cell(own, cell, semicolons=semicolons) if own else cell
+        if own is None or columns[name] is not None or own in _TEXTS or choices.place_of(own):
+            fields[own or name] = columns[name]
+        elif isinstance(cell, str) and cell.strip():  # It says null.
+            fields[own] = None
     if fields.get("prompt") == "" and fields.keys() & {"messages", "prompt_ids"}:
         del fields["prompt"]
-    return choices.gathered(fields) if "choices" in reading.known else fields
+    return Row(place, choices.gathered(fields) if "choices" in reading.known else fields, columns)
 
 
 def _setting(name: str, cell: str, semicolons: bool) -> Any:

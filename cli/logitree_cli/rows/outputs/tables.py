@@ -1,12 +1,11 @@
 """Turns finished JSON Lines into a table. A list or an object becomes JSON text in its cell."""
 
 import csv
-import os
 import re
 import shutil
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from itertools import chain, islice
@@ -17,6 +16,8 @@ from zipfile import ZipFile
 import msgspec
 
 from logitree import InvalidRequestError, TooLargeError
+from logitree_cli.rows.outputs.drafts import replacing
+from logitree_cli.rows.outputs.probabilities import LABELS, Probabilities
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 # A text that a sheet reads as a number, and shows again as it was. Not +44 or -007.
@@ -29,6 +30,8 @@ class _Rows:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        labels = (_value(raw) for x in self._lines() if (raw := _fields(x).get(LABELS)))
+        self._probabilities = Probabilities(labels)
         self.kinds: dict[str, set[type]] = {}  # Of the values in each column.
         for row in self._read():
             for name, value in row.items():
@@ -38,17 +41,22 @@ class _Rows:
         return ([row.get(name) for name in self.kinds] for row in self._read())
 
     def _read(self) -> Iterator[dict[str, Any]]:
+        return (self._probabilities.spread(_row(line)) for line in self._lines())
+
+    def _lines(self) -> Iterator[bytes]:
         with self._path.open("rb") as file:
-            yield from map(_row, file)
+            yield from file
 
 
 class _Wide(int):
     """An integer that a spreadsheet would round."""
 
 
+_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
 def _row(line: bytes) -> dict[str, Any]:
-    row = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
-    return {name: _value(raw) for name, raw in row.items()}
+    return {name: _value(raw) for name, raw in _fields(line).items()}
 
 
 def _value(raw: msgspec.Raw) -> Any:
@@ -66,6 +74,7 @@ def check_fit(target: Path, place: str, index: int, line: bytes) -> None:
     if target.suffix.lower() != ".xlsx":
         return
     row, other = _row(line), "write another kind of file, such as .parquet"
+    row.pop(LABELS, None)
     if index + 1 >= _XLSX_ROWS or len(row) > _XLSX_COLUMNS:
         raise InvalidRequestError(
             f"{place}: a sheet has {_XLSX_ROWS - 1} rows under its header, and {_XLSX_COLUMNS} "
@@ -84,19 +93,6 @@ def check_fit(target: Path, place: str, index: int, line: bytes) -> None:
 def convert(lines: Path, target: Path) -> None:
     with replacing(target) as draft:
         WRITERS[target.suffix.lower()](_Rows(lines), draft)
-
-
-@contextmanager
-def replacing(target: Path) -> Iterator[Path]:
-    """A file to write, which becomes `target` once it is whole and on disk."""
-    draft = target.with_name(f".{target.name}.draft")
-    try:
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _text(value: Any) -> str:

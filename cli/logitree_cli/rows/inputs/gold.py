@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from logitree import InvalidRequestError
 from logitree.core.fields import INTEGER, plain
-from logitree.core.routes.choose import ChoiceRequest
 from logitree.files.numbers import read_number
-from logitree.files.rows import Row
+from logitree_cli.rows.inputs.labels import Labels
 
 _INDEX = re.compile(r"(0|[1-9][0-9]{0,9})(\.0)?")
 
@@ -24,24 +23,28 @@ class Gold(NamedTuple):
 class GoldReader:
     """Choices count from `first`. By default a number names its column, or else counts from 0.
 
-    A 0 anywhere among the `rows` shows that all count from 0, whatever the columns' names.
+    A 0 anywhere among the `golds` shows that all count from 0, whatever the columns' names.
     """
 
     def __init__(
         self,
         first: int | None,
-        rows: Callable[[], Iterable[Row]],
+        golds: Callable[[], Iterable[object]],
         notice: Callable[[str], object],
     ) -> None:
-        self._first, self._rows, self._notice = first, rows, notice
+        self._first, self._golds, self._notice = first, golds, notice
 
-    def read(self, row: Mapping[str, Any], request: object) -> Gold:
+    def read(self, row: Mapping[str, Any], labels: Labels | None) -> Gold:
         if (gold := plain("gold", row.get("gold"))) is None:
             return Gold()
-        if not isinstance(request, ChoiceRequest):
+        if labels is None:
             return Gold(str(gold).strip())
-        choices = [choice.strip() for choice in request.choices]
+        choices = [choice.strip() for choice in labels.names]
         word = gold.strip() if isinstance(gold, str) else None
+        if labels.names is not labels.spellings:  # The user chose these names, for gold to use.
+            found = labels.find(str(gold).strip())
+            if found is not None and (self._first is None or not _INDEX.fullmatch(str(gold))):
+                return Gold(found)
         if word in choices and not _INDEX.fullmatch(word):
             return Gold(choices.index(word))
         if word in list(ascii_uppercase[: len(choices)]):
@@ -50,7 +53,7 @@ class GoldReader:
         # A spreadsheet may have written the text 1 as 1E+00.
         forms = [] if word is None or number is None else [word, str(number)]
         texts = [choices.index(form) for form in forms if form in choices]
-        numbers, doubt = self._numbers(row["choices"], len(choices))
+        numbers, doubt = self._numbers(row.get("choices"), len(choices))
         if number is None or number not in numbers:
             if not texts:
                 raise _refusal(gold, numbers)
@@ -88,9 +91,9 @@ class GoldReader:
     @cached_property
     def _has_zero(self) -> bool:
         with suppress(InvalidRequestError):  # A bad row is named when its turn comes.
-            for row in self._rows():
+            for gold in self._golds():
                 with suppress(InvalidRequestError):  # 1,000 may be a choice's text.
-                    if _number(plain("gold", row.fields.get("gold"))) == 0:
+                    if _number(plain("gold", gold)) == 0:
                         return True
         return False
 

@@ -1,0 +1,135 @@
+"""The flags of the commands that take rows, and of `compare`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from msgspec import NODEFAULT
+
+from logitree.core.fields import FLAG, INTEGER, NUMBER, TEXTS, declared
+from logitree.core.requests import Request
+from logitree.files import FORMATS
+from logitree_cli.arguments import values
+from logitree_cli.arguments.models import MODEL_HELP, add_build_options, add_engine_options
+from logitree_cli.rows.commands import COMMANDS
+
+_TABLES = "JSON Lines, or .csv, .tsv, .xlsx or .parquet"
+
+
+def add_row_options(command: argparse.ArgumentParser, name: str) -> None:
+    command.set_defaults(
+        module="rows.run", chat=False, per=None, gold_from=None, label=[], calibrate=False, blank=[]
+    )
+    command.add_argument("file", nargs="?", metavar="FILE", help="default, or -: standard input")
+    _add_host_options(command)
+    add_build_options(command)
+    add_engine_options(command)
+    _add_input_options(command, takes_chats="messages" in COMMANDS[name].known)
+    _add_fields(command, COMMANDS[name].kinds[0])
+    if name == "choose":
+        _add_label_options(command)
+    output = _add_output_options(command, f"{_TABLES}; an unfinished one is resumed")
+    if name == "score":
+        output.add_argument("--per", choices=["token", "word"], help="write a row for each")
+
+
+def add_compare_options(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(module="compare.run")
+    command.add_argument("a", type=Path, metavar="A", help="the results to compare against")
+    command.add_argument("b", type=Path, metavar="B", help="the difference is B less A")
+    _add_output_options(command, f"for the rows that changed: {_TABLES}")
+
+
+def _add_host_options(command: argparse.ArgumentParser) -> None:
+    where = command.add_mutually_exclusive_group(required=True)
+    where.add_argument("--model", help=f"{MODEL_HELP}; needs no server")
+    where.add_argument("--url", help="a running server, as http://HOST:PORT or grpc://HOST:PORT")
+    command.add_argument("--api-key", metavar="KEY", help="for --url (default: $LOGITREE_API_KEY)")
+    command.add_argument("--ca-cert", type=Path, metavar="PEM", help="to trust for --url")
+    command.add_argument(
+        "--timeout",
+        type=values.seconds,
+        metavar="SECONDS",
+        help="for --url: the longest wait for one batch of rows (default: none)",
+    )
+
+
+def _add_input_options(command: argparse.ArgumentParser, *, takes_chats: bool) -> None:
+    add = command.add_argument_group("input").add_argument
+    add("--format", choices=FORMATS, help="of FILE: text is one row, and lines a row for each line")
+    add("--encoding", type=values.encoding, help="default: UTF-8, or Windows-1252")
+    add("--no-quoting", action="store_true", help="in CSV or TSV, a quote is text like any other")
+    add("--sheet", help="of a workbook that has several")
+    add(
+        "--column",
+        type=values.renaming,
+        action="append",
+        default=[],
+        metavar="FIELD=COLUMN",
+        help="read a field from a column of another name; may be repeated",
+    )
+    add(
+        "--template",
+        type=values.template,
+        action="append",
+        default=[],
+        metavar="FIELD=JINJA",
+        help="fill a field from the row's columns: 'prompt=Review: {{ body }}'; may be repeated",
+    )
+    if takes_chats:
+        add("--chat", action="store_true", help="make the prompt a user's message")
+
+
+def _add_fields(command: argparse.ArgumentParser, request: type[Request]) -> None:
+    """In the order of their declaration, on which an unfinished file's checksum depends."""
+    about = "One row in place of FILE, or a value for the rows that have none."
+    group = command.add_argument_group("fields", about)
+    for name, field in declared(request).items():
+        usual = "" if field.default in (None, NODEFAULT) else f" Default: {field.default}."
+        how: dict[str, Any] = {"help": field.about + usual}
+        if field.kind is INTEGER:
+            how |= {"type": int if field.types[0].ge is None else values.count, "metavar": "N"}
+        elif field.kind is TEXTS:
+            how |= {"nargs": "+", "action": "extend", "metavar": "TEXT"}
+        elif field.kind is FLAG:
+            how = {"action": "store_true", "default": None, "help": field.about}
+        elif name == "stop":
+            how = {"action": "append", "metavar": "TEXT", "help": f"{field.about} May be repeated."}
+        else:
+            how["type"] = values.number if field.kind is NUMBER else str
+            how["choices"] = getattr(field.types[0], "values", None)
+        if field.flag:
+            group.add_argument(f"--{name.replace('_', '-')}", **how)
+
+
+def _add_label_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("labels").add_argument
+    add(
+        "--label",
+        nargs="+",
+        action="append",
+        metavar=("NAME", "SPELLING"),
+        help="in place of --choices, once for each label: --label positive ' good' ' great'",
+    )
+    add(
+        "--gold-from",
+        type=int,
+        choices=[0, 1],
+        help="the first choice's gold (default: the number in its column's name, or 0)",
+    )
+    add("--calibrate", action="store_true", help="divide by the probabilities for a blank input")
+    add(
+        "--blank",
+        action="append",
+        metavar="COLUMN",
+        help="for --calibrate; may be repeated (default: all that the prompt's template reads)",
+    )
+
+
+def _add_output_options(command: argparse.ArgumentParser, about: str) -> "argparse._ArgumentGroup":
+    add = (group := command.add_argument_group("output")).add_argument
+    add("-o", "--output", type=Path, help=about)
+    add("--overwrite", action="store_true", help="replace an existing output or summary")
+    add("--summary", type=Path, metavar="FILE", help="also write the summary there, as JSON")
+    add("--group-by", metavar="COLUMN", help="also summarise the rows of each of its values")
+    return group

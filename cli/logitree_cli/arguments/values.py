@@ -1,0 +1,59 @@
+"""How the text after a flag is read."""
+
+import argparse
+import math
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}")
+    return int(text)
+
+
+def positive(text: str) -> int:
+    if not count(text):
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+def number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a number such as 0.5, not {text!r}") from None
+
+
+def seconds(text: str) -> float:
+    if not 0 < (seconds := number(text)) < math.inf:
+        raise argparse.ArgumentTypeError("must be above 0: leave it out for no limit")
+    return seconds
+
+
+def encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding") from None
+    return name
+
+
+def renaming(text: str) -> tuple[str, str]:
+    field, _, column = text.partition("=")
+    if not (field and column):
+        raise argparse.ArgumentTypeError(f"must be like prompt=question, not {text!r}")
+    return column, field
+
+
+def port(text: str) -> int:
+    if count(text) > 65535:
+        raise argparse.ArgumentTypeError(f"must be from 0 to 65535, not {text}")
+    return int(text)
+
+
+def template(text: str) -> tuple[str, str]:
+    field, equals, source = text.partition("=")
+    if not (equals and field.isidentifier()):
+        raise argparse.ArgumentTypeError(
+            f"must be like 'prompt=Review: {{{{ body }}}}', not {text[:100]!r}"
+        )
+    return field, source

@@ -1,0 +1,1 @@
+"""`logitree compare`: two result files for the same rows."""

@@ -1,0 +1,72 @@
+"""The rows that changed, as JSON Lines or a table."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+import msgspec
+
+from logitree_cli.compare.pairs import Pair
+from logitree_cli.rows.inputs.groups import as_text
+from logitree_cli.rows.outputs import tables
+from logitree_cli.rows.outputs.drafts import ELSEWHERE, WriteError, is_stream, write_whole
+from logitree_cli.rows.outputs.layout import FORMAT_VERSION
+from logitree_nodes.runtime.disk import writing
+
+_DIGITS = 1e-14  # A workbook keeps no more.
+
+
+def change(pair: Pair) -> dict[str, Any] | None:
+    """A row has changed if its answer has, or its sum where it has no answer."""
+    if not _has_changed(pair):
+        return None
+    a, b = (x.answer | _findings(x.values) | {"over_ctx": x.over_ctx} for x in pair)
+    row = {"i": pair.a.i} | ({} if pair.a.key is None else {"key": pair.a.key})
+    for name in (name for name in a | b if name != "over_ctx" or a[name] or b[name]):
+        row |= {f"{name}_a": a.get(name), f"{name}_b": b.get(name)}
+        if name in ("sum", "margin") and name in a and name in b:
+            row["difference"] = b[name] - a[name]
+    for name, value in (pair.b.copied | pair.a.copied).items():
+        while name in row or name == "difference":
+            name = f"input_{name}"
+        row[name] = value
+    return row | {"format_version": FORMAT_VERSION}
+
+
+def _has_changed(pair: Pair) -> bool:
+    a, b = pair
+    if a.over_ctx or b.over_ctx:
+        return a.over_ctx != b.over_ctx
+    if "index" in a.answer:
+        return bool(a.answer["index"] != b.answer["index"])
+    if "text" in a.answer:  # A CSV guards some texts with a quote.
+        return len({as_text(x.answer["text"]).removeprefix("'") for x in pair}) > 1
+    if "sum" in a.values and "sum" in b.values:
+        return abs(b.values["sum"] - a.values["sum"]) > _DIGITS * abs(a.values["sum"])
+    return a.values.keys() != b.values.keys()
+
+
+def _findings(values: Mapping[str, float]) -> dict[str, Any]:
+    names = {"accuracy": "correct", "win_rate": "correct", "margin": "margin", "sum": "sum"}
+    return {own: values[name] for name, own in names.items() if name in values}
+
+
+def write_changes(rows: Sequence[Mapping[str, Any]], path: Path | None) -> None:
+    lines = [msgspec.json.encode(row) + b"\n" for row in rows]
+    if not (path or sys.stdout):
+        raise WriteError("standard output is closed: name a file with -o")
+    with writing(path or "standard output", ELSEWHERE, WriteError):
+        if path is None:
+            sys.stdout.buffer.writelines(lines)
+            sys.stdout.buffer.flush()
+        elif path.suffix.lower() in tables.WRITERS and not is_stream(path):
+            for at, (row, line) in enumerate(zip(rows, lines, strict=True)):
+                tables.check_fit(path, f"the row with i = {row['i']}", at, line)
+            with NamedTemporaryFile(dir=path.parent) as waiting:
+                waiting.writelines(lines)
+                waiting.flush()
+                tables.convert(Path(waiting.name), path)
+        else:
+            write_whole(path, b"".join(lines))

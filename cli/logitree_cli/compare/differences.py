@@ -1,0 +1,52 @@
+"""How B differs from A on the same rows."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from logitree_cli.compare.distributions import sign_test, t_bound, t_tails
+from logitree_cli.compare.pairs import Pair
+from logitree_cli.rows.summary.measures import SHARES
+
+CONFIDENCE = 0.95
+
+
+class Difference(NamedTuple):
+    """Of two means. What one row cannot tell is NaN."""
+
+    a: float
+    b: float
+    difference: float
+    stderr: float
+    interval: tuple[float, float]
+    p_value: float
+    rows: int
+    higher: int  # In B.
+    lower: int
+
+
+def differences(pairs: Sequence[Pair]) -> dict[str, Difference]:
+    """Of each measure, over the rows that have it in both files."""
+    values: dict[str, list[tuple[float, float]]] = {}
+    for a, b in pairs:
+        for name in filter(b.values.__contains__, a.values):
+            values.setdefault(name, []).append((a.values[name], b.values[name]))
+    return {name: _paired(own, is_share=name in SHARES) for name, own in values.items()}
+
+
+def _paired(values: Sequence[tuple[float, float]], *, is_share: bool) -> Difference:
+    a, b = np.array(values, float).T
+    rows, mean = len(values), float((b - a).mean())
+    higher, lower = int((b > a).sum()), int((b < a).sum())
+    stderr = reach = p_value = math.nan
+    if rows > 1:
+        stderr = float((b - a).std(ddof=1)) / math.sqrt(rows)
+        reach = stderr * t_bound(1 - CONFIDENCE, rows - 1)
+        p_value = t_tails(mean / stderr, rows - 1) if stderr else float(not mean)
+    p_value = sign_test(higher, lower) if is_share else p_value
+    interval = mean - reach, mean + reach
+    return Difference(
+        float(a.mean()), float(b.mean()), mean, stderr, interval, p_value, rows, higher, lower
+    )

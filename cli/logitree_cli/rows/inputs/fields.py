@@ -1,0 +1,74 @@
+"""A row's fields, once the templates and the flags have had their say."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from logitree.core.fields import plain
+from logitree.files import choices
+from logitree.files.rows import Row
+from logitree_cli.rows.inputs.columns import Columns
+from logitree_cli.rows.inputs.templates import Templates
+from logitree_cli.rows.notices import Notices
+
+_IN_BRACES = re.compile(r"\{\s*(\w[\w -]*?)\s*\}")
+
+
+class Filled(NamedTuple):
+    fields: dict[str, Any]
+    columns: dict[str, Any]  # The user's own, and what flags gave.
+
+
+class Filler:
+    """A flag sets its field where the row has none, or has one only for a template to read."""
+
+    def __init__(
+        self,
+        given: Mapping[str, Any],
+        unsaid: Mapping[str, Any],
+        templates: Templates,
+        notice: Notices,
+    ) -> None:
+        self._given, self._templates, self._notice = dict(given), templates, notice
+        self._unused = set(given)
+        self._given |= {name: x for name, x in unsaid.items() if name not in given}
+        read = {"choices" if choices.place_of(name) else name for name in templates.reads}
+        self._forced = read.intersection(given) - templates.fields
+        texts = ((name, x) for name, x in given.items() if isinstance(x, str))
+        self._braces = [(name, x) for name, text in texts for x in _IN_BRACES.findall(text)]
+
+    def fill(self, row: Row) -> Filled:
+        own = self._templates.applied(row)
+        flags = {n: x for n, x in self._given.items() if n in self._forced or _lacks(own, n)}
+        if "prompt" in flags and not _lacks(own, "messages"):
+            del flags["prompt"]
+        self._unused -= flags.keys()
+        for name, column in self._braces:
+            if name in flags and column in Columns(row):
+                self._notice(
+                    f"Warning: --{name} is scored as it is, braces and all. To fill in the "
+                    f"column, pass --template '{name}=... {{{{ {column} }}}} ...'"
+                )
+        shown = {name: x for name, x in flags.items() if _lacks(row.columns, name)}
+        return Filled(own | flags, row.columns | shown)
+
+    def notice_unused(self) -> None:
+        for name in sorted(self._unused):
+            why = (
+                "--template sets it" if name in self._templates.fields else "every row has its own"
+            )
+            self._notice(f"--{name.replace('_', '-')} is ignored, since {why}")
+
+
+def as_chat(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """With the prompt as a user's message. A row that is a chat already stays as it is."""
+    if (prompt := plain("prompt", fields.get("prompt"))) is None or not _lacks(fields, "messages"):
+        return dict(fields)
+    rest = {name: x for name, x in fields.items() if name != "prompt"}
+    return rest | {"messages": [{"role": "user", "content": prompt}]}
+
+
+def _lacks(fields: Mapping[str, Any], name: str) -> bool:
+    """An empty cell is no value, but JSON's empty string is one."""
+    is_empty = isinstance(value := fields.get(name), str | choices.Columns) and not value
+    return is_empty or plain(name, value) is None

@@ -1,0 +1,184 @@
+"""Results in a file, whose run can be resumed.
+
+Beside an unfinished file lies its `.resume` record, which is replaced after each batch is on disk.
+So a run may be killed at any moment: the next one cuts the file back to the record, and goes on.
+"""
+
+import fcntl
+import os
+import sys
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import reduce
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO, cast
+
+import msgspec
+
+from logitree import InvalidRequestError
+from logitree_cli.rows.identity import Identity
+from logitree_cli.rows.inputs.items import Item
+from logitree_cli.rows.outputs import tables
+from logitree_cli.rows.outputs.drafts import ELSEWHERE, WriteError, is_stream
+from logitree_cli.rows.outputs.layout import Layout
+from logitree_cli.rows.outputs.record import AFRESH, Record, read_record
+from logitree_cli.rows.outputs.stream import Output, discard
+from logitree_cli.rows.summary.tally import Tally
+from logitree_nodes.runtime.disk import try_writing, writing
+
+
+class _File(Output):
+    """A table is written last, from lines that are kept beside it until then."""
+
+    def __init__(self, path: Path, layout: Layout, *, overwrite: bool) -> None:
+        super().__init__(replace(layout, is_table=path.suffix.lower() in tables.WRITERS))
+        self._command = ""
+        self._path, self._record_path = path, path.with_name(f"{path.name}.resume")
+        self._lines_path = path.with_name(f"{path.name}.partial") if self._layout.is_table else path
+        self._record = Record(may_replace=overwrite)
+        self._resumed = not overwrite and self._record_path.exists() and self._lines_path.exists()
+        if self._resumed:
+            self._resume()
+        own_file = self._resumed and (self._record.may_replace or not self._layout.is_table)
+        for taken, is_own in (path, own_file), (self._lines_path, self._resumed):
+            if taken.exists() and not (overwrite or is_own):
+                raise FileExistsError(f"{taken} exists: pass --overwrite to replace it")
+        if overwrite and self._record_path.exists():
+            print(f"Starting {path} again. Without --overwrite it would resume", file=sys.stderr)
+
+    @property
+    def may_replace(self) -> bool:
+        return self._record.may_replace
+
+    def checked(self, items: Iterator[Item]) -> Iterator[Item]:
+        for index, item in enumerate(items):
+            copied = msgspec.json.encode(self._layout.copied(item))
+            tables.check_fit(self._path, item.place, index, copied)
+            yield item
+
+    def begin(self, command: str, model: Identity) -> None:
+        self._command, self.model = command, model
+        if not self._resumed:
+            return
+        first_command, _, words = self._record.run.partition(" ")
+        first = Identity(words, self._record.context, self._record.fingerprint, self._record.source)
+        if first_command != command:
+            raise FileExistsError(
+                f"{self._path} was begun by `{first_command}`, not `{command}`: {AFRESH}"
+            )
+        if not (words or model.words):  # Only its replies can tell.
+            self.model = first
+        elif not first.admits(model):
+            raise FileExistsError(
+                f"{self._path} was begun by {first}, and this run has {model}: use the first, "
+                f"or {AFRESH}"
+            )
+        print(f"Resuming {self._path} after {self.tally.rows} rows", file=sys.stderr)
+        if model.fingerprint and not first.fingerprint:
+            print("They have no fingerprint, so only the model's name was checked", file=sys.stderr)
+
+    def skip_done(self, items: Iterator[Item]) -> Iterator[Item]:
+        if _crc(item.json for item in islice(items, self.tally.rows)) != self._record.input_crc:
+            raise InvalidRequestError(f"{self._path} was begun with other rows or flags: {AFRESH}")
+        return items
+
+    def finish(self) -> None:
+        self._store([], [], self.tally)  # An empty input gives a file too.
+        with self._writing():
+            if self._layout.is_table:
+                tables.convert(self._lines_path, self._path)
+                self._record_path.unlink()
+            (self._lines_path if self._layout.is_table else self._record_path).unlink()
+
+    def close(self) -> None:
+        if self._file:
+            discard(self._file)  # What the record counts is on disk already.
+
+    def advice(self) -> str:
+        again = ". To go on, run the same command, without --overwrite"
+        return super().advice() + again * bool(self.tally.rows)
+
+    def _resume(self) -> None:
+        file = self._open("rb+")
+        self._record = read_record(self._record_path)
+        size = self._record.size
+        kept = iter(lambda: file.read(min(size - file.tell(), 1 << 20)), b"")
+        if _crc(kept) != self._record.output_crc:
+            raise InvalidRequestError(
+                f"{self._lines_path} has changed since it was begun: {AFRESH}"
+            )
+        self.tally = self._record.tally
+        self._layout = replace(self._layout, is_first=self._record.has_first_layout)
+
+    def _check(self, item: Item, at: int, line: bytes) -> None:
+        tables.check_fit(self._path, item.place, self._record.lines + at, line)
+
+    def _store(self, batch: Sequence[Item], lines: Sequence[bytes], tally: Tally) -> None:
+        with self._writing():
+            self._append(batch, lines, tally)
+
+    def _writing(self) -> AbstractContextManager[None]:
+        kept = f". {self.tally.rows} rows are kept: the same command goes on, without --overwrite"
+        return writing(self._path, ELSEWHERE + kept * bool(self.tally.rows), WriteError)
+
+    def _append(self, batch: Sequence[Item], lines: Sequence[bytes], tally: Tally) -> None:
+        record = msgspec.structs.replace(
+            self._record,
+            run=f"{self._command} {self.model.words}",
+            context=self.model.context,
+            fingerprint=self.model.fingerprint,
+            source=self.model.source,
+        )
+        # Opened only now, so that a run that cannot start destroys nothing.
+        if not (file := self._file):
+            if not (record.may_replace or self._layout.is_table) and self._path.exists():
+                raise FileExistsError(f"{self._path} has appeared since this run began")
+            record.save(self._record_path)
+            file = self._open("ab")
+        file.truncate(record.size)
+        file.write(data := b"".join(lines))
+        file.flush()
+        os.fsync(file.fileno())
+        self._record = msgspec.structs.replace(
+            record,
+            size=record.size + len(data),
+            lines=record.lines + len(lines),
+            input_crc=_crc((item.json for item in batch), record.input_crc),
+            output_crc=_crc([data], record.output_crc),
+            tally=tally,
+        )
+        self._record.save(self._record_path)
+        self.tally = tally
+
+    def _open(self, mode: str) -> BinaryIO:
+        self._file = file = cast(BinaryIO, self._lines_path.open(mode))
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FileExistsError(
+                f"another run is writing {self._path}: wait for it, or {ELSEWHERE}"
+            ) from None
+        return file
+
+
+def open_output(
+    path: Path | None, source: Path | None, layout: Layout, *, overwrite: bool
+) -> Output:
+    if path is None:
+        if not sys.stdout:
+            raise WriteError("standard output is closed: name a file with -o")
+        return Output(layout)
+    with writing(path, ELSEWHERE, WriteError):
+        if is_stream(path):
+            return Output(layout, path.open("ab"))
+        if source and path.exists() and path.samefile(source):
+            raise FileExistsError(f"{path} is the input file: {ELSEWHERE}")
+        try_writing(path)
+        return _File(path, layout, overwrite=overwrite)
+
+
+def _crc(pieces: Iterable[bytes], start: int = 0) -> int:
+    return reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, start)

@@ -1,0 +1,87 @@
+"""The `.resume` record that lies beside an unfinished file."""
+
+from pathlib import Path
+
+import msgspec
+
+from logitree import InvalidRequestError, Stats
+from logitree_cli.rows.outputs.drafts import replacing
+from logitree_cli.rows.summary.sums import Sums
+from logitree_cli.rows.summary.tally import Figures, Tally
+
+FORMAT_VERSION = 2
+
+AFRESH = "pass --overwrite to start again"
+
+
+class Record(msgspec.Struct, frozen=True):
+    format_version: int = FORMAT_VERSION
+    run: str = ""  # The command, and the model's words.
+    context: int = 0
+    fingerprint: str = ""
+    source: str = ""
+    may_replace: bool = False
+    has_first_layout: bool = False
+    size: int = 0
+    lines: int = 0
+    input_crc: int = 0
+    output_crc: int = 0
+    tally: Tally = Tally()
+
+    def save(self, path: Path) -> None:
+        with replacing(path) as draft:
+            draft.write_bytes(msgspec.json.encode(self))
+
+
+class _FirstTally(msgspec.Struct):
+    rows: int = 0
+    over_ctx: int = 0
+    judged: int = 0
+    right: int = 0
+    tokens: int = 0
+    text_bytes: int = 0
+    total: float | None = 0.0  # None once it is not finite.
+    stats: Stats = Stats()
+    unused: frozenset[str] = frozenset()
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+    tally: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+def read_record(path: Path) -> Record:
+    try:
+        found = msgspec.json.decode(data := path.read_bytes(), type=_Versioned)
+        if found.format_version not in (1, FORMAT_VERSION):
+            raise InvalidRequestError(
+                f"{path} has format {found.format_version}: use the logitree that began it, "
+                f"or {AFRESH}"
+            )
+        record = msgspec.json.decode(data, type=Record)
+        if found.format_version == FORMAT_VERSION:
+            return record
+        first = msgspec.json.decode(found.tally, type=_FirstTally)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise InvalidRequestError(f"{path} is damaged: {AFRESH}") from None
+    tally = _upgraded(first, record.run.partition(" ")[0])
+    return msgspec.structs.replace(
+        record, format_version=FORMAT_VERSION, has_first_layout=True, lines=first.rows, tally=tally
+    )
+
+
+def _upgraded(first: _FirstTally, command: str) -> Tally:
+    """Format 1 kept no squares. A share needs none, but a perplexity loses its standard error."""
+    scored, right = first.rows - first.over_ctx, first.right
+    share = Sums(first.judged, right, first.judged, right, right, first.judged)
+
+    def per(y: int) -> Sums:
+        lost = int(first.total is None)
+        return Sums(scored, first.total or 0.0, y, not_finite=lost, unsquared=scored)
+
+    sums = {
+        "score": {"greedy_accuracy": share, "sum": per(scored), "per_token": per(first.tokens)},
+        "perplexity": {"per_token": per(first.tokens), "per_byte": per(first.text_bytes)},
+    }.get(command, {"accuracy": share})
+    whole = Figures(first.rows, first.over_ctx, sums={x: y for x, y in sums.items() if y.rows})
+    return Tally(whole, {}, first.tokens * (command == "generate"), first.stats, first.unused)

@@ -1,0 +1,1 @@
+"""What a run found over all its rows."""
