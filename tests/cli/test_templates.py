@@ -42,7 +42,7 @@ def test_a_template_reads_lists_and_a_flag_replaces_the_column_that_it_read(fold
     for choices in (
         ["--choices", " B", " is"],
         ["--template=choices={{ [' B', ' ' ~ choices[0]] }}"],
-        ["--template=choice_2= {{ choices[0] }}", "--template=choice_1= B"],
+        ["--template=choice_b= {{ choices[0] }}", "--template=choice_a= B"],
     ):
         [row] = folder.run("choose", *flags, *choices, rows=rows).rows
         assert row["scores"] == pytest.approx(expected, abs=1e-4)

@@ -15,8 +15,6 @@ from logitree_cli.rows.outputs.drafts import ELSEWHERE, WriteError, is_stream, w
 from logitree_cli.rows.outputs.layout import FORMAT_VERSION
 from logitree_nodes.runtime.disk import writing
 
-_DIGITS = 1e-14  # A workbook keeps no more.
-
 
 def change(pair: Pair) -> dict[str, Any] | None:
     """A row has changed if its answer has, or its sum where it has no answer."""
@@ -43,8 +41,8 @@ def _has_changed(pair: Pair) -> bool:
         return bool(a.answer["index"] != b.answer["index"])
     if "text" in a.answer:  # A CSV guards some texts with a quote.
         return len({as_text(x.answer["text"]).removeprefix("'") for x in pair}) > 1
-    if "sum" in a.values and "sum" in b.values:
-        return abs(b.values["sum"] - a.values["sum"]) > _DIGITS * abs(a.values["sum"])
+    if sums := pair.values().get("sum"):
+        return sums[0] != sums[1]
     return a.values.keys() != b.values.keys()
 
 

@@ -30,9 +30,9 @@ class Difference(NamedTuple):
 def differences(pairs: Sequence[Pair]) -> dict[str, Difference]:
     """Of each measure, over the rows that have it in both files."""
     values: dict[str, list[tuple[float, float]]] = {}
-    for a, b in pairs:
-        for name in filter(b.values.__contains__, a.values):
-            values.setdefault(name, []).append((a.values[name], b.values[name]))
+    for pair in pairs:
+        for name, both in pair.values().items():
+            values.setdefault(name, []).append(both)
     return {name: _paired(own, is_share=name in SHARES) for name, own in values.items()}
 
 

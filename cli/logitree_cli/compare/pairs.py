@@ -1,5 +1,6 @@
 """Which row of one file is which of the other."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,6 +16,11 @@ _SAME_ROWS = "compare two runs of the same rows"
 class Pair(NamedTuple):
     a: Result
     b: Result
+
+    def values(self) -> dict[str, tuple[float, float]]:
+        """Those that both have. Two that a workbook's digits cannot tell apart are the same."""
+        both = ((x, own, self.b.values[x]) for x, own in self.a.values.items() if x in self.b.values)
+        return {name: (a, a if math.isclose(a, b, rel_tol=1e-14) else b) for name, a, b in both}
 
 
 def paired(a: Sequence[Result], b: Sequence[Result], notice: Callable[[str], None]) -> list[Pair]:
