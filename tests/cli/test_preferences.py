@@ -110,6 +110,12 @@ def test_a_tie_is_no_win_and_what_is_too_long_does_not_count(folder):
     assert (summary["ties"], summary["over_ctx"]) == (2, 1)
 
 
+def test_a_prompt_under_another_name_is_asked_for(folder):
+    rows = [{"question": "It is", "chosen": "Paris", "rejected": "B"}]
+    assert "pass --column prompt=NAME" in folder.run("choose", rows=rows).said
+    assert "--column" not in folder.run("choose", "--column=prompt=question", rows=rows).said
+
+
 def test_beside_choices_they_are_columns_like_any_other(folder):
     file = folder.file("rows.csv", 'prompt,choices,chosen\nHi,"["" a"", "" b""]",x\n')
     [row] = folder.run("choose", file).rows

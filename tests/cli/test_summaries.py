@@ -56,6 +56,13 @@ def test_one_run_gives_both_accuracies_for_each_group(folder, llama, method):
     assert ran.said.splitlines()[-1].split()[:2] == ["b", "4"] and "not used" not in ran.said
 
 
+def test_groups_that_look_alike_are_joined_or_named(folder):
+    rows = [{"text": x} for x in ("café", " cafe\u0301", "Café.", "1.5", "15")]
+    summary = folder.run("perplexity", "--group-by=text", rows=rows).summary
+    assert [own["rows"] for own in summary["groups"].values()] == [1, 1, 1, 2]
+    assert summary["notices"] == ["--group-by: 'café' and 'Café.' are two groups"]
+
+
 def test_a_perplexitys_error_is_over_rows(folder):
     ran = folder.run("perplexity", rows=[{"text": text} for text in WORDS])
     sums, found = [row["sum"] for row in ran.rows], ran.summary["measures"]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
+from unicodedata import normalize
 
 from logitree import InvalidRequestError
 from logitree.files.numbers import read_number
@@ -19,7 +20,9 @@ class Pair(NamedTuple):
 
     def values(self) -> dict[str, tuple[float, float]]:
         """Those that both have. Two that a workbook's digits cannot tell apart are the same."""
-        both = ((x, own, self.b.values[x]) for x, own in self.a.values.items() if x in self.b.values)
+        both = (
+            (x, own, self.b.values[x]) for x, own in self.a.values.items() if x in self.b.values
+        )
         return {name: (a, a if math.isclose(a, b, rel_tol=1e-14) else b) for name, a, b in both}
 
 
@@ -65,10 +68,10 @@ def _difference(pair: Pair) -> str | None:
 
 def _alike(first: str, second: str) -> bool:
     """But for what a table does to a cell: a guarding quote, TRUE, line ends, or 15 digits."""
-    a, b = (" ".join(text.removeprefix("'").casefold().split()) for text in (first, second))
+    a, b = (normalize("NFC", text).removeprefix("'").casefold().split() for text in (first, second))
     if a == b:
         return True
     with suppress(InvalidRequestError, OverflowError):
-        x, y = read_number("", a), read_number("", b)
+        x, y = read_number("", first), read_number("", second)
         return x is not None and y is not None and f"{x:.14g}" == f"{y:.14g}"
     return False

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import msgspec
 
 from logitree import Choice, InvalidRequestError, Perplexity, Score
-from logitree.core.fields import plain
+from logitree.core.fields import IDS, plain
 from logitree.files import read_rows
 from logitree.files.numbers import read_number
 from logitree.files.rows import Reading, Row, plain_name
@@ -65,9 +64,9 @@ def read_results(path: Path) -> list[Result]:
 
 
 def _named_result(row: Row) -> Result:
-    named = row.columns.items()
     # Exact names where they are intact, since a copied column may be `Sum`.
-    cells = dict(named) if "i" in row.columns else {plain_name(name): x for name, x in named}
+    is_intact = any({"i", *signs} <= row.columns.keys() for signs in _SIGNS.values())
+    cells = {name if is_intact else plain_name(name): x for name, x in row.columns.items()}
     try:
         return _result(cells)
     except InvalidRequestError as error:
@@ -140,10 +139,6 @@ def _truth(cells: Mapping[str, Any], name: str) -> bool | None:
     return truth
 
 
-def _ids(cells: Mapping[str, Any], name: str) -> list[int]:
-    with suppress(msgspec.DecodeError):
-        value = _cell(cells, name)
-        return msgspec.convert(
-            msgspec.json.decode(value) if isinstance(value, str) else value, list[int]
-        )
-    raise InvalidRequestError(f"{name} must be a list of ids")
+def _ids(cells: Mapping[str, Any], name: str) -> Any:
+    value = _cell(cells, name)
+    return IDS.read(name, msgspec.Raw(value) if isinstance(value, str) else value)

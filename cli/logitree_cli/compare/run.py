@@ -26,11 +26,14 @@ def run(arguments: Namespace) -> None:
         check_target(out, "-o", a, b, overwrite=arguments.overwrite)
     summary = SummaryFile(arguments.summary, a, b, out, overwrite=arguments.overwrite)
     pairs = paired(read_results(a), read_results(b), notices)
-    groups = _grouped(pairs, column) if (column := arguments.group_by) else {}
+    groups = _grouped(pairs, Groups(column, notices)) if (column := arguments.group_by) else {}
     write_changes(changed := list(filter(None, map(change, pairs))), out)
     counts = {"rows": len(pairs), "changed": len(changed)}
     counts["over_ctx"] = sum(x.over_ctx or y.over_ctx for x, y in pairs)
     whole = differences(pairs)
+    for name, found in whole.items():
+        if lacking := len(pairs) - counts["over_ctx"] - found.rows:
+            notices(f"Rows left out of {name}, since A or B has no finite one: {lacking}")
     lines = [f"A: {a}", f"B: {b}", *_counted(counts), *_table("measure", whole)]
     if groups and (main := next(iter(whole), None)):
         own = {name or "(empty)": found[main] for name, found in groups.items() if main in found}
@@ -43,8 +46,8 @@ def run(arguments: Namespace) -> None:
     )
 
 
-def _grouped(pairs: Sequence[Pair], column: str) -> dict[str, dict[str, Difference]]:
-    groups, members = Groups(column), dict[str, list[Pair]]()
+def _grouped(pairs: Sequence[Pair], groups: Groups) -> dict[str, dict[str, Difference]]:
+    members = dict[str, list[Pair]]()
     for pair in pairs:
         row = Row("", {}, pair.b.copied | pair.a.copied)
         members.setdefault(groups.of(row) or "", []).append(pair)

@@ -1,22 +1,31 @@
 """`--group-by`"""
 
+import re
+from unicodedata import normalize
+
 import msgspec
 
 from logitree import InvalidRequestError
 from logitree.files.rows import Row
 from logitree_cli.rows.inputs.columns import Columns
+from logitree_cli.rows.notices import Notices
 
 _MOST = 1000  # The sums of each are stored after every batch.
 
 
 class Groups:
-    def __init__(self, column: str | None) -> None:
-        self._column, self._met = column, set[str]()
+    def __init__(self, column: str | None, notice: Notices) -> None:
+        self._column, self._notice = column, notice
+        self._met, self._by_letters = set[str](), dict[str, str]()
 
     def of(self, row: Row) -> str | None:
         if self._column is None:
             return None
-        self._met.add(group := as_text(Columns(row).needed(self._column, "--group-by")))
+        value = Columns(row).needed(self._column, "--group-by")
+        self._met.add(group := normalize("NFC", as_text(value)).strip())
+        letters = re.sub(r"[\s._]", "", normalize("NFKC", group).casefold())
+        if letters.isalpha() and (first := self._by_letters.setdefault(letters, group)) != group:
+            self._notice(f"--group-by: {first[:60]!r} and {group[:60]!r} are two groups")
         if len(self._met) > _MOST:
             raise InvalidRequestError(
                 f"--group-by: {self._column} has over {_MOST} values: pick a column with fewer"

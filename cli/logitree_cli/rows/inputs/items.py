@@ -42,7 +42,7 @@ class Items:
         unsaid |= {"words": True} if arguments.per == "word" else {}
         self._filler = Filler(source.given, unsaid, templates, notice)
         self._asker = Asker(command, arguments, templates, notice)
-        self._groups = Groups(arguments.group_by)
+        self._groups = Groups(arguments.group_by, notice)
         self._shaping = {name: x for name in _SHAPING if (x := getattr(arguments, name))}
         self._used = templates.reads | {plain_name(arguments.group_by or "")}
         self._head: list[Row] = []

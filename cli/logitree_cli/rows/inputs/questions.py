@@ -33,7 +33,7 @@ class Asker:
     def __init__(
         self, command: Command, arguments: Namespace, templates: Templates, notice: Notices
     ) -> None:
-        self._command, self._is_chat = command, arguments.chat
+        self._command, self._is_chat, self._notice = command, arguments.chat, notice
         self._labels = Labels.of_flags(arguments.label) if arguments.label else None
         if self._labels and (arguments.choices or "choices" in templates.fields):
             raise InvalidRequestError("--label gives the choices, so no other flag may")
@@ -64,6 +64,11 @@ class Asker:
         if self._blanks:
             raise InvalidRequestError("--calibrate is for labels, and the row is a preference")
         pair = read_preference(fields, as_chat=self._is_chat)
+        if not pair.prompt:
+            self._notice(
+                "Some chosen and rejected have no prompt, and share none. If a column has it, "
+                "pass --column prompt=NAME"
+            )
         rest = {name: x for name, x in fields.items() if name not in (*SIDES, "prompt", "messages")}
         if isinstance(pair, Chats):
             return _between_chats(pair, rest)
