@@ -77,8 +77,9 @@ def _errors(*own: Measure) -> str:
 
 
 def _groups(tally: Tally, column: str) -> Iterator[str]:
-    own = tally.whole.sums
-    twice = {f"{x}_sum" for x in ("accuracy", "win_rate") if own.get(x) == own.get(f"{x}_sum")}
+    sums = [figures.sums for figures in tally.groups.values()]
+    pairs = ("accuracy", "accuracy_sum"), ("win_rate", "win_rate_sum")
+    twice = [b for a, b in pairs if all(own.get(a) == own.get(b) for own in sums)]
     names = [x for x in measures(tally.whole) if x not in (*twice, "perplexity_per_row")]
     rows = [[column, "rows", *names]]
     for group, figures in sorted(tally.groups.items()):
