@@ -27,6 +27,7 @@ _REQUIRED = {name for kind in _KINDS for name, *_ in kind.required()}
 _TEXTS = {"key", "continuation", "chosen", "rejected"} | _STRINGS & _REQUIRED
 _WORDS = {"gold"} | _STRINGS - _TEXTS  # As text, but absent where empty.
 _KIND_OF = {name: x.kind for kind in _KINDS for name, x in declared(kind).items()}
+_OFTEN_DATA = "entropy", "ranks", "words"  # Such a cell is a switch only if it reads as one.
 _NO_COMMA = re.compile(r"""['"]\s+['"]""")  # As numpy prints a list. Python would join the two.
 
 
@@ -127,6 +128,8 @@ def _row(
                 )
             name = f"column_{at}"
         own = _renamed(name, reading) if own == "choices" else own
+        if own in _OFTEN_DATA and str(cell).strip().lower() not in ("true", "false"):
+            own = None
         columns[name] = read_cell(own, cell, semicolons=semicolons) if own else cell
         if own is None or columns[name] is not None or own in _TEXTS or choices.place_of(own):
             fields[own or name] = columns[name]

@@ -33,12 +33,15 @@ class Filler:
         self._unused = set(given)
         self._given |= {name: x for name, x in unsaid.items() if name not in given}
         read = {"choices" if choices.place_of(name) else name for name in templates.reads}
+        self._switches = [name for name, x in given.items() if x is True]
         self._forced = read.intersection(given) - templates.fields
         texts = ((name, x) for name, x in given.items() if isinstance(x, str))
         self._braces = [(name, x) for name, text in texts for x in _IN_BRACES.findall(text)]
 
     def fill(self, row: Row) -> Filled:
         own = self._templates.applied(row)
+        if aside := [name for name in self._switches if _is_data(own, name)]:
+            own = {f"input_{name}" if name in aside else name: x for name, x in own.items()}
         flags = {n: x for n, x in self._given.items() if n in self._forced or _lacks(own, n)}
         if "prompt" in flags and not _lacks(own, "messages"):
             del flags["prompt"]
@@ -49,7 +52,7 @@ class Filler:
                     f"Warning: --{name} is scored as it is, braces and all. To fill in the "
                     f"column, pass --template '{name}=... {{{{ {column} }}}} ...'"
                 )
-        shown = {name: x for name, x in flags.items() if _lacks(row.columns, name)}
+        shown = {n: x for n, x in flags.items() if x is not True and _lacks(row.columns, n)}
         return Filled(own | flags, row.columns | shown)
 
     def notice_unused(self) -> None:
@@ -66,6 +69,11 @@ def as_chat(fields: Mapping[str, Any]) -> dict[str, Any]:
         return dict(fields)
     rest = {name: x for name, x in fields.items() if name != "prompt"}
     return rest | {"messages": [{"role": "user", "content": prompt}]}
+
+
+def _is_data(fields: Mapping[str, Any], name: str) -> bool:
+    """A data set's own column with the name of a switch, such as a count of `words`."""
+    return not isinstance(plain(name, fields.get(name)), bool | None)
 
 
 def _lacks(fields: Mapping[str, Any], name: str) -> bool:

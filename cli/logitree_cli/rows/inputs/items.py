@@ -38,8 +38,7 @@ class Items:
         self._command, self._notice = command, notice
         self._templates = templates = Templates(arguments.template, command, notice)
         self.source = source = Source(command, arguments, templates, notice)
-        unsaid: dict[str, Any] = {"prompt": ""} if source.is_unprompted else {}
-        unsaid |= {"words": True} if arguments.per == "word" else {}
+        unsaid = {"prompt": ""} if source.is_unprompted else {}
         self._filler = Filler(source.given, unsaid, templates, notice)
         self._asker = Asker(command, arguments, templates, notice)
         self._groups = Groups(arguments.group_by, notice)

@@ -34,6 +34,9 @@ class Asker:
         self, command: Command, arguments: Namespace, templates: Templates, notice: Notices
     ) -> None:
         self._command, self._is_chat, self._notice = command, arguments.chat, notice
+        self._wants_words = arguments.per == "word"
+        if arguments.per == "token" and (arguments.words or arguments.word_correction):
+            notice("--words and --word-correction are ignored, since there is no --per word")
         self._labels = Labels.of_flags(arguments.label) if arguments.label else None
         if self._labels and (arguments.choices or "choices" in templates.fields):
             raise InvalidRequestError("--label gives the choices, so no other flag may")
@@ -47,6 +50,10 @@ class Asker:
         if self._command.takes("choices") and is_preference(fields):
             return self._preference(fields)
         request = self._parse(fields)
+        if self._wants_words:
+            if not isinstance(request, TextRequest):
+                raise InvalidRequestError("--per word needs a text, and the row has ids")
+            request.words = True
         if not isinstance(request, ChoiceRequest):
             return Question([request], request.extra)
         if self._blanks and request.method != "sum":

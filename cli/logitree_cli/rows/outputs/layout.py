@@ -41,7 +41,8 @@ class Layout:
         """Each with the names that another result of the run may have."""
         result = outcome.result
         if self.per:
-            return ((row, positions.NAMES) for row in positions.rows(result, self.per))
+            text = getattr(item.question.requests[0], "continuation", None)
+            return ((row, positions.NAMES) for row in positions.rows(result, self.per, text))
         own = msgspec.structs.asdict(result) | {"i": None, "key": None}
         own |= {"isolated": own.get("isolated") or None, "correct": outcome.correct}
         own |= {f"correct_{method}": x for method, x in outcome.by_method.items()}

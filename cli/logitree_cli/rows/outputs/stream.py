@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from logitree import Stats
+from logitree import InvalidRequestError, Stats
 from logitree_cli.rows.identity import Identity
 from logitree_cli.rows.inputs.items import Item
 from logitree_cli.rows.outcomes import Outcome
@@ -42,7 +42,11 @@ class Output:
         for index, (item, outcome) in enumerate(zip(batch, outcomes, strict=True), self.tally.rows):
             if self._layout.is_first:  # Its earlier rows lack these.
                 outcome = outcome._replace(by_method={})
-            for row in self._layout.rows(item, outcome, index):
+            try:
+                rows = list(self._layout.rows(item, outcome, index))
+            except InvalidRequestError as error:
+                raise InvalidRequestError(f"{item.place}: {error}") from None
+            for row in rows:
                 lines.append(msgspec.json.encode(row) + b"\n")
                 self._check(item, len(lines) - 1, lines[-1])
             tally += Tally.of(item, outcome)
