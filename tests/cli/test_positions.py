@@ -78,7 +78,7 @@ def test_messages_alone_score_the_assistants_turns(folder, llama):
     second = f"{first}I like</s>[user]It</s>[assistant]"
     sums = logprob(llama, first, "I like</s>"), logprob(llama, second, "yes</s>")
     cell = repr(CHAT)
-    ran = folder.run("score", file := folder.file("in.csv", f'id,Messages\n1,"{cell}"\n'))
+    ran = folder.run("score", file := folder.file("in.csv", f'Messages,continuation\n"{cell}",\n'))
     [row] = ran.rows
     assert [turn["sum"] for turn in row["turns"]] == pytest.approx(sums, abs=1e-4)
     assert row["perplexity"] == pytest.approx(math.exp(-sum(sums) / len(row["tokens"])), rel=1e-4)

@@ -24,7 +24,7 @@ HEADER_WITHIN = 100
 _KINDS: list[type[Request]] = [GenerationRequest, *(route.request for route in ROUTES)]
 _STRINGS = {name for kind in _KINDS for name, x in declared(kind).items() if x.takes_text}
 _REQUIRED = {name for kind in _KINDS for name, *_ in kind.required()}
-_TEXTS = {"key", "continuation", "chosen", "rejected"} | _STRINGS & _REQUIRED
+_TEXTS = {"key", "chosen", "rejected"} | _STRINGS & _REQUIRED
 _WORDS = {"gold"} | _STRINGS - _TEXTS  # As text, but absent where empty.
 _KIND_OF = {name: x.kind for kind in _KINDS for name, x in declared(kind).items()}
 _OFTEN_DATA = "entropy", "ranks", "words"  # Such a cell is a switch only if it reads as one.
@@ -137,6 +137,8 @@ def _row(
             fields[own] = None
     if fields.get("prompt") == "" and fields.keys() & {"messages", "prompt_ids"}:
         del fields["prompt"]
+    if fields.get("continuation") == "" and "messages" in fields:
+        del fields["continuation"]
     return Row(place, choices.gathered(fields) if "choices" in reading.known else fields, columns)
 
 
