@@ -9,7 +9,15 @@ import grpc
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
-from logitree.core.errors import InvalidRequestError, ServerError, UnavailableError, from_status
+from logitree.core.errors import (
+    STREAM_STATUS,
+    InvalidRequestError,
+    LogitreeError,
+    ServerError,
+    UnavailableError,
+    from_status,
+    from_stream,
+)
 from logitree.core.offload import offload
 from logitree_nodes import Request, Tensors
 from logitree_server.host.catalog import Catalog
@@ -73,7 +81,7 @@ class _Remote(Model):
         with self._translating_errors():
             if not self.decoupled:
                 return grpc_messages.decode_response(await self._stub.ModelInfer(message))
-            call = self._stub.ModelStreamInfer([message], metadata=[("triton_grpc_error", "true")])
+            call = self._stub.ModelStreamInfer([message], metadata=[(STREAM_STATUS, "true")])
             try:
                 return await self._last_response(call, on_part)
             finally:
@@ -81,6 +89,8 @@ class _Remote(Model):
 
     async def _last_response(self, call: Any, on_part: OnPart | None) -> Tensors:
         async for streamed in call:
+            if streamed.error_message:
+                raise self._passed_on(from_stream(streamed.error_message))
             outputs = grpc_messages.decode_response(response := streamed.infer_response)
             if response.parameters["triton_final_response"].bool_param:
                 return outputs
@@ -95,9 +105,12 @@ class _Remote(Model):
             yield
         except grpc.RpcError as failure:
             error = from_status(failure.code().name, failure.details() or "")
-            if not isinstance(error, ServerError | UnavailableError):
-                raise error from None
-            # Its own words may hold a stack, a path or an address.
-            _log.error("Model %r failed upstream with %s", self.name, failure.code().name)
-            _log.debug("%s", error)
-            raise type(error)(f"model {self.name!r} failed upstream") from None
+            raise self._passed_on(error) from None
+
+    def _passed_on(self, error: LogitreeError) -> LogitreeError:
+        if not isinstance(error, ServerError | UnavailableError):
+            return error
+        # Its own words may hold a stack, a path or an address.
+        _log.error("Model %r failed upstream with %s", self.name, error.grpc_status)
+        _log.debug("%s", error)
+        return type(error)(f"model {self.name!r} failed upstream")

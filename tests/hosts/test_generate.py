@@ -6,6 +6,7 @@ import queue
 import re
 import shutil
 
+import httpx
 import numpy as np
 import pytest
 
@@ -125,6 +126,13 @@ def test_the_ends_of_the_range_of_lengths(client):
 def test_bad_options_are_refused_by_name(client, prompt, options, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         client.generate(prompt, **options)
+
+
+def test_many_refusals_end_no_server(front):
+    """With `triton_grpc_error`, Triton crashes after 15 to 70 of them."""
+    body = {"text_input": "a b " * CONTEXT}
+    with httpx.Client(base_url=front.url()) as http:
+        assert {http.post(f"{PATH}/generate", json=body).status_code for _ in range(200)} == {400}
 
 
 def test_stock_tritonclient_on_a_stream(host, llama):

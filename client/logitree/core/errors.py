@@ -9,7 +9,7 @@ _NAMES_REQUEST = re.compile(_ENSEMBLES.pattern + r"request (\d+): (.*)", re.DOTA
 _BUSY = "the server is busy: "  # gRPC has one status for this and for a message that is too large.
 # In our words or in Triton's: a model or a tensor that an older repository lacks.
 _OUTDATED = re.compile(
-    r"unknown model:? '(perplexity|vocabulary)'"
+    r"unknown model:? '(perplexity|rerank|vocabulary)'"
     r"|(?=.*model '(score_text|choose|generate)').*(has no|unexpected inference) (in|out)put "
     r"'(parts|messages|isolated?|top_logprobs)'"
     r"|(?=.*model 'score_ids').*(has no|unexpected inference) (in|out)put '(prompt_spans|isolated)'"
@@ -21,6 +21,14 @@ _BUILD_AGAIN = (
     ". The model repository is too old for this: "
     "build it again with `logitree build MODEL --out DIR`, and restart the server"
 )
+# Triton's own header for this, triton_grpc_error, makes it crash after some dozens of errors.
+STREAM_STATUS = "logitree-stream-status"
+# By the words of Triton, or of our adapter to it. Any other error is about the request.
+_STATUS_OF_TEXT = {
+    "UNAVAILABLE": re.compile(r"Server (not ready|exiting)|the request was cancelled"),
+    "NOT_FOUND": re.compile(r"Request for unknown model"),
+    "INTERNAL": re.compile(r"the node failed with|Failed to |Stub process|Unable to "),
+}
 _GRPC_SIZE = re.compile(r"message larger than max(?: \((\d+) vs\. (\d+)\))?")
 
 MOST_GRPC_BYTES = (1 << 31) - 1
@@ -118,6 +126,12 @@ def from_status(status: str, message: str) -> LogitreeError:
             named = _NAMES_REQUEST.fullmatch(message)
             return kind.about(int(named[1]), named[2]) if named else kind(message)
     return ServerError(message)
+
+
+def from_stream(message: str) -> LogitreeError:
+    """The error for a text on a gRPC stream, from a server that gives no status with it."""
+    found = (status for status, start in _STATUS_OF_TEXT.items() if start.match(message))
+    return from_status(next(found, InvalidRequestError.grpc_status), message)
 
 
 def _over_grpc_limit(size: str | None, most: str | None) -> TooLargeError:

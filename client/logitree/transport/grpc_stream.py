@@ -10,7 +10,7 @@ from typing import Any
 from tritonclient.grpc import InferResult, service_pb2
 from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
-from logitree.core.errors import ServerError
+from logitree.core.errors import STREAM_STATUS, from_stream
 from logitree.core.host import Tensors
 
 
@@ -24,14 +24,13 @@ async def infer_stream(
         raw = serialize_byte_tensor(array).item() if is_text else array.tobytes()
         request.raw_input_contents.append(raw)
     method = client._channel.unary_stream("/inference.GRPCInferenceService/ModelStreamInfer")
-    # Without this header, an error in a stream comes as text with no status.
-    metadata = (*headers.items(), ("triton_grpc_error", "true"))
+    metadata = (*headers.items(), (STREAM_STATUS, "true"))
     call = method(request.SerializeToString(), metadata=metadata)
     try:
         async for message in call:
             streamed = service_pb2.ModelStreamInferResponse.FromString(message)
             if streamed.error_message:
-                raise ServerError(streamed.error_message)
+                raise from_stream(streamed.error_message)
             result = InferResult(response := streamed.infer_response)
             yield {output.name: result.as_numpy(output.name) for output in response.outputs}
     finally:

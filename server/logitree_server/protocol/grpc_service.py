@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc import service_pb2_grpc
 
-from logitree.core.errors import MOST_GRPC_BYTES, NotFoundError, with_remedy
+from logitree.core.errors import MOST_GRPC_BYTES, STREAM_STATUS, NotFoundError, with_remedy
 from logitree.core.offload import offload
 from logitree_nodes import Request, Tensors
 from logitree_server.host.catalog import Catalog
@@ -75,8 +75,9 @@ class _Service(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[m
     async def ModelStreamInfer(
         self, messages: AsyncIterator[Any], context: Any
     ) -> AsyncIterator[Any]:
-        """An error is one more response, unless Triton's header asks for a status in its place."""
-        abort = dict(context.invocation_metadata() or ()).get("triton_grpc_error") == "true"
+        """An error is one more response, unless a header asks for a status in its place."""
+        headers = dict(context.invocation_metadata() or ())
+        abort = "true" in (headers.get("triton_grpc_error"), headers.get(STREAM_STATUS))
         answers = functools.partial(self._stream_answers, abort=abort)
         async with aclosing(multiplex(messages, answers, self._is_decoupled)) as responses:
             async for response in responses:
