@@ -45,7 +45,7 @@ generated: .venv/ready
 	.venv/bin/python -m tools.write_tables
 
 test-reference: .venv-reference/ready
-	.venv-reference/bin/pytest -m reference tests/reference $(ARGS)
+	.venv-reference/bin/pytest -m 'reference or clients' tests/reference tests/clients/test_rerankers.py $(ARGS)
 
 # Triton's environment has numpy 1.26, so the nodes' own tests run there too.
 test-triton: .venv/ready .venv-triton/ready
@@ -107,7 +107,7 @@ clean:
 
 .venv-reference/ready: $(PROJECT)
 	$(NEW_VENV)
-	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[test,reference]'
+	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[clients,test,reference]'
 	@touch $@
 
 # Only the server's binaries are wanted of nvidia-pytriton, so it comes without its dependencies.

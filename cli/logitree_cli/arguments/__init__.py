@@ -17,7 +17,7 @@ from logitree_cli.arguments.models import (
     add_source_options,
 )
 from logitree_cli.arguments.rows import add_compare_options, add_row_options
-from logitree_cli.arguments.servers import add_server_options
+from logitree_cli.arguments.servers import add_rerank_options, add_server_options
 from logitree_cli.rows.commands import COMMANDS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -85,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_build_options(serve)
     add_engine_options(serve)
+    add_rerank_options(serve)
     add_server_options(serve).add_argument(
         "--max-queued-tokens",
         type=values.positive,

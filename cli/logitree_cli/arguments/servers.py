@@ -4,6 +4,8 @@ import argparse
 from dataclasses import fields
 from pathlib import Path
 
+from logitree.core.fields import declared
+from logitree.core.routes.rerank import Judged
 from logitree_cli.arguments import values
 from logitree_server.settings import Limits
 
@@ -30,3 +32,11 @@ def add_server_options(command: argparse.ArgumentParser) -> "argparse._ArgumentG
             flag, type=values.positive, default=limit.default, metavar="N", help=about
         )
     return limits
+
+
+def add_rerank_options(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("reranking", "For requests that leave that field out.")
+    for name in "method", "template", "instruction", "yes_label", "no_label":
+        choices = getattr((field := declared(Judged)[name]).types[0], "values", None)
+        flag, shown = f"--rerank-{name.replace('_', '-')}", None if choices else "TEXT"
+        group.add_argument(flag, choices=choices, metavar=shown, help=field.about)
