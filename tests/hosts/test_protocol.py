@@ -65,7 +65,7 @@ def test_metadata_and_config(host):
         assert (config["input"][0]["dims"], config["input"][0]["data_type"]) == ([-1], "TYPE_INT64")
         assert config["parameters"]["model_dir"] == {"string_value": "."}
         steps = rpc.client.get_model_config("score_ids").config.ensemble_scheduling.step
-        assert [step.model_name for step in steps] == ["logits", "scorer"]
+        assert [step.model_name for step in steps] == ["scorer", "logits"]
 
 
 def test_score_ids(kserve, llama):

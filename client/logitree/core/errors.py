@@ -14,8 +14,7 @@ _OUTDATED = re.compile(
     r"'(parts|messages|isolated?|top_logprobs)'"
     r"|(?=.*model 'score_ids').*(has no|unexpected inference) (in|out)put '(prompt_spans|isolated)'"
     r"|(?=.*model 'score_(ids|text)').*(has no|unexpected inference) (in|out)put "
-    r"'(turn_\w+|continuation_mask|entropy|ranks|words?|word_\w+)'"
-    r"|model 'score_text' needs the input 'continuation'"
+    r"'(turn_\w+|continuation_mask|(token_)?(entropy|ranks)|words|word_\w+)'"
 )
 _BUILD_AGAIN = (
     ". The model repository is too old for this: "

@@ -24,7 +24,7 @@ _Ranks = Annotated[bool, about("Also give each token's rank.", flag=True)]
 
 _OF_WORDS = "word_texts", "word_starts", "word_ends", "word_logprobs"
 _OF_POSITIONS = {"entropy": "token_entropy", "ranks": "token_ranks"}  # Inputs have those names.
-_OF_TURNS = "turn_messages", "turn_sums", "turn_token_counts"
+_OF_TURNS = "turn_sums", "turn_messages", "turn_token_counts"
 
 
 class IdsRequest(Request, kw_only=True):
@@ -197,9 +197,10 @@ class TextCall(_ScoreCall[TextRequest]):
         return Extent(1, len(prompt), len(scored), max(request.top_k, 1))
 
     def output_names(self) -> list[str]:
+        """Turns come first, so that a dry run too finds a repository that lacks them."""
         has_turns = any(request.continuation is None for request in self.requests)
         has_words = any(request.words for request in self.requests)
-        return [*super().output_names(), *_OF_TURNS * has_turns, *_OF_WORDS * has_words]
+        return [*_OF_TURNS * has_turns, *super().output_names(), *_OF_WORDS * has_words]
 
     def _fields(self, outputs: Tensors, row: int, length: int = 0) -> dict[str, Any]:
         fields = super()._fields(outputs, row, outputs["continuation_lengths"][row, 0])
@@ -212,7 +213,7 @@ class TextCall(_ScoreCall[TextRequest]):
 
 def _turns(outputs: Tensors, row: int) -> list[Turn]:
     columns = zip(*(outputs[name][row].tolist() for name in _OF_TURNS), strict=True)
-    return [Turn(message=at, sum=total, token_count=n) for at, total, n in columns if at >= 0]
+    return [Turn(message=at, sum=total, token_count=n) for total, at, n in columns if at >= 0]
 
 
 def _words(outputs: Tensors, row: int) -> list[Word]:
