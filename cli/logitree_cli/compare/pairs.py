@@ -42,6 +42,8 @@ def paired(a: Sequence[Result], b: Sequence[Result], notice: Callable[[str], Non
         if not has_keys:
             raise InvalidRequestError(f"{difference}: {_SAME_ROWS}, or give each row a key")
         notice(f"Rows are paired by their keys, though {difference}")
+    if not has_keys and a[0].copied.keys().isdisjoint(b[0].copied):
+        notice("Rows are paired by their order, unchecked: the files share no key or input column")
     return pairs
 
 

@@ -7,7 +7,14 @@ from typing import Any
 
 from logitree.core.errors import InvalidRequestError
 from logitree.files.rows import Reading, Row
-from logitree.files.table import HEADER_WITHIN, is_header, loose_header, no_header, read_table
+from logitree.files.table import (
+    HEADER_WITHIN,
+    is_alone,
+    is_header,
+    loose_header,
+    no_header,
+    read_table,
+)
 
 DELIMITERS = ",;\t|"
 _Records = Iterator[tuple[str, list[str]]]
@@ -21,7 +28,14 @@ def read_delimited(lines: Iterator[str], reading: Reading) -> Iterator[Row]:
     above: list[str] = []
     for line in islice(lines, HEADER_WITHIN):
         if delimiter := header_delimiter(line, reading):
-            return _table(above, chain([line], lines), delimiter, reading)
+            own = [line]
+            if is_alone(_splits(line)[delimiter]):
+                own += _through_a_row(lines)
+                if (mark := header_delimiter(own[-1], reading)) and not is_alone(
+                    _splits(own[-1])[mark]
+                ):
+                    above, own, delimiter = above + own[:-1], own[-1:], mark
+            return _table(above, chain(own, lines), delimiter, reading)
         above.append(line)
     if reading.filled:
         widest = [max(_splits(line).items(), key=lambda split: len(split[1])) for line in above]
@@ -36,6 +50,13 @@ def header_delimiter(line: str, reading: Reading) -> str | None:
     splits = _splits(line)
     found = [mark for mark, cells in splits.items() if is_header(cells, reading)]
     return max(found, key=lambda mark: len(splits[mark]), default=None)
+
+
+def _through_a_row(lines: Iterator[str]) -> Iterator[str]:
+    for line in islice(lines, HEADER_WITHIN):
+        yield line
+        if line.strip(f"{DELIMITERS} \n"):
+            return
 
 
 def _splits(line: str) -> dict[str, list[str]]:

@@ -37,6 +37,11 @@ def is_header(cells: Sequence[Any], reading: Reading) -> bool:
     return reading.is_met_by([*wanted, *(_field(name, reading) for name in names)])
 
 
+def is_alone(cells: Sequence[Any]) -> bool:
+    """Above a wider header, such a cell is a title, though it may be a column's name."""
+    return sum(bool(str(cell).strip()) for cell in cells) < 2
+
+
 def names_a_field(cells: Sequence[str], reading: Reading) -> bool:
     return any(_field(cell, reading) for cell in cells)
 

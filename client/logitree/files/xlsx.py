@@ -15,6 +15,7 @@ from logitree.core.errors import InvalidRequestError
 from logitree.files.rows import Reading, Row
 from logitree.files.table import (
     HEADER_WITHIN,
+    is_alone,
     is_header,
     loose_header,
     names_a_field,
@@ -48,8 +49,9 @@ def _table(book: Any, reading: Reading) -> tuple[str, int]:
     for name in [reading.sheet] if reading.sheet else names:
         for number, row in enumerate(islice(_cells(book[name]), HEADER_WITHIN), 1):
             tops.setdefault(name, []).append(cells := list(map(_text, row)))
-            if is_header(cells, reading):
+            if is_header(cells, reading) and not (name in found and is_alone(cells)):
                 found[name] = number
+            if name in found and any(cells) and not (found[name] == number and is_alone(cells)):
                 break
     if reading.filled and not found:
         loose = {name: loose_header(rows, reading) for name, rows in tops.items()}

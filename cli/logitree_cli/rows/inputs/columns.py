@@ -21,8 +21,7 @@ class Columns(Mapping[str, Any]):
         for own in self._row.columns, self._row.fields:
             if name in own:
                 return plain(name, own[name])
-        alike = [x for x in self._row.columns if plain_name(x) == key]
-        if len(alike) != 1:
+        if len(alike := self._alike(name)) != 1:
             raise KeyError(name)
         return plain(name, self._row.columns[alike[0]])
 
@@ -39,5 +38,10 @@ class Columns(Mapping[str, Any]):
             raise InvalidRequestError(f"{flag}: {self.lacks(name)}") from None
 
     def lacks(self, name: str) -> str:
+        if alike := self._alike(name):
+            return f"{name!r} may be any of the columns {alike}: rename one"
         (short := reprlib.Repr()).maxlist = 30
         return f"the row has no column {name!r}, only {short.repr(list(self))}"
+
+    def _alike(self, name: str) -> list[str]:
+        return [x for x in self._row.columns if plain_name(x) == plain_name(str(name))]

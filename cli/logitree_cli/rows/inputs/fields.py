@@ -12,6 +12,7 @@ from logitree_cli.rows.inputs.templates import Templates
 from logitree_cli.rows.notices import Notices
 
 _IN_BRACES = re.compile(r"\{\s*(\w[\w -]*?)\s*\}")
+_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 class Filled(NamedTuple):
@@ -39,7 +40,7 @@ class Filler:
         self._braces = [(name, x) for name, text in texts for x in _IN_BRACES.findall(text)]
 
     def fill(self, row: Row) -> Filled:
-        own = self._templates.applied(row)
+        own = _as_published(self._templates.applied(row))
         if aside := [name for name in self._switches if _is_data(own, name)]:
             own = {f"input_{name}" if name in aside else name: x for name, x in own.items()}
         flags = {n: x for n, x in self._given.items() if n in self._forced or _lacks(own, n)}
@@ -69,6 +70,25 @@ def as_chat(fields: Mapping[str, Any]) -> dict[str, Any]:
         return dict(fields)
     rest = {name: x for name, x in fields.items() if name != "prompt"}
     return rest | {"messages": [{"role": "user", "content": prompt}]}
+
+
+def _as_published(fields: dict[str, Any]) -> dict[str, Any]:
+    """ShareGPT has other words for a message, and UltraChat repeats its first as `prompt`."""
+    messages = plain("messages", fields.get("messages"))
+    if not (isinstance(messages, list) and all(isinstance(x, dict) for x in messages)):
+        return fields
+    if all(x.keys() >= {"from", "value"} and "role" not in x for x in messages):
+        messages = [
+            {"role": _ROLES.get(str(x["from"]), x["from"]), "content": x["value"]} for x in messages
+        ]
+        fields = fields | {"messages": messages}
+    asked = next((x.get("content") for x in messages if x.get("role") == "user"), None)
+    if (
+        isinstance(asked, str)
+        and str(plain("prompt", fields.get("prompt"))).strip() == asked.strip()
+    ):
+        return {name: x for name, x in fields.items() if name != "prompt"}
+    return fields
 
 
 def _is_data(fields: Mapping[str, Any], name: str) -> bool:

@@ -1,6 +1,7 @@
 """A row's `gold`: the right choice, or the right text."""
 
 import re
+import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -49,6 +50,9 @@ class GoldReader:
             return Gold(choices.index(word))
         if word in list(ascii_uppercase[: len(choices)]):
             return Gold(ascii_uppercase.index(word))
+        alike = [at for at, x in enumerate(choices) if x.casefold() == str(gold).strip().casefold()]
+        if len(alike) == 1 and choices[alike[0]].lower() != choices[alike[0]].upper():
+            return Gold(alike[0])
         number = _number(gold)
         # A spreadsheet may have written the text 1 as 1E+00.
         forms = [] if word is None or number is None else [word, str(number)]
@@ -56,7 +60,7 @@ class GoldReader:
         numbers, doubt = self._numbers(row.get("choices"), len(choices))
         if number is None or number not in numbers:
             if not texts:
-                raise _refusal(gold, numbers)
+                raise _refusal(gold, choices, numbers, is_number=number is not None)
             return Gold(texts[0])
         at = numbers.index(number)
         if texts and texts[0] != at and self._first is None:
@@ -105,9 +109,13 @@ def _number(gold: object) -> int | None:
     return int(number) if number is not None and number % 1 == 0 else None
 
 
-def _refusal(gold: object, numbers: Sequence[int]) -> InvalidRequestError:
+def _refusal(
+    gold: object, choices: list[str], numbers: Sequence[int], *, is_number: bool
+) -> InvalidRequestError:
+    other = int(not numbers[0])
+    advice = f"If the first choice is {other}, pass --gold-from {other}"
     return InvalidRequestError(
         f"gold is {str(gold)[:100]!r}, and must be a choice's text, its letter, or its number "
-        f"from {numbers[0]} to {numbers[-1]}. If the first choice is {int(not numbers[0])}, pass "
-        f"--gold-from {int(not numbers[0])}"
+        f"from {numbers[0]} to {numbers[-1]}. "
+        + (advice if is_number else f"The choices are {reprlib.repr(choices)}")
     )
