@@ -49,6 +49,7 @@ _ROUTES: dict[str, tuple[Any, Any, Any, Any]] = {  # A summary, the body, an exa
     ),
     "/tokenizer_info": ("Describe the tokenizer", None, None, messages.TokenizerInfo),
 }
+_OFTEN_DATA = "entropy", "ranks", "verify", "words"
 _WITH_MESSAGES = {
     "if": {"required": ["messages"], "properties": {"messages": {"type": "array"}}},
     "then": {
@@ -114,12 +115,12 @@ def _operation(path: str, references: dict[Any, Any]) -> dict[str, Any]:
 
 
 def _loosen(request: dict[str, Any]) -> None:
-    """Any option may be null, and a `verify` of another type is a data set's own column."""
+    """Any option may be null, and a switch of another type is a data set's own column."""
     for name, schema in request["properties"].items():
         said = {key: schema.pop(key) for key in ("description", "default") if key in schema}
         if schema and name not in request["required"] and "anyOf" not in schema:
             schema = {"anyOf": [schema, {"type": "null"}]}
-        request["properties"][name] = said if name == "verify" else schema | said
+        request["properties"][name] = said if name in _OFTEN_DATA else schema | said
     if "messages" in request["properties"]:
         request |= _WITH_MESSAGES
 
