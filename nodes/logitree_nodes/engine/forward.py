@@ -38,9 +38,8 @@ class ForwardPass:
 
     @property
     def full(self) -> bool:
-        has_room = self._tokens_left > 0 and self._rows_left > 0
-        has_room &= not (self._states and self._states.full)
-        return not (has_room and self._strands_left > 0 and self._cells_left > 0)
+        left = min(self._tokens_left, self._rows_left, self._strands_left, self._cells_left)
+        return left <= 0 or (self._states is not None and self._states.full)
 
     @property
     def size(self) -> int:
@@ -51,7 +50,7 @@ class ForwardPass:
         """`after` is the order's next job."""
         self._before.append((job, job.rows_read, job.tokens_computed))
         placement = place(job.strands, job.paths)
-        filled = self._take_tokens(job, placement, order.forks(job, after))
+        filled = self._take_tokens(job, placement, order.forks(job, after) if self._states else ())
         self._strands_left -= len(job.paths)  # A job that is wholly cached still takes time.
         self._cells_left -= job.length
         self._take_rows(job, placement, filled)
