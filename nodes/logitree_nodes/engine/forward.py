@@ -27,7 +27,7 @@ class ForwardPass:
         self._backend, self._ledger = backend, ledger
         self._tokens_left = self._rows_left = self._strands_left = budget
         self._cells_left = 2 * max(budget, _USUAL_BUDGET) ** 2
-        self._states = ledger.states and StatesOfPass(ledger.states)
+        self._states = StatesOfPass(ledger.states) if ledger.states else None
         self._runs: list[Run] = []
         self._ids: list[Ints] = []
         self._wanted: list[Wanted] = []
