@@ -49,7 +49,7 @@ test-reference: .venv-reference/ready
 
 # Triton's environment has numpy 1.26, so the nodes' own tests run there too.
 test-triton: .venv/ready .venv-triton/ready
-	.venv-triton/bin/pytest -n 2 --dist worksteal -m '' tests/nodes
+	.venv-triton/bin/pytest -n 2 --dist worksteal tests/nodes
 	.venv/bin/pytest -m triton $(ARGS)
 
 test-install: .venv/ready
