@@ -14,7 +14,9 @@ FLAGS = ["--checks=all", "--exclude-checks=positive_data_acceptance", "--max-exa
 
 with tempfile.TemporaryDirectory() as folder:
     os.environ["LOGITREE_CACHE"] = f"{folder}/cache"
-    with servers.embedded(checkpoints.write_llama(Path(folder, "model"))) as server:
+    # A chat may ask for 128 answers that each fill the context, and has 10 seconds like any call.
+    model = checkpoints.write_llama(Path(folder, "model"), max_position_embeddings=64)
+    with servers.embedded(model) as server:
         program = Path(sys.executable).with_name("schemathesis")
         command = [program, "run", f"{server.url()}/openapi.json", *FLAGS, *sys.argv[1:]]
         sys.exit(subprocess.run(command, cwd=folder, check=False).returncode)
