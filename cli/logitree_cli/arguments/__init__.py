@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from logitree_cli.arguments import values
+from logitree_cli.arguments.deploy import add_compose_options, add_gateway_options
 from logitree_cli.arguments.models import (
     MODEL_HELP,
     add_build_options,
@@ -94,10 +95,9 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     gateway = command("gateway", "serve all of logitree's routes in front of Triton")
-    gateway.add_argument(
-        "--upstream", required=True, metavar="HOST:PORT", help="Triton's gRPC port"
-    )
+    add_gateway_options(gateway)
     add_server_options(gateway)
+    add_compose_options(command("compose", "write a compose file and a proxy for a list of GPUs"))
 
     build = command("build", "write a model repository for logitree or Triton")
     build.add_argument("model", metavar="MODEL", help=MODEL_HELP)
