@@ -23,6 +23,7 @@ from logitree.core.routes.score import Score, Scores
 from logitree.detokenization import AsyncDetokenizer, Detokenizer
 from logitree.embedded import LoadError
 from logitree.integrations.logit_bias.chooser import ApiChoice, ApiChooser, AsyncApiChooser
+from logitree.integrations.ray import RayScorer
 from logitree.lazy.handles import Handle
 from logitree.lazy.prompts import Composite, Joined, Span
 
@@ -53,6 +54,7 @@ __all__ = [
     "Perplexity",
     "Ranked",
     "Ranking",
+    "RayScorer",
     "Score",
     "Scores",
     "ServerError",

@@ -67,7 +67,7 @@ def test_ctrl_c_that_a_library_turns_into_its_own_error(capsys, monkeypatch):
         ("serve --tls-cert cert.pem --tls-key other.pem", "must be the certificate's own"),
         ("serve --host a..b", "--host must be an address"),
         ("serve --model-repository .", "notes has no config.pbtxt"),
-        ("score notes --model .", "notes is a folder"),
+        ("score notes --model .", "notes has no file to read"),
         ("generate Hi --url https://127.0.0.1:1 --ca-cert gone.pem", "certificate gone.pem: No"),
         ("generate Hi --url https://127.0.0.1:1 --ca-cert key.pem", "key.pem has no certificate"),
         ("generate Hi --url http://127.0.0.1:99999", "a port up to 65535"),

@@ -13,14 +13,16 @@ from logitree_cli.arguments import values
 from logitree_cli.arguments.models import MODEL_HELP, add_build_options, add_engine_options
 from logitree_cli.rows.commands import COMMANDS
 
-_TABLES = "JSON Lines, or .csv, .tsv, .xlsx or .parquet"
+_TABLES = "JSON Lines, or .csv, .tsv, .xlsx or .parquet, with .gz or .zst to pack it"
 
 
 def add_row_options(command: argparse.ArgumentParser, name: str) -> None:
     command.set_defaults(
         module="rows.run", chat=False, per=None, gold_from=None, label=[], calibrate=False, blank=[]
     )
-    command.add_argument("file", nargs="?", metavar="FILE", help="default, or -: standard input")
+    command.set_defaults(min_perplexity=None, max_perplexity=None)
+    about = "files, folders, globs or URIs such as s3://; default, or -: standard input"
+    command.add_argument("files", nargs="*", metavar="FILE", help=about)
     _add_host_options(command)
     add_build_options(command)
     add_engine_options(command)
@@ -28,16 +30,22 @@ def add_row_options(command: argparse.ArgumentParser, name: str) -> None:
     _add_fields(command, COMMANDS[name].kinds[0])
     if name == "choose":
         _add_label_options(command)
-    output = _add_output_options(command, f"{_TABLES}; an unfinished one is resumed")
+    about = f"{_TABLES}; .arrow; or a folder, for a shard from each. An unfinished one is resumed"
+    output = _add_output_options(command, about, str)
+    output.add_argument("--keep-input", action="store_true", help="with every column and its type")
+    for end in ("min", "max") if name in ("score", "perplexity") else ():
+        about = f"write no row {'below' if end == 'min' else 'above'} it"
+        output.add_argument(f"--{end}-perplexity", type=values.perplexity, metavar="X", help=about)
     if name == "score":
         output.add_argument("--per", choices=["token", "word"], help="write a row for each")
+    _add_corpus_options(command)
 
 
 def add_compare_options(command: argparse.ArgumentParser) -> None:
     command.set_defaults(module="compare.run")
     command.add_argument("a", type=Path, metavar="A", help="the results to compare against")
     command.add_argument("b", type=Path, metavar="B", help="the difference is B less A")
-    _add_output_options(command, f"for the rows that changed: {_TABLES}")
+    _add_output_options(command, f"for the rows that changed: {_TABLES}", Path)
 
 
 def _add_host_options(command: argparse.ArgumentParser) -> None:
@@ -66,8 +74,9 @@ def _add_input_options(command: argparse.ArgumentParser, *, takes_chats: bool) -
         action="append",
         default=[],
         metavar="FIELD=COLUMN",
-        help="read a field from a column of another name; may be repeated",
+        help="read a field from a column of another name, or from inside one: a.b; may be repeated",
     )
+    add("--columns", type=values.names, metavar="NAME,...", help="the header of a file with none")
     add(
         "--template",
         type=values.template,
@@ -126,9 +135,36 @@ def _add_label_options(command: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_output_options(command: argparse.ArgumentParser, about: str) -> "argparse._ArgumentGroup":
+def _add_corpus_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("corpus").add_argument
+    add(
+        "--on-error",
+        choices=["stop", "skip"],
+        default="stop",
+        help="at a bad row; skip writes it to a file of rejects (default: stop)",
+    )
+    add("--rejects", metavar="PATH", help="that file, or for a folder of results their folder")
+    add(
+        "--in-flight",
+        type=values.positive,
+        metavar="N",
+        help="batches that are scored at once (default: 4, or 8 with --url; for generate 1 or 2)",
+    )
+    add("--shard", type=values.part, metavar="I/N", help="take every Nth file, with I from 0")
+    add(
+        "--ray",
+        nargs="?",
+        const="",
+        metavar="ADDRESS",
+        help="run on this Ray cluster (default: $RAY_ADDRESS, or a new one on this machine)",
+    )
+
+
+def _add_output_options(
+    command: argparse.ArgumentParser, about: str, kind: type
+) -> "argparse._ArgumentGroup":
     add = (group := command.add_argument_group("output")).add_argument
-    add("-o", "--output", type=Path, help=about)
+    add("-o", "--output", type=kind, help=about)
     add("--overwrite", action="store_true", help="replace an existing output or summary")
     add("--summary", type=Path, metavar="FILE", help="also write the summary there, as JSON")
     add("--group-by", metavar="COLUMN", help="also summarise the rows of each of its values")

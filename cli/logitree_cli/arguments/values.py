@@ -29,6 +29,25 @@ def seconds(text: str) -> float:
     return seconds
 
 
+def perplexity(text: str) -> float:
+    if not 0 < (bound := number(text)) < math.inf:
+        raise argparse.ArgumentTypeError("must be above 0: leave it out for no bound")
+    return bound
+
+
+def part(text: str) -> tuple[int, int]:
+    index, _, parts = text.partition("/")
+    if not (index.isdecimal() and parts.isdecimal() and int(index) < int(parts)):
+        raise argparse.ArgumentTypeError(
+            f"must be I/N with I from 0 to N - 1, as in 0/8, not {text!r}"
+        )
+    return int(index), int(parts)
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
 def encoding(name: str) -> str:
     try:
         "a".encode(name)

@@ -12,6 +12,7 @@ from logitree_cli.compare.pairs import Pair
 from logitree_cli.rows.inputs.groups import as_text
 from logitree_cli.rows.outputs import tables
 from logitree_cli.rows.outputs.drafts import ELSEWHERE, WriteError, is_stream, write_whole
+from logitree_cli.rows.outputs.formats import Format
 from logitree_cli.rows.outputs.layout import FORMAT_VERSION
 from logitree_nodes.runtime.disk import writing
 
@@ -59,12 +60,14 @@ def write_changes(rows: Sequence[Mapping[str, Any]], path: Path | None) -> None:
         if path is None:
             sys.stdout.buffer.writelines(lines)
             sys.stdout.buffer.flush()
-        elif path.suffix.lower() in tables.WRITERS and not is_stream(path):
+        elif not is_stream(path) and ((kind := Format.of(path)).codec or not kind.is_lines):
+            if kind.is_typed:
+                raise WriteError(f"compare writes no Arrow: {ELSEWHERE}, such as a .parquet")
             for at, (row, line) in enumerate(zip(rows, lines, strict=True)):
-                tables.check_fit(path, f"the row with i = {row['i']}", at, line)
+                tables.check_fit(kind.suffix, f"the row with i = {row['i']}", at, line)
             with NamedTemporaryFile(dir=path.parent) as waiting:
                 waiting.writelines(lines)
                 waiting.flush()
-                tables.convert(Path(waiting.name), path)
+                kind.convert_into(Path(waiting.name), path)
         else:
             write_whole(path, b"".join(lines))

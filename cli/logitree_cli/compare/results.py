@@ -10,6 +10,7 @@ import msgspec
 from logitree import Choice, InvalidRequestError, Perplexity, Score
 from logitree.core.fields import IDS, plain
 from logitree.files import read_rows
+from logitree.files.compression import suffixes
 from logitree.files.numbers import read_number
 from logitree.files.rows import Reading, Row, plain_name
 from logitree_cli.rows.commands import COMMANDS, Generated
@@ -54,7 +55,7 @@ def read_results(path: Path) -> list[Result]:
         raise InvalidRequestError(f"{path} is unfinished: run its command again to finish it")
     try:
         with path.open("rb") as file:
-            rows = read_rows(file, path.suffix, _READING)
+            rows = read_rows(file, suffixes(path).format, _READING)
             results = list(map(_named_result, rows))
     except InvalidRequestError as error:
         raise InvalidRequestError(f"{path}: {error}") from None

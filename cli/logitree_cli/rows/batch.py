@@ -30,6 +30,10 @@ class Batch:
         pairs = zip(self._items, self._asked, strict=True)
         return [judge(item, [results[at] for at in own]) for item, own in pairs]
 
+    def owner(self, request: int) -> int:
+        """The first item that makes it."""
+        return next(at for at, own in enumerate(self._asked) if request in own)
+
     @contextmanager
     def naming_rows(self) -> Iterator[None]:
         try:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from logitree import InvalidRequestError, Stats
+from logitree import Choice, InvalidRequestError, Perplexity, Score, Stats
 from logitree.core import answers, generation
 from logitree.core.errors import TooLargeError
 from logitree.core.fields import declared
@@ -32,11 +32,13 @@ class Command:
     about: str
     kinds: Sequence[type[Request]]  # That a row may be. The flags are those of the first.
     parse: Callable[[object], Any]
+    result: type[msgspec.Struct]
     text_field: str
     takes_gold: bool = False
     # Rows in one batch are sorted to share prefixes, and the cache shares them between batches.
     batch_rows: int = 256
     batch_bytes: int = 1 << 20
+    in_flight: int = 4  # Batches.
 
     @cached_property
     def known(self) -> frozenset[str]:
@@ -95,12 +97,14 @@ COMMANDS = {
         "score each row's continuation after its prompt",
         [TextRequest, IdsRequest],
         parse_either,
+        Score,
         text_field="continuation",
     ),
     "choose": Command(
         "pick the likeliest of each row's choices",
         [ChoiceRequest],
         ChoiceRequest.parse,
+        Choice,
         text_field="prompt",
         takes_gold=True,
         batch_rows=64,
@@ -109,6 +113,7 @@ COMMANDS = {
         "score each row's text, in rolling windows",
         [PerplexityRequest],
         PerplexityRequest.parse,
+        Perplexity,
         text_field="text",
         batch_bytes=1 << 16,
     ),
@@ -116,8 +121,10 @@ COMMANDS = {
         "continue each row's prompt, or one given in place of FILE",
         [SamplingRequest],
         SamplingRequest.parse,
+        Generated,
         text_field="prompt",
         takes_gold=True,
         batch_rows=64,
+        in_flight=1,  # Each of its rows is a call.
     ),
 }

@@ -1,7 +1,9 @@
 """Which model a run is using, so that its results never mix those of two."""
 
 import math
+import os
 import time
+from argparse import Namespace
 from contextlib import suppress
 from typing import NamedTuple, Self
 
@@ -21,12 +23,14 @@ class Identity(NamedTuple):
     source: str = ""  # Its --model, since two folders may have one name.
 
     @classmethod
-    async def of(cls, host: Host) -> Self:
+    async def of(cls, host: Host, arguments: Namespace | None = None) -> Self:
+        typed = arguments.model if arguments and arguments.url is None else None
+        source = os.fsencode(typed or "").decode(errors="replace")
         with suppress(NotFoundError):
             info = await vocabulary.model_info(host.infer)
             words = f"{info.name} in {info.precision}, with a context of {info.context}"
-            return cls(words, info.context, info.fingerprint)
-        return cls()
+            return cls(words, info.context, info.fingerprint, source)
+        return cls(source=source)
 
     def admits(self, later: "Identity") -> bool:
         """The name counts only where there is nothing better, so a model may be moved."""

@@ -4,12 +4,14 @@ import sys
 
 
 class Notices:
-    """Says each once, though a file is read several times."""
+    """Says each once, though a file is read several times, and many may have one fault."""
 
     def __init__(self) -> None:
-        self.said = list[str]()
+        self.said, self._met = list[str](), set[str]()
 
-    def __call__(self, message: str) -> None:
-        if message not in self.said:
-            self.said.append(message)
-            print(message, file=sys.stderr)
+    def __call__(self, message: str, about: str = "") -> None:
+        """`about` is the file that it is first said of."""
+        if message not in self._met:
+            self._met.add(message)
+            self.said.append(f"{about}: {message}" if about else message)
+            print(self.said[-1], file=sys.stderr)

@@ -1,5 +1,6 @@
 """What a row's results come to: its answer, and whether that is right."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,16 @@ class Outcome(NamedTuple):
     correct: bool | None = None
     by_method: dict[str, bool] = {}  # Whether other ways of scoring would be right.  # noqa: RUF012
     margin: float | None = None  # Of chosen over rejected.
+
+    @property
+    def perplexity(self) -> float:
+        """Of the scored tokens. NaN if there are none."""
+        if not isinstance(result := self.result, Score):
+            return getattr(result, "perplexity", math.nan)
+        if result.sum is None:
+            return math.nan
+        loss = -result.sum / len(result.continuation_ids)
+        return math.inf if loss > 700 else math.exp(loss)
 
 
 def judge(item: Item, results: Sequence[Any]) -> Outcome:

@@ -26,6 +26,21 @@ def table(reply: Any, fingerprint: str) -> Any:
     return pa.table(columns, metadata={"model_fingerprint": fingerprint})
 
 
+def types(result: type[Struct]) -> dict[str, Any]:
+    """Of each of its fields."""
+    import pyarrow as pa
+
+    return {x.name: _type(pa, x.type) for x in _fields(inspect.type_info(result))}
+
+
+def columns(result: type[Struct], results: Any) -> dict[str, Any]:
+    """Every field but `i` and `key`, in use or not, so that all batches have the same columns."""
+    import pyarrow as pa
+
+    kinds = {name: kind for name, kind in types(result).items() if name not in ("i", "key")}
+    return {n: _column(pa, [getattr(x, n) for x in results], kind) for n, kind in kinds.items()}
+
+
 def _column(pa: Any, values: list[Any], kind: Any) -> Any:
     if kind is not None:
         return pa.array(list(map(_plain, values)), kind)

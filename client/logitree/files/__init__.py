@@ -10,43 +10,75 @@ from itertools import chain, islice
 from typing import BinaryIO
 
 from logitree.core.errors import InvalidRequestError
-from logitree.core.fields import plain
-from logitree.files import choices, text
+from logitree.files import text
+from logitree.files.compression import unpacked
 from logitree.files.delimited import header_delimiter, read_delimited
-from logitree.files.json_rows import read_json
-from logitree.files.rows import Reading, Row
+from logitree.files.json_rows import read_json, with_fields
+from logitree.files.rows import Bad, Reading, Row
 from logitree.files.table import HEADER_WITHIN
 
-FORMATS = "jsonl", "json", "csv", "tsv", "xlsx", "parquet", "text", "lines"
+_Rows = Iterator[Row | Bad]
 
-_BY_SUFFIX = {f".{name}": name for name in FORMATS} | {".ndjson": "jsonl", ".tab": "tsv"}
+FORMATS = "jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow", "text", "lines"
+
+_ALIASES = {".ndjson": "jsonl", ".tab": "tsv", ".feather": "arrow"}
+BY_SUFFIX = {f".{name}": name for name in FORMATS} | _ALIASES
 _PROSE = ".txt", ".md", ".rst"
-_BY_START = {b"PK\x03\x04": "xlsx", b"PAR1": "parquet"}
+_BY_START = {b"PK\x03\x04": "xlsx", b"PAR1": "parquet", b"\xff\xff\xff\xff": "arrow"}
+_BY_START[b"ARROW1\0\0"] = "arrow"
+_BINARY = {"xlsx": "an .xlsx workbook", "parquet": "Parquet", "arrow": "Arrow"}
 _REFUSED = {
-    b"\x1f\x8b": "the file is compressed: unpack it first",
-    b"\x28\xb5\x2f\xfd": "the file is compressed: unpack it first",
+    b"\xfd7zXZ": "this is xz: unpack it, or pack it with gzip or zstd",
+    b"BZh91AY&": "this is bzip2: unpack it, or pack it with gzip or zstd",
     b"\xd0\xcf\x11\xe0": "this is an .xls file, or a workbook with a password: save it as .xlsx",
     b"%PDF-": "this is a PDF: save its text as a .txt file",
 }
 
 
 def read_rows(file: io.BufferedReader, suffix: str, reading: Reading) -> Iterator[Row]:
+    for row in read_good_and_bad(file, suffix, reading):
+        if isinstance(row, Bad):
+            raise row.error()
+        yield row
+
+
+def read_good_and_bad(file: io.BufferedReader, suffix: str, reading: Reading) -> _Rows:
+    """`suffix` is the format's, without a codec's. It raises only where it cannot read on."""
+    with unpacked(file) as content:
+        rows = _by_format(content, suffix, reading)
+        yield from map(_with_right_bytes, rows) if reading.skipping else rows
+
+
+def _with_right_bytes(row: Row | Bad) -> Row | Bad:
+    if isinstance(row, Bad):
+        return row
+    is_right = all(text.is_valid(x) for x in row.columns.values() if isinstance(x, str))
+    return row if is_right else Bad(row.place, text.WRONG_BYTES, row.columns)
+
+
+def _by_format(file: io.BufferedReader, suffix: str, reading: Reading) -> _Rows:
     """The format is the user's, or else what the first bytes, the suffix or the first line say."""
     start = file.peek(8)
     if cause := next((cause for mark, cause in _REFUSED.items() if start.startswith(mark)), None):
         raise InvalidRequestError(cause)
-    kind = reading.format or _BY_START.get(start[:4]) or _BY_SUFFIX.get(suffix.lower())
-    if kind in _BY_START.values() and (reading.format or start[:4] in _BY_START):
-        return _binary(file, kind == "xlsx", reading)
-    pieces = text.pieces(file, reading)
+    marked = next((kind for mark, kind in _BY_START.items() if start.startswith(mark)), None)
+    kind = reading.format or marked or BY_SUFFIX.get(suffix.lower())
+    if kind in _BINARY and (reading.format or marked):
+        return _binary(file, kind, reading)
+    if reading.skipping and kind in ("json", "jsonl"):  # One wrong byte must not decide for all.
+        pieces = text.pieces(file, reading, unmarked="utf-8")
+    else:
+        pieces = text.pieces(file, reading)
     if kind in ("text", "lines"):
         return _plain(pieces, kind, reading)
-    guessing = not (kind or reading.renamed) and reading.is_met_by([reading.text_field])
+    guessing = not (kind or reading.renamed or reading.header) and reading.is_met_by(
+        [reading.text_field]
+    )
     head = list(_up_to_text(pieces))
     first = "".join(head).lstrip()
     if kind in ("json", "jsonl") or _is_json(first, strictly=guessing):
         reading.notice_unused("the file is JSON", "--column", "--encoding", "--format")
-        return _named(read_json(chain(head, pieces)), reading)
+        return with_fields(read_json(chain(head, pieces)), reading)
     if guessing and not _is_header(first, suffix, reading, first=True):
         head += islice(pieces, HEADER_WITHIN - 1)
         if not any(_is_header(line, suffix, reading, first=False) for line in head):
@@ -87,27 +119,13 @@ def _plain(pieces: Iterator[str], kind: str, reading: Reading) -> Iterator[Row]:
             yield Row(place, fields := {reading.text_field: own}, fields)
 
 
-def _named(rows: Iterator[Row], reading: Reading) -> Iterator[Row]:
-    """JSON's rows, with the fields that a table's columns would give."""
-    met, place = set[str](), None
-    for place, fields, columns in rows:
-        met |= fields.keys() & reading.renamed
-        named = {reading.renamed.get(name, name): value for name, value in fields.items()}
-        if len(named) < len(fields):
-            raise InvalidRequestError(f"{place}: --column gives it two fields of one name")
-        if "choices" in reading.known and "choices" not in named:
-            ones = {name: plain(name, x) for name, x in named.items() if choices.place_of(name)}
-            named = choices.gathered(named | ones)
-        yield Row(place, named, columns)
-    if place:
-        reading.check_renamed(met)
-
-
-def _binary(file: BinaryIO, is_xlsx: bool, reading: Reading) -> Iterator[Row]:
-    if is_xlsx:  # Each takes a while to import.
+def _binary(file: BinaryIO, kind: str, reading: Reading) -> _Rows:
+    if kind == "xlsx":  # Each takes a while to import.
         from logitree.files.xlsx import read_xlsx as read
+    elif kind == "arrow":
+        from logitree.files.columnar import read_arrow as read
     else:
-        from logitree.files.parquet import read_parquet as read
+        from logitree.files.columnar import read_parquet as read
     with tempfile.TemporaryFile() as copy:
         if not file.seekable():
             shutil.copyfileobj(file, copy)
@@ -116,8 +134,7 @@ def _binary(file: BinaryIO, is_xlsx: bool, reading: Reading) -> Iterator[Row]:
         except InvalidRequestError:
             raise
         except Exception as error:  # Neither library's errors have a common base.
-            kind = "an .xlsx workbook" if is_xlsx else "Parquet"
             raise InvalidRequestError(
-                f"cannot read the file as {kind}: it is cut short, damaged or of another format. "
-                f"Copy or save it again ({str(error).strip()[:200]})"
+                f"cannot read the file as {_BINARY[kind]}: it is cut short, damaged or of another "
+                f"format. Copy or save it again ({str(error).strip()[:200]})"
             ) from None

@@ -1,30 +1,34 @@
 """Rows from CSV or TSV. The delimiter is the one that makes a header."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, count, islice
 from typing import Any
 
 from logitree.core.errors import InvalidRequestError
-from logitree.files.rows import Reading, Row
+from logitree.files.rows import Bad, Reading, Row
 from logitree.files.table import (
     HEADER_WITHIN,
+    Records,
     is_alone,
     is_header,
     loose_header,
     no_header,
     read_table,
+    under_header,
 )
 
 DELIMITERS = ",;\t|"
-_Records = Iterator[tuple[str, list[str]]]
 _NONE = "\x1f"  # A lone column has no delimiter.
+_LONGEST_CELL = 1 << 30
 
 
-def read_delimited(lines: Iterator[str], reading: Reading) -> Iterator[Row]:
-    reading.notice_unused(
-        "the file is CSV or TSV", "--column", "--encoding", "--format", "--no-quoting"
-    )
+def read_delimited(lines: Iterator[str], reading: Reading) -> Iterator[Row | Bad]:
+    used = "--column", "--columns", "--encoding", "--format", "--no-quoting"
+    reading.notice_unused("the file is CSV or TSV", *used)
+    if reading.header:
+        start = list(islice(lines, HEADER_WITHIN))
+        return _table([], chain(start, lines), _giving_width(start, reading), reading)
     above: list[str] = []
     for line in islice(lines, HEADER_WITHIN):
         if delimiter := header_delimiter(line, reading):
@@ -52,6 +56,20 @@ def header_delimiter(line: str, reading: Reading) -> str | None:
     return max(found, key=lambda mark: len(splits[mark]), default=None)
 
 
+def _giving_width(top: list[str], reading: Reading) -> str:
+    """The delimiter that cuts the most rows into as many cells as `--columns` names."""
+    if (wanted := len(reading.header)) == 1:
+        return _NONE
+    quoting: Any = csv.QUOTE_MINIMAL if reading.quoting else csv.QUOTE_NONE
+    csv.field_size_limit(_LONGEST_CELL)
+    rows = {mark: csv.reader(top, delimiter=mark, quoting=quoting) for mark in "\t;,|"}
+    widths = {mark: [len(cells) for cells in own if any(cells)] for mark, own in rows.items()}
+    mark = max(widths, key=lambda x: (widths[x].count(wanted), max(widths[x], default=0)))
+    if 0 < (most := max(widths[mark], default=0)) < wanted:
+        raise InvalidRequestError(f"--columns names {wanted} columns, and the file has {most}")
+    return mark
+
+
 def _through_a_row(lines: Iterator[str]) -> Iterator[str]:
     for line in islice(lines, HEADER_WITHIN):
         yield line
@@ -60,18 +78,21 @@ def _through_a_row(lines: Iterator[str]) -> Iterator[str]:
 
 
 def _splits(line: str) -> dict[str, list[str]]:
-    csv.field_size_limit(1 << 30)
+    csv.field_size_limit(_LONGEST_CELL)
     return {mark: next(csv.reader([line], delimiter=mark)) for mark in _NONE + DELIMITERS}
 
 
-def _table(above: list[str], lines: Iterator[str], mark: str, reading: Reading) -> Iterator[Row]:
+def _table(
+    above: list[str], lines: Iterator[str], mark: str, reading: Reading
+) -> Iterator[Row | Bad]:
     if titles := sum(bool(line.strip(f"{DELIMITERS} \n")) for line in above):
         reading.notice(f"Lines skipped above the header: {titles}")
-    records = _noting_doubts(_records(lines, mark, len(above), reading), mark, reading)
-    return read_table(records, reading, semicolons=mark == ";")
+    records: Records = _records(lines, mark, len(above), reading)
+    records = under_header(records, reading) if reading.header else records
+    return read_table(_noting_doubts(records, mark, reading), reading, semicolons=mark == ";")
 
 
-def _records(lines: Iterator[str], delimiter: str, above: int, reading: Reading) -> _Records:
+def _records(lines: Iterator[str], delimiter: str, above: int, reading: Reading) -> Records:
     quoting: Any = csv.QUOTE_MINIMAL if reading.quoting else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)
     for number in count(above + 1):
@@ -89,7 +110,7 @@ def _records(lines: Iterator[str], delimiter: str, above: int, reading: Reading)
             yield place, cells
 
 
-def _noting_doubts(records: _Records, delimiter: str, reading: Reading) -> _Records:
+def _noting_doubts(records: Records, delimiter: str, reading: Reading) -> Records:
     """A notice for the first row of each kind that is valid, but may not be what was meant."""
     yield (header := next(records))
     width, noted = sum(bool(name.strip()) for name in header[1]), set[str]()
@@ -105,7 +126,7 @@ def _noting_doubts(records: _Records, delimiter: str, reading: Reading) -> _Reco
         yield place, cells
 
 
-def _holds_rows(cells: list[str], delimiter: str, width: int) -> bool:
+def _holds_rows(cells: Sequence[str], delimiter: str, width: int) -> bool:
     """Texts often have both commas and line breaks, so the lines must also look like rows."""
     if not any(delimiter in cell and "\n" in cell for cell in cells):
         return False

@@ -9,16 +9,18 @@ import ijson
 import msgspec
 
 from logitree.core.errors import InvalidRequestError
+from logitree.core.fields import plain
 from logitree.core.json_errors import explain
-from logitree.files.rows import Row
-from logitree.files.text import lines
+from logitree.files import choices, nested
+from logitree.files.rows import Bad, Reading, Row
+from logitree.files.text import WRONG_BYTES, lines
 
 _decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _encoder = msgspec.json.Encoder(decimal_format="number")
 _BODY = re.compile(r'\s*\{\s*"requests"\s*:\s*\[')
 
 
-def read_json(pieces: Iterator[str]) -> Iterator[Row]:
+def read_json(pieces: Iterator[str]) -> Iterator[Row | Bad]:
     """Takes a line for each object, an array, a route's body, or objects over several lines."""
     head = []
     for piece in pieces:
@@ -35,35 +37,66 @@ def read_json(pieces: Iterator[str]) -> Iterator[Row]:
     return _items(pieces, "") if re.match(r"\{\s*\n", start) else _lines(pieces)
 
 
+def with_fields(rows: Iterator[Row | Bad], reading: Reading) -> Iterator[Row | Bad]:
+    """With those that a table's columns would give."""
+    met, has_rows = set[str](), False
+    for row in rows:
+        if isinstance(row, Row):
+            inside, has_rows = nested.among(row.columns, reading), True
+            met.update(row.columns.keys() & reading.renamed, (x.path for x in inside.values()))
+            try:
+                row = row._replace(fields=_fields(row.columns, inside, reading))
+            except InvalidRequestError as error:
+                row = Bad(row.place, str(error), row.columns)
+        yield row
+    if has_rows:
+        reading.check_renamed(met)
+
+
+def _fields(
+    columns: dict[str, Any], inside: dict[str, nested.Nested], reading: Reading
+) -> dict[str, Any]:
+    fields = {reading.renamed.get(name, name): value for name, value in columns.items()}
+    if len(fields) < len(columns):
+        raise InvalidRequestError("--column gives it two fields of one name")
+    fields |= nested.fields(inside, columns, reading)
+    if "choices" not in reading.known:
+        return fields
+    if "choices" in fields:  # Then a field such as `choice_1` is the data set's own.
+        return fields | {"choices": choices.as_published(fields["choices"])}
+    ones = {name: plain(name, x) for name, x in fields.items() if choices.place_of(name)}
+    return choices.gathered(fields | ones)
+
+
 def _row(place: str, text: bytes) -> Row:
     return Row(place, fields := _decoder.decode(text), fields)
 
 
-def _lines(pieces: Iterator[str]) -> Iterator[Row]:
+def _lines(pieces: Iterator[str]) -> Iterator[Row | Bad]:
     for number, line in enumerate(lines(pieces), 1):
-        if not (text := line.strip(" \t\n\x1a").encode()):
+        if not (line := line.strip(" \t\n\x1a")):
             continue
         try:
-            yield _row(f"line {number}", text)
+            yield _row(f"line {number}", text := line.encode())
+        except UnicodeEncodeError:
+            yield Bad(f"line {number}", WRONG_BYTES, line)
         except (msgspec.DecodeError, RecursionError) as error:
             cause = (
                 "it is nested too deeply"
                 if isinstance(error, RecursionError)
                 else explain(text, error)
             )
-            raise InvalidRequestError(
-                f"line {number}: each line must be one whole JSON object ({cause})"
-            ) from None
+            yield Bad(f"line {number}", f"each line must be one whole JSON object ({cause})", line)
 
 
-def _items(pieces: Iterator[str], path: str) -> Iterator[Row]:
+def _items(pieces: Iterator[str], path: str) -> Iterator[Row | Bad]:
     source, number = _Source(pieces), 0
     try:
         events = ijson.parse(source, multiple_values=True)
         for number, item in enumerate(ijson.items(_checked(events, path), path), 1):
-            if not isinstance(item, dict):
-                raise InvalidRequestError(f"item {number}: not an object")
-            yield _row(f"item {number}", _encoder.encode(item))
+            place, text = f"item {number}", _encoder.encode(item)
+            is_row = isinstance(item, dict)
+            yield _row(place, text) if is_row else Bad(place, "not an object", msgspec.Raw(text))
     except (ijson.JSONError, RecursionError, UnicodeError, ArithmeticError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InvalidRequestError(

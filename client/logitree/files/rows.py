@@ -7,10 +7,29 @@ from typing import Any, NamedTuple
 from logitree.core.errors import InvalidRequestError
 
 
+class Stored(NamedTuple):
+    """Where a row of Parquet or Arrow lies, with its types."""
+
+    batch: Any  # A `pyarrow.RecordBatch`.
+    at: int
+
+
 class Row(NamedTuple):
     place: str  # Such as "line 3", as an editor or a spreadsheet would show it.
     fields: dict[str, Any]  # A value from JSON is still `msgspec.Raw`, to be copied exactly.
     columns: dict[str, Any]  # The same values, under the names that the file gives them.
+    stored: Stored | None = None
+
+
+class Bad(NamedTuple):
+    """A row that cannot be used, though those after it can."""
+
+    place: str
+    cause: str
+    content: Any  # Its columns, its cells or its text.
+
+    def error(self) -> InvalidRequestError:
+        return InvalidRequestError(f"{self.place}: {self.cause}")
 
 
 def plain_name(name: str) -> str:
@@ -33,6 +52,9 @@ class Reading:
     encoding: str | None = None
     sheet: str | None = None
     quoting: bool = True
+    header: Sequence[str] = ()  # Of a table that has none.
+    skipping: bool = False  # A line with a wrong byte is then a bad row, and not the file's fault.
+    on_schema: Callable[[Any], object] = lambda _: None
     notice: Callable[[str], object] = lambda _: None
 
     def is_met_by(self, names: Iterable[str | None]) -> bool:
@@ -48,6 +70,7 @@ class Reading:
         """Of the flags about a file, those that are given, and not `used` for this kind."""
         given = {
             "--column": self.renamed,
+            "--columns": self.header,
             "--encoding": self.encoding,
             "--format": self.format,
             "--no-quoting": not self.quoting,

@@ -14,9 +14,11 @@ from logitree.core.fields import FLAG, INTEGER, NUMBER, declared
 from logitree.core.generation import GenerationRequest
 from logitree.core.requests import Request
 from logitree.core.routes import ROUTES
-from logitree.files import choices
+from logitree.files import choices, nested
 from logitree.files.numbers import read_number
-from logitree.files.rows import Reading, Row, plain_name
+from logitree.files.rows import Bad, Reading, Row, plain_name
+
+Records = Iterator[tuple[str, Sequence[Any]]]
 
 HEADER_WITHIN = 100
 """Rows from the top."""
@@ -34,7 +36,8 @@ _NO_COMMA = re.compile(r"""['"]\s+['"]""")  # As numpy prints a list. Python wou
 def is_header(cells: Sequence[Any], reading: Reading) -> bool:
     names = list(map(str, cells))
     wanted = set(map(plain_name, names)).intersection(reading.wanted)
-    return reading.is_met_by([*wanted, *(_field(name, reading) for name in names)])
+    inside = nested.among(names, reading)
+    return reading.is_met_by([*wanted, *inside, *(_field(name, reading) for name in names)])
 
 
 def is_alone(cells: Sequence[Any]) -> bool:
@@ -56,16 +59,37 @@ def loose_header(rows: Sequence[Sequence[str]], reading: Reading) -> int | None:
     return next((at for at, width in enumerate(widths) if width >= least), None)
 
 
-def no_header(reading: Reading, first: object) -> InvalidRequestError:
+def no_header(reading: Reading, first: object, *, can_be_named: bool = True) -> InvalidRequestError:
+    can_be_named = can_be_named and bool(reading.known)
     return InvalidRequestError(
         f"no header names the columns {reading.needs}, and the file starts {str(first)[:200]!r}: "
         + reading.advice
+        + ". If it has no header, name all its columns with --columns NAME,NAME,..." * can_be_named
     )
 
 
+def under_header(records: Records, reading: Reading) -> Records:
+    """With the header that `--columns` gives."""
+    if not (is_header(reading.header, reading) or reading.filled):
+        raise InvalidRequestError(f"--columns must name {reading.needs}")
+    yield "--columns", reading.header
+    for place, cells in records:
+        if _is_blank(cells):
+            continue
+        if (width := max(n for n, x in enumerate(cells, 1) if x.strip())) > len(reading.header):
+            raise InvalidRequestError(
+                f"--columns names {len(reading.header)} columns, and {place} has {width}"
+            )
+        if list(map(plain_name, cells[:width])) == list(map(plain_name, reading.header)):
+            reading.notice(f"{place} has the names of --columns, so it is read as the header")
+        else:
+            yield place, cells
+        yield from records
+
+
 def read_table(
-    records: Iterator[tuple[str, Sequence[Any]]], reading: Reading, *, semicolons: bool = False
-) -> Iterator[Row]:
+    records: Records, reading: Reading, *, semicolons: bool = False
+) -> Iterator[Row | Bad]:
     """The records come with their places, and the header is the first."""
     place, header = next(records)
     columns = [(str(name), _field(str(name), reading)) for name in header]
@@ -75,20 +99,24 @@ def read_table(
     names += {_renamed(name, reading) for name, own in columns if own == "choices"}
     if len(set(names)) < sum(bool(name.strip()) for name, _ in columns):
         raise InvalidRequestError(f"{place}: the header names a column twice")
-    reading.check_renamed(map(str, header), plain_name)
-    if reading.filled and not any(own for _, own in columns):
+    inside = nested.among(list(map(str, header)), reading)
+    reading.check_renamed([*map(str, header), *(x.path for x in inside.values())], plain_name)
+    if reading.filled and not (inside or any(own for _, own in columns)):
         reading.notice(f"No column names a field, so each row below {place} is the same request")
     if any(own in _TEXTS and name.startswith(" ") for name, own in columns):
         reading.notice("The header has spaces before names. In a row, such a space is scored")
     for place, cells in records:
-        if all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells):
+        if _is_blank(cells):
             continue
         try:
             if list(cells) == list(header) and len(header) > 1:
                 raise InvalidRequestError("it repeats the header")
-            yield _row(place, columns, cells, reading, semicolons)
+            row = _row(place, columns, cells, reading, semicolons)
+            fields = row.fields | nested.fields(inside, row.columns, reading)
+            fields = choices.gathered(fields) if "choices" in reading.known else fields
+            yield row._replace(fields=fields)
         except InvalidRequestError as error:
-            raise InvalidRequestError(f"{place}: {error}") from None
+            yield Bad(place, str(error), list(cells))
 
 
 def read_cell(field: str, cell: Any, *, semicolons: bool = False) -> Any:
@@ -98,6 +126,10 @@ def read_cell(field: str, cell: Any, *, semicolons: bool = False) -> Any:
     if isinstance(cell, str) and field not in _WORDS:
         return _setting(field, cell, semicolons) if cell.strip() else None
     return None if cell == "" else cell
+
+
+def _is_blank(cells: Sequence[Any]) -> bool:
+    return all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells)
 
 
 def _field(name: str, reading: Reading) -> str | None:
@@ -144,7 +176,7 @@ def _row(
         del fields["prompt"]
     if fields.get("continuation") == "" and "messages" in fields:
         del fields["continuation"]
-    return Row(place, choices.gathered(fields) if "choices" in reading.known else fields, columns)
+    return Row(place, fields, columns)
 
 
 def _setting(name: str, cell: str, semicolons: bool) -> Any:

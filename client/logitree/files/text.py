@@ -11,10 +11,12 @@ from logitree.files.rows import Reading
 
 _PIECE = 1 << 16
 
+WRONG_BYTES = "it is not in the encoding of the rest: save the file as UTF-8, or pass --encoding"
 
-def pieces(file: io.BufferedReader, reading: Reading) -> Iterator[str]:
+
+def pieces(file: io.BufferedReader, reading: Reading, unmarked: str | None = None) -> Iterator[str]:
     """Lines, or parts of a long one. With no mark, the first line that is not ASCII decides."""
-    encoding = reading.encoding or _marked(file.peek(4)[:4])
+    encoding = reading.encoding or _marked(file.peek(4)[:4]) or unmarked
     decided, number, at_start = encoding, 1, True
     # Escaping lets a bad byte through to its own line, where it can be named.
     text = io.TextIOWrapper(file, encoding or "utf-8", errors="surrogateescape")
@@ -23,13 +25,13 @@ def pieces(file: io.BufferedReader, reading: Reading) -> Iterator[str]:
             if "\0" in piece and number == 1:
                 raise InvalidRequestError("line 1 has zero bytes: if it is text, pass --encoding")
             if not piece.isascii():
-                valid = _is_valid(piece)
+                valid = is_valid(piece)
                 if not (decided or valid):
                     reading.notice("The file is not UTF-8, so it is read as Windows-1252")
                 decided = decided or ("utf-8" if valid else "cp1252")
                 if decided == "cp1252" and not encoding:
                     piece = _windows_1252(piece, number, is_utf8=valid)
-                elif not valid:
+                elif not (valid or reading.skipping):
                     raise InvalidRequestError(
                         f"line {number}: not {decided.upper()}, as the rest is: "
                         "save the file as UTF-8, or pass --encoding"
@@ -60,9 +62,9 @@ def _marked(start: bytes) -> str | None:
     return found.removesuffix("-sig") if is_sure else None
 
 
-def _is_valid(piece: str) -> bool:
+def is_valid(piece: str) -> bool:
     try:
-        return bool(piece.encode())
+        return piece.isascii() or bool(piece.encode())
     except UnicodeEncodeError:
         return False
 

@@ -12,7 +12,7 @@ from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
 
 from logitree.core.errors import InvalidRequestError
-from logitree.files.rows import Reading, Row
+from logitree.files.rows import Bad, Reading, Row
 from logitree.files.table import (
     HEADER_WITHIN,
     is_alone,
@@ -21,11 +21,12 @@ from logitree.files.table import (
     names_a_field,
     no_header,
     read_table,
+    under_header,
 )
 
 
-def read_xlsx(file: BinaryIO, reading: Reading) -> Iterator[Row]:
-    reading.notice_unused("the file is a workbook", "--column", "--format", "--sheet")
+def read_xlsx(file: BinaryIO, reading: Reading) -> Iterator[Row | Bad]:
+    reading.notice_unused("the file is a workbook", "--column", "--columns", "--format", "--sheet")
     warnings.filterwarnings("ignore", module="openpyxl")  # About styles, which are not read.
     # A workbook gives either a formula's value or the formula, and a missing value needs both.
     with (
@@ -37,7 +38,9 @@ def read_xlsx(file: BinaryIO, reading: Reading) -> Iterator[Row]:
             reading.notice(f"The header is in row {top}, and the rows above it are skipped")
         rows = enumerate(zip(_cells(values[name]), _cells(formulas[name]), strict=True), 1)
         records = ((f"row {n}", list(map(_checked_text, *row))) for n, row in rows if n >= top)
-        yield from read_table(records, reading)
+        yield from read_table(
+            under_header(records, reading) if reading.header else records, reading
+        )
 
 
 def _table(book: Any, reading: Reading) -> tuple[str, int]:
@@ -53,7 +56,9 @@ def _table(book: Any, reading: Reading) -> tuple[str, int]:
                 found[name] = number
             if name in found and any(cells) and not (found[name] == number and is_alone(cells)):
                 break
-    if reading.filled and not found:
+    if reading.header:
+        found = {name: 1 for name, rows in tops.items() if any(map(any, rows))}
+    elif reading.filled and not found:
         loose = {name: loose_header(rows, reading) for name, rows in tops.items()}
         found = {name: top + 1 for name, top in loose.items() if top is not None}
         named = {x: top for x, top in found.items() if names_a_field(tops[x][top - 1], reading)}

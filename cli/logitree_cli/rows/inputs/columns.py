@@ -2,15 +2,20 @@
 
 import reprlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from logitree import InvalidRequestError
 from logitree.core.fields import plain
+from logitree.files import nested
 from logitree.files.rows import Row, plain_name
 
 
 class Columns(Mapping[str, Any]):
-    """A name is the file's own, a field's, or the file's in another case or with `_` for spaces."""
+    """A name is the file's own, a field's, or the file's in another case or with `_` for spaces.
+
+    `a.b` is the field `b` of the column `a`.
+    """
 
     def __init__(self, row: Row, replaced: Mapping[str, Any] | None = None) -> None:
         self._row, self._replaced = row, replaced or {}
@@ -21,9 +26,12 @@ class Columns(Mapping[str, Any]):
         for own in self._row.columns, self._row.fields:
             if name in own:
                 return plain(name, own[name])
-        if len(alike := self._alike(name)) != 1:
-            raise KeyError(name)
-        return plain(name, self._row.columns[alike[0]])
+        if len(alike := self._alike(name)) == 1:
+            return plain(name, self._row.columns[alike[0]])
+        with suppress(LookupError):
+            if inside := nested.find(str(name), self._row.columns):
+                return inside.read(self._row.columns)
+        raise KeyError(name)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._row.columns)

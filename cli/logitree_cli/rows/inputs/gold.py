@@ -35,11 +35,14 @@ class GoldReader:
     ) -> None:
         self._first, self._golds, self._notice = first, golds, notice
 
-    def read(self, row: Mapping[str, Any], labels: Labels | None) -> Gold:
+    def read(self, row: Mapping[str, Any], labels: Labels | None, marks: Sequence[str]) -> Gold:
+        """`marks` are the labels that the data set gives its choices, such as A to D, or 1 to 4."""
         if (gold := plain("gold", row.get("gold"))) is None:
             return Gold()
         if labels is None:
             return Gold(str(gold).strip())
+        if len(marks) == len(labels.names) and self._first is None and str(gold).strip() in marks:
+            return Gold(marks.index(str(gold).strip()))
         choices = [choice.strip() for choice in labels.names]
         word = gold.strip() if isinstance(gold, str) else None
         if labels.names is not labels.spellings:  # The user chose these names, for gold to use.

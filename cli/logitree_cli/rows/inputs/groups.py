@@ -13,6 +13,10 @@ from logitree_cli.rows.notices import Notices
 _MOST = 1000  # The sums of each are stored after every batch.
 
 
+class TooManyGroupsError(InvalidRequestError):
+    """No fault of the row at which it shows."""
+
+
 class Groups:
     def __init__(self, column: str | None, notice: Notices) -> None:
         self._column, self._notice = column, notice
@@ -27,7 +31,7 @@ class Groups:
         if letters.isalpha() and (first := self._by_letters.setdefault(letters, group)) != group:
             self._notice(f"--group-by: {first[:60]!r} and {group[:60]!r} are two groups")
         if len(self._met) > _MOST:
-            raise InvalidRequestError(
+            raise TooManyGroupsError(
                 f"--group-by: {self._column} has over {_MOST} values: pick a column with fewer"
             )
         return group

@@ -3,22 +3,24 @@
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 
 from logitree import InvalidRequestError
-from logitree.files.rows import Row, plain_name
-from logitree_cli.rows.commands import Command
+from logitree.files.rows import Bad, Row, plain_name
+from logitree_cli.rows.commands import COMMANDS
 from logitree_cli.rows.inputs.fields import Filler
 from logitree_cli.rows.inputs.gold import Gold, GoldReader
-from logitree_cli.rows.inputs.groups import Groups
+from logitree_cli.rows.inputs.groups import Groups, TooManyGroupsError
 from logitree_cli.rows.inputs.questions import Asker, Question
+from logitree_cli.rows.inputs.shards import Corpus, Shard
 from logitree_cli.rows.inputs.source import Source
 from logitree_cli.rows.inputs.templates import Templates
 from logitree_cli.rows.notices import Notices
 
-_SHAPING = "template", "chat", "label", "calibrate", "blank", "per", "group_by"
+SHAPING: tuple[str, ...] = "template", "chat", "label", "calibrate", "blank", "per", "group_by"
+SHAPING += "keep_input", "min_perplexity", "max_perplexity"
 """The flags that change what a run writes, and are no fields."""
 
 
@@ -31,34 +33,48 @@ class Item(NamedTuple):
     gold: int | str | None
     group: str | None
     unused: list[str]
+    row: Row
+
+    def refused(self, cause: str) -> Bad:
+        return Bad(self.place, cause, self.row.columns)
+
+
+Entry = Item | Bad
+"""A bad row is one only under `--on-error skip`. Otherwise it is raised."""
+
+
+def json_of(entry: Entry) -> bytes:
+    return entry.json if isinstance(entry, Item) else b"null"
 
 
 class Items:
-    def __init__(self, command: Command, arguments: Namespace, notice: Notices) -> None:
-        self._command, self._notice = command, notice
+    def __init__(self, arguments: Namespace, corpus: Corpus, notice: Notices) -> None:
+        self._command = command = COMMANDS[arguments.command]
+        self._notice, self._skips = notice, arguments.on_error == "skip"
         self._templates = templates = Templates(arguments.template, command, notice)
-        self.source = source = Source(command, arguments, templates, notice)
+        self.source = source = Source(command, arguments, corpus, templates, notice)
         unsaid = {"prompt": ""} if source.is_unprompted else {}
         self._filler = Filler(source.given, unsaid, templates, notice)
         self._asker = Asker(command, arguments, templates, notice)
         self._groups = Groups(arguments.group_by, notice)
-        self._shaping = {name: x for name in _SHAPING if (x := getattr(arguments, name))}
-        self._used = templates.reads | {plain_name(arguments.group_by or "")}
-        self._head: list[Row] = []
+        self._shaping = {name: x for name in SHAPING if (x := getattr(arguments, name))}
+        paths = [arguments.group_by or "", *(path for path, _ in arguments.column)]
+        self._used = templates.reads | {plain_name(x) for y in paths for x in (y, y.split(".")[0])}
+        self._head: list[Row | Bad] = []
         self._gold = GoldReader(arguments.gold_from, self._golds_ahead, notice)
 
-    def __iter__(self) -> Iterator[Item]:
-        rows, count, first, differ = self.source.rows(), 0, None, False
+    def read(self, shard: Shard | None = None) -> Iterator[Entry]:
+        """By default, of all the input."""
+        rows, count, first, differ = self.source.rows(shard), 0, None, False
         if self._command.takes("choices") and not self.source.can_repeat:
             self._head = list(islice(rows, self._command.batch_rows))
         for row in chain(self._head, rows):
-            try:
-                item = self._item(row)
-            except InvalidRequestError as error:
-                raise InvalidRequestError(f"{row.place}: {error}") from None
-            count, first = count + 1, first or _asked(item)
-            differ = differ or _asked(item) != first
-            yield item
+            if isinstance(entry := self._entry(row), Item):
+                count, first = count + 1, first or _asked(entry)
+                differ = differ or _asked(entry) != first
+            elif not self._skips:
+                raise entry.error()
+            yield entry
         if count:
             self._filler.notice_unused()
         if count > 1 and not differ:
@@ -67,35 +83,45 @@ class Items:
                 f"--template '{self._command.text_field}=... {{{{ column }}}} ...'"
             )
 
-    def batches(self, items: Iterator[Item]) -> Iterator[list[Item]]:
+    def batches(self, entries: Iterator[Entry]) -> Iterator[list[Entry]]:
         batch, size = [], 0
-        for item in items:
-            batch.append(item)
-            size += len(item.json)
+        for entry in entries:
+            batch.append(entry)
+            size += len(json_of(entry))
             if size > self._command.batch_bytes or len(batch) == self._command.batch_rows:
                 yield batch
                 batch, size = [], 0
         if batch:
             yield batch
 
+    def _entry(self, row: Row | Bad) -> Entry:
+        try:
+            return row if isinstance(row, Bad) else self._item(row)
+        except TooManyGroupsError as error:
+            raise TooManyGroupsError(f"{row.place}: {error}") from None
+        except InvalidRequestError as error:
+            return Bad(row.place, str(error), cast(Row, row).columns)
+
     def _item(self, row: Row) -> Item:
         fields, columns = self._filler.fill(row)
         question = self._asker.ask(row, fields)
         is_judged = self._command.takes_gold and not question.is_preference
-        gold = self._gold.read(fields, question.labels) if is_judged else Gold()
+        marks = getattr(row.fields.get("choices"), "labels", ())
+        gold = self._gold.read(fields, question.labels, marks) if is_judged else Gold()
         # Without the newer flags, this is what the first release made of the row.
         known: object = [fields, gold.value] if gold.renumbered else fields
         json = msgspec.json.encode([known, self._shaping] if self._shaping else known)
         used = self._used if gold.value is None else self._used | {"gold"}
         unused = [name for name in question.extra if plain_name(name) not in used]
         group = self._groups.of(row)
-        return Item(row.place, fields, columns, json, question, gold.value, group, unused)
+        return Item(row.place, fields, columns, json, question, gold.value, group, unused, row)
 
     def _golds_ahead(self) -> Iterable[object]:
-        """Of as many rows as can be read without using them up."""
-        rows = self.source.rows() if self.source.can_repeat else self._head
+        """Of as many rows as can be read without using them up. Of a corpus, its first shard's."""
+        first = next(iter(self.source.shards), None)
+        rows = self.source.rows(first) if self.source.can_repeat else self._head
         applied = self._templates.applied if self._templates.get("gold") else lambda x: x.fields
-        return (applied(row).get("gold") for row in rows)
+        return (applied(row).get("gold") for row in rows if isinstance(row, Row))
 
 
 def _asked(item: Item) -> list[object]:

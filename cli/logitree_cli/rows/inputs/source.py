@@ -1,20 +1,23 @@
-"""A command's rows, from a file, standard input or its arguments."""
+"""A command's rows, from its files, standard input or its arguments."""
 
 import io
 import os
-import re
 import stat
 import sys
 from argparse import Namespace
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from logitree import InvalidRequestError
-from logitree.files import choices, read_rows
-from logitree.files.rows import Reading, Row
+from logitree.files import choices, read_good_and_bad
+from logitree.files.compression import suffixes
+from logitree.files.rows import Bad, Reading, Row
+from logitree.files.table import names_a_field
 from logitree_cli.rows.commands import SIDES, Command
+from logitree_cli.rows.inputs.shards import Corpus, Shard, typed_prompt
 from logitree_cli.rows.inputs.templates import Templates
 from logitree_cli.rows.notices import Notices
 
@@ -25,41 +28,72 @@ class Source:
     """`given` has the fields that flags name."""
 
     def __init__(
-        self, command: Command, arguments: Namespace, templates: Templates, notice: Notices
+        self,
+        command: Command,
+        arguments: Namespace,
+        corpus: Corpus,
+        templates: Templates,
+        notice: Notices,
     ) -> None:
         self._command, self._notice = command, notice
+        self.shards, self._names_files = corpus.shards, not corpus.is_one_file
         flags = vars(arguments).items()
         self.given = {name: x for name, x in flags if name in command.known and x is not None}
-        file = arguments.file
-        if arguments.command == "generate" and file and _is_no_file(file):
+        if prompt := typed_prompt(arguments):
             if "prompt" in self.given:
                 notice("--prompt is ignored, since a prompt is given in place of FILE")
-            file, self.given["prompt"] = None, file
-        has_text = command.text_field in self.given
-        self._flags_alone = file is None and has_text and not templates.reads
-        self.path = None if file in (None, "-") else Path(file)
-        if self.path and not self.path.exists():
-            raise FileNotFoundError(f"{self.path} does not exist")
-        if self.path and self.path.is_dir():
-            raise IsADirectoryError(f"{self.path} is a folder: give one of its files")
-        if not (self.path or self._flags_alone or sys.stdin):
+            self.given["prompt"] = prompt
+        has_no_file = bool(prompt) or not arguments.files
+        self._flags_alone = has_no_file and command.text_field in self.given and not templates.reads
+        if not (self.shards or self._flags_alone or sys.stdin):
             raise InvalidRequestError("standard input is closed: give a FILE")
-        if file is None:
+        if has_no_file:
             self._check_without_file(arguments)
-        self.can_repeat = self._flags_alone or bool(self.path and self.path.is_file())
+        are_files = (x.location.remote or Path(x.location.path).is_file() for x in self.shards)
+        self.can_repeat = self._flags_alone or (bool(self.shards) and all(are_files))
         self._reading = self._to_read(arguments, templates)
         is_plain = self._flags_alone or arguments.format in _PLAIN
         self.is_unprompted = arguments.command == "score" and is_plain
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, shard: Shard | None = None) -> Iterator[Row | Bad]:
+        """By default, of all the input."""
         if self._flags_alone:
             self._reading.notice_unused("no FILE is given")
             yield Row("the arguments", {}, {})
-            return
-        with (
-            self.path.open("rb") if self.path else cast(io.BufferedReader, sys.stdin.buffer) as file
-        ):
-            yield from read_rows(file, self.path.suffix if self.path else "", self._reading)
+        elif not self.shards:
+            stdin = sys.stdin  # While this is held, Python's exit does not wait for its reader.
+            yield from read_good_and_bad(cast(io.BufferedReader, stdin.buffer), "", self._reading)
+        for own in [shard] if shard else self.shards:
+            yield from self._named(own) if self._names_files else self._of(own, self._reading)
+
+    def columns_of(self, shard: Shard, *, unused: bool) -> Any:
+        """The schema of a file that has one: all of it, or what no field takes."""
+        schemas = list[Any]()
+        with suppress(InvalidRequestError):
+            next(self._of(shard, replace(self._reading, on_schema=schemas.append)), None)
+        for schema in schemas:
+            for name in schema.names if unused else ():
+                if name != "key" and names_a_field([name], self._reading):
+                    schema = schema.remove(schema.get_field_index(name))
+            return schema
+        return None
+
+    def _of(self, shard: Shard, reading: Reading) -> Iterator[Row | Bad]:
+        suffix, codec = suffixes(shard.name)
+        with shard.location.open() as file:
+            if codec and not file.peek(1):
+                raise InvalidRequestError(f"the file is empty, as no {codec} is: copy it again")
+            yield from read_good_and_bad(file, suffix, reading)
+
+    def _named(self, shard: Shard) -> Iterator[Row | Bad]:
+        def notice(message: str) -> None:
+            self._notice(message, about=str(shard.location))
+
+        try:
+            for row in self._of(shard, replace(self._reading, notice=notice)):
+                yield row._replace(place=f"{shard.location}: {row.place}")
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"{shard.location}: {error}") from None
 
     def _to_read(self, arguments: Namespace, templates: Templates) -> Reading:
         supplied = {*self.given, *templates.fields, *["choices"] * bool(arguments.label)}
@@ -81,6 +115,8 @@ class Source:
             format=arguments.format,
             encoding=arguments.encoding,
             sheet=arguments.sheet,
+            header=arguments.columns or (),
+            skipping=arguments.on_error == "skip",
             quoting=not arguments.no_quoting,
             notice=self._notice,
         )
@@ -121,11 +157,3 @@ def _is_piped() -> bool:
         mode = os.fstat(sys.stdin.fileno()).st_mode
         return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
     return False
-
-
-def _is_no_file(word: str) -> bool:
-    """A file's name has a suffix or a folder, so that a misspelt one is not taken for a prompt."""
-    exists = os.path.exists(word)  # noqa: PTH110  Path's raises on a long text.
-    return not (
-        word == "-" or exists or re.fullmatch(r"\S+\.[A-Za-z]{2,7}|[\w.~-]*(/[\w.-]+)+", word)
-    )

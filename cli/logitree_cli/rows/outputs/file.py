@@ -8,7 +8,7 @@ import fcntl
 import os
 import sys
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import reduce
@@ -20,30 +20,35 @@ import msgspec
 
 from logitree import InvalidRequestError
 from logitree_cli.rows.identity import Identity
-from logitree_cli.rows.inputs.items import Item
-from logitree_cli.rows.outputs import tables
-from logitree_cli.rows.outputs.drafts import ELSEWHERE, WriteError, is_stream
+from logitree_cli.rows.inputs.items import Entry, json_of
+from logitree_cli.rows.outputs.drafts import ELSEWHERE, WriteError
+from logitree_cli.rows.outputs.formats import Format
 from logitree_cli.rows.outputs.layout import Layout
 from logitree_cli.rows.outputs.record import AFRESH, Record, read_record
-from logitree_cli.rows.outputs.stream import Output, discard
-from logitree_cli.rows.summary.tally import Tally
-from logitree_nodes.runtime.disk import try_writing, writing
+from logitree_cli.rows.outputs.stream import Chunk, Output, discard
+from logitree_nodes.runtime.disk import writing
 
 
-class _File(Output):
-    """A table is written last, from lines that are kept beside it until then."""
+class File(Output):
+    """A table, or a packed file, is written last, from rows that are kept beside it until then."""
 
     def __init__(self, path: Path, layout: Layout, *, overwrite: bool) -> None:
-        super().__init__(replace(layout, is_table=path.suffix.lower() in tables.WRITERS))
+        super().__init__(layout)
         self._command = ""
         self._path, self._record_path = path, path.with_name(f"{path.name}.resume")
-        self._lines_path = path.with_name(f"{path.name}.partial") if self._layout.is_table else path
         self._record = Record(may_replace=overwrite)
-        self._resumed = not overwrite and self._record_path.exists() and self._lines_path.exists()
-        if self._resumed:
+        waits = path.with_name(f"{path.name}.partial")
+        is_begun = not overwrite and self._record_path.exists() and path.exists()
+        if is_begun and not waits.exists() and read_record(self._record_path).knows_few_suffixes:
+            is_table = layout.format.is_table and not layout.format.codec
+            self._layout = layout if is_table else replace(layout, format=Format())
+        self._waits = bool(self._layout.format.codec) or not self._layout.format.is_lines
+        self._lines_path = waits if self._waits else path
+        self.is_resumed = not overwrite and self._record_path.exists() and self._lines_path.exists()
+        if self.is_resumed:
             self._resume()
-        own_file = self._resumed and (self._record.may_replace or not self._layout.is_table)
-        for taken, is_own in (path, own_file), (self._lines_path, self._resumed):
+        own_file = self.is_resumed and (self._record.may_replace or not self._waits)
+        for taken, is_own in (path, own_file), (self._lines_path, self.is_resumed):
             if taken.exists() and not (overwrite or is_own):
                 raise FileExistsError(f"{taken} exists: pass --overwrite to replace it")
         if overwrite and self._record_path.exists():
@@ -53,15 +58,9 @@ class _File(Output):
     def may_replace(self) -> bool:
         return self._record.may_replace
 
-    def checked(self, items: Iterator[Item]) -> Iterator[Item]:
-        for index, item in enumerate(items):
-            copied = msgspec.json.encode(self._layout.copied(item))
-            tables.check_fit(self._path, item.place, index, copied)
-            yield item
-
     def begin(self, command: str, model: Identity) -> None:
         self._command, self.model = command, model
-        if not self._resumed:
+        if not self.is_resumed:
             return
         first_command, _, words = self._record.run.partition(" ")
         first = Identity(words, self._record.context, self._record.fingerprint, self._record.source)
@@ -76,22 +75,23 @@ class _File(Output):
                 f"{self._path} was begun by {first}, and this run has {model}: use the first, "
                 f"or {AFRESH}"
             )
-        print(f"Resuming {self._path} after {self.tally.rows} rows", file=sys.stderr)
+        print(f"Resuming {self._path} after {self.tally.read} rows", file=sys.stderr)
         if model.fingerprint and not first.fingerprint:
             print("They have no fingerprint, so only the model's name was checked", file=sys.stderr)
 
-    def skip_done(self, items: Iterator[Item]) -> Iterator[Item]:
-        if _crc(item.json for item in islice(items, self.tally.rows)) != self._record.input_crc:
+    def skip_done(self, entries: Iterator[Entry]) -> Iterator[Entry]:
+        if _crc(map(json_of, islice(entries, self.tally.read))) != self._record.input_crc:
             raise InvalidRequestError(f"{self._path} was begun with other rows or flags: {AFRESH}")
-        return items
+        return entries
 
     def finish(self) -> None:
-        self._store([], [], self.tally)  # An empty input gives a file too.
+        # An empty input gives a file too.
+        self._add(Chunk([], self._ending(), b"", self._lines, self.tally))
         with self._writing():
-            if self._layout.is_table:
-                tables.convert(self._lines_path, self._path)
+            if self._waits:
+                self._layout.format.convert_into(self._lines_path, self._path)
                 self._record_path.unlink()
-            (self._lines_path if self._layout.is_table else self._record_path).unlink()
+            (self._lines_path if self._waits else self._record_path).unlink()
 
     def close(self) -> None:
         if self._file:
@@ -110,21 +110,19 @@ class _File(Output):
             raise InvalidRequestError(
                 f"{self._lines_path} has changed since it was begun: {AFRESH}"
             )
-        self.tally = self._record.tally
+        self.tally, self._lines = self._record.tally, self._record.lines
+        self._rejects_size = self._record.rejects_size
         self._layout = replace(self._layout, is_first=self._record.has_first_layout)
 
-    def _check(self, item: Item, at: int, line: bytes) -> None:
-        tables.check_fit(self._path, item.place, self._record.lines + at, line)
-
-    def _store(self, batch: Sequence[Item], lines: Sequence[bytes], tally: Tally) -> None:
+    def _store(self, chunk: Chunk) -> None:
         with self._writing():
-            self._append(batch, lines, tally)
+            self._append(chunk)
 
     def _writing(self) -> AbstractContextManager[None]:
         kept = f". {self.tally.rows} rows are kept: the same command goes on, without --overwrite"
         return writing(self._path, ELSEWHERE + kept * bool(self.tally.rows), WriteError)
 
-    def _append(self, batch: Sequence[Item], lines: Sequence[bytes], tally: Tally) -> None:
+    def _append(self, chunk: Chunk) -> None:
         record = msgspec.structs.replace(
             self._record,
             run=f"{self._command} {self.model.words}",
@@ -134,24 +132,25 @@ class _File(Output):
         )
         # Opened only now, so that a run that cannot start destroys nothing.
         if not (file := self._file):
-            if not (record.may_replace or self._layout.is_table) and self._path.exists():
+            if not (record.may_replace or self._waits) and self._path.exists():
                 raise FileExistsError(f"{self._path} has appeared since this run began")
             record.save(self._record_path)
             file = self._open("ab")
         file.truncate(record.size)
-        file.write(data := b"".join(lines))
+        file.write(data := chunk.data)
         file.flush()
         os.fsync(file.fileno())
         self._record = msgspec.structs.replace(
             record,
             size=record.size + len(data),
-            lines=record.lines + len(lines),
-            input_crc=_crc((item.json for item in batch), record.input_crc),
+            lines=chunk.lines,
+            rejects_size=record.rejects_size + len(chunk.rejects),
+            input_crc=_crc(map(json_of, chunk.entries), record.input_crc),
             output_crc=_crc([data], record.output_crc),
-            tally=tally,
+            tally=chunk.tally,
         )
         self._record.save(self._record_path)
-        self.tally = tally
+        self.tally = chunk.tally
 
     def _open(self, mode: str) -> BinaryIO:
         self._file = file = cast(BinaryIO, self._lines_path.open(mode))
@@ -162,22 +161,6 @@ class _File(Output):
                 f"another run is writing {self._path}: wait for it, or {ELSEWHERE}"
             ) from None
         return file
-
-
-def open_output(
-    path: Path | None, source: Path | None, layout: Layout, *, overwrite: bool
-) -> Output:
-    if path is None:
-        if not sys.stdout:
-            raise WriteError("standard output is closed: name a file with -o")
-        return Output(layout)
-    with writing(path, ELSEWHERE, WriteError):
-        if is_stream(path):
-            return Output(layout, path.open("ab"))
-        if source and path.exists() and path.samefile(source):
-            raise FileExistsError(f"{path} is the input file: {ELSEWHERE}")
-        try_writing(path)
-        return _File(path, layout, overwrite=overwrite)
 
 
 def _crc(pieces: Iterable[bytes], start: int = 0) -> int:

@@ -7,26 +7,34 @@ from itertools import accumulate
 from typing import Any
 from unicodedata import normalize
 
-from logitree import InvalidRequestError, Score
+from msgspec import Struct
 
-NAMES = (
-    *("position", "message", "token", "token_id", "word", "start", "end", "logprob", "surprisal"),
-    *("entropy", "rank", "top_logprobs", "over_ctx"),
-)
+from logitree import Candidate, InvalidRequestError, Score
+
+
+class Position(Struct):
+    """The fields that such a row may have."""
+
+    i: int
+    position: int
+    message: int
+    token: str
+    token_id: int
+    word: str
+    start: int
+    end: int
+    logprob: float
+    surprisal: float
+    entropy: float
+    rank: int
+    top_logprobs: list[Candidate]
+    over_ctx: bool
 
 
 def rows(score: Score, per: str, continuation: str | None) -> Iterator[dict[str, Any]]:
     if score.over_ctx:
         return iter([{"over_ctx": True}])
     return _tokens(score) if per == "token" else _words(score, continuation)
-
-
-def of_a_chat(result: object) -> dict[str, Any]:
-    """So that chats of any length can be ranked."""
-    if not (isinstance(result, Score) and result.turns and result.sum is not None):
-        return {}
-    loss = -result.sum / (count := len(result.continuation_ids))
-    return {"token_count": count, "perplexity": math.inf if loss > 700 else math.exp(loss)}
 
 
 def _tokens(score: Score) -> Iterator[dict[str, Any]]:

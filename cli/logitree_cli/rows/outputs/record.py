@@ -3,13 +3,15 @@
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from logitree import InvalidRequestError, Stats
 from logitree_cli.rows.outputs.drafts import replacing
+from logitree_cli.rows.summary.spread import Spread
 from logitree_cli.rows.summary.sums import Sums
 from logitree_cli.rows.summary.tally import Figures, Tally
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 AFRESH = "pass --overwrite to start again"
 
@@ -22,8 +24,10 @@ class Record(msgspec.Struct, frozen=True):
     source: str = ""
     may_replace: bool = False
     has_first_layout: bool = False
+    knows_few_suffixes: bool = False  # Before format 3, .gz and .arrow meant plain JSON Lines.
     size: int = 0
     lines: int = 0
+    rejects_size: int = 0
     input_crc: int = 0
     output_crc: int = 0
     tally: Tally = Tally()
@@ -53,21 +57,22 @@ class _Versioned(msgspec.Struct):
 def read_record(path: Path) -> Record:
     try:
         found = msgspec.json.decode(data := path.read_bytes(), type=_Versioned)
-        if found.format_version not in (1, FORMAT_VERSION):
+        if found.format_version not in (1, 2, FORMAT_VERSION):
             raise InvalidRequestError(
                 f"{path} has format {found.format_version}: use the logitree that began it, "
                 f"or {AFRESH}"
             )
         record = msgspec.json.decode(data, type=Record)
-        if found.format_version == FORMAT_VERSION:
-            return record
-        first = msgspec.json.decode(found.tally, type=_FirstTally)
+        if found.format_version == 1:
+            first = msgspec.json.decode(found.tally, type=_FirstTally)
+            tally = _upgraded(first, record.run.partition(" ")[0])
+            record = replace(record, has_first_layout=True, lines=first.rows, tally=tally)
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise InvalidRequestError(f"{path} is damaged: {AFRESH}") from None
-    tally = _upgraded(first, record.run.partition(" ")[0])
-    return msgspec.structs.replace(
-        record, format_version=FORMAT_VERSION, has_first_layout=True, lines=first.rows, tally=tally
-    )
+    if found.format_version == FORMAT_VERSION:
+        return record
+    tally = replace(record.tally, spread=Spread(lacks_rows=bool(record.tally.rows)))
+    return replace(record, format_version=FORMAT_VERSION, knows_few_suffixes=True, tally=tally)
 
 
 def _upgraded(first: _FirstTally, command: str) -> Tally:

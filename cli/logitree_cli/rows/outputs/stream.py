@@ -1,56 +1,88 @@
-"""Results as JSON Lines, to a stream, which cannot be resumed."""
+"""What every output does with a batch. This one is a stream of JSON Lines, and cannot resume."""
 
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import msgspec
 
-from logitree import InvalidRequestError, Stats
+from logitree import InvalidRequestError
+from logitree.files.rows import Bad
 from logitree_cli.rows.identity import Identity
-from logitree_cli.rows.inputs.items import Item
+from logitree_cli.rows.inputs.items import Entry, Item
 from logitree_cli.rows.outcomes import Outcome
+from logitree_cli.rows.outputs import rejects, tables
 from logitree_cli.rows.outputs.drafts import ELSEWHERE, WriteError
-from logitree_cli.rows.outputs.layout import Layout
+from logitree_cli.rows.outputs.layout import Layout, Line
+from logitree_cli.rows.outputs.rejects import Rejects
+from logitree_cli.rows.scorer import Answered
 from logitree_cli.rows.summary.tally import Tally
 from logitree_nodes.runtime.disk import writing
 
 
+class Chunk(NamedTuple):
+    """What one batch adds. `lines` and `tally` count the earlier batches too."""
+
+    entries: Sequence[Entry]
+    data: bytes
+    rejects: bytes
+    lines: int
+    tally: Tally
+
+
+class _Made(NamedTuple):
+    lines: list[Line]
+    tally: Tally
+
+
 class Output:
+    is_resumed = False
+
     def __init__(self, layout: Layout, file: BinaryIO | None = None) -> None:
         self._layout, self._file = layout, file
+        self.rejects: Rejects | None = None
         self.tally, self.model = Tally(), Identity()
+        self._lines = self._rejects_size = 0
 
     @property
     def may_replace(self) -> bool:
         """Whether the run began with --overwrite, which one that resumes it leaves out."""
         return False
 
-    def checked(self, items: Iterator[Item]) -> Iterator[Item]:
-        return items
+    @property
+    def rejects_name(self) -> str:
+        return str(self.rejects.path) if self.rejects else "the file of rejects"
+
+    def checked(self, entries: Iterator[Entry]) -> Iterator[Entry]:
+        """Refuses what a sheet cannot hold before it is scored."""
+        is_checked = self._layout.format.suffix == ".xlsx" and not self._layout.skips
+        for index, entry in enumerate(entries):
+            if is_checked and isinstance(entry, Item) and not self._layout.bounds:
+                copied = msgspec.json.encode(self._layout.copied(entry))
+                tables.check_fit(".xlsx", entry.place, index, copied)
+            yield entry
 
     def begin(self, command: str, model: Identity) -> None:
         """Takes what tells this run from another on the same rows."""
         self.model = model
 
-    def skip_done(self, items: Iterator[Item]) -> Iterator[Item]:
-        return items
+    def skip_done(self, entries: Iterator[Entry]) -> Iterator[Entry]:
+        return entries
 
-    def write(self, batch: Sequence[Item], outcomes: Sequence[Outcome], stats: Stats) -> None:
-        lines, tally = list[bytes](), Tally(stats=stats)
-        for index, (item, outcome) in enumerate(zip(batch, outcomes, strict=True), self.tally.rows):
-            if self._layout.is_first:  # Its earlier rows lack these.
-                outcome = outcome._replace(by_method={})
-            try:
-                rows = list(self._layout.rows(item, outcome, index))
-            except InvalidRequestError as error:
-                raise InvalidRequestError(f"{item.place}: {error}") from None
-            for row in rows:
-                lines.append(msgspec.json.encode(row) + b"\n")
-                self._check(item, len(lines) - 1, lines[-1])
-            tally += Tally.of(item, outcome)
-        self._store(batch, lines, self.tally + tally)
+    def write(self, batch: Answered) -> None:
+        lines, refused = list[Line](), list[bytes]()
+        count, tally = self._lines, Tally(stats=batch.stats)
+        pairs = zip(batch.entries, batch.outcomes, strict=True)
+        for index, (item, outcome) in enumerate(pairs, self.tally.read):
+            made = self._made(cast(Item, item), outcome, index, count)
+            if isinstance(made, Bad):
+                refused.append(rejects.encode(made, index))
+            else:
+                lines += made.lines
+                count, tally = count + sum(x.is_kept for x in made.lines), tally + made.tally
+        tally = self.tally + tally + Tally(rejected=len(refused))
+        self._add(Chunk(batch.entries, self._encoded(lines), b"".join(refused), count, tally))
 
     def finish(self) -> None:
         pass
@@ -59,17 +91,55 @@ class Output:
         pass
 
     def advice(self) -> str:
-        return f"Rows written before it stopped: {self.tally.rows}"
+        return f"Rows written before it stopped: {self.tally.rows - self.tally.dropped}"
 
-    def _check(self, item: Item, at: int, line: bytes) -> None:
-        """`at` counts the batch's lines."""
+    def _add(self, chunk: Chunk) -> None:
+        if self.rejects:
+            self.rejects.append(self._rejects_size, chunk.rejects)
+        self._store(chunk)
+        self.tally, self._lines = chunk.tally, chunk.lines
+        self._rejects_size += len(chunk.rejects)
 
-    def _store(self, batch: Sequence[Item], lines: Sequence[bytes], tally: Tally) -> None:
+    def _made(self, item: Item, outcome: Outcome | Bad, index: int, before: int) -> _Made | Bad:
+        """`before` counts the lines that the file has so far."""
+        if isinstance(outcome, Bad):
+            return outcome
+        if self._layout.is_first:  # Its earlier rows lack these.
+            outcome = outcome._replace(by_method={})
+        is_kept, suffix = self._layout.keeps(outcome), self._layout.format.suffix
+        try:
+            rows = list(self._layout.rows(item, outcome, index))
+            for at, row in enumerate(rows, before) if is_kept and suffix == ".xlsx" else ():
+                tables.check_fit(suffix, item.place, at, msgspec.json.encode(row))
+        except InvalidRequestError as error:
+            bad = item.refused(str(error).removeprefix(f"{item.place}: "))
+            if self._layout.skips:
+                return bad
+            raise bad.error() from None
+        lines = [Line(row, item.row.stored, is_kept) for row in rows]
+        return _Made(lines, Tally.of(item, outcome, is_kept=is_kept))
+
+    def _encoded(self, lines: Sequence[Line]) -> bytes:
+        if not self._layout.format.is_typed:
+            return b"".join(msgspec.json.encode(x.row) + b"\n" for x in lines if x.is_kept)
+        from logitree_cli.rows.outputs import typed  # pyarrow takes a while to import.
+
+        return typed.encode(lines, self._layout)
+
+    def _ending(self, copied: Any = None) -> bytes:
+        """A typed file needs its columns, though it has seen no row."""
+        if self.tally.rows or not self._layout.format.is_typed:
+            return b""
+        from logitree_cli.rows.outputs import typed
+
+        return typed.encode_none(self._layout, copied)
+
+    def _store(self, chunk: Chunk) -> None:
         file = self._file or sys.stdout.buffer
         try:
             with writing(file.name if self._file else "standard output", ELSEWHERE, WriteError):
-                file.write(b"".join(lines))
-                self.tally = tally
+                file.write(chunk.data)
+                self.tally = chunk.tally  # A reader may already have these, and interrupt.
                 file.flush()
         except WriteError:
             discard(file)

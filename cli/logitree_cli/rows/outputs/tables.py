@@ -1,5 +1,6 @@
 """Turns finished JSON Lines into a table. A list or an object becomes JSON text in its cell."""
 
+import codecs
 import csv
 import re
 import shutil
@@ -10,13 +11,12 @@ from datetime import datetime
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from zipfile import ZipFile
 
 import msgspec
 
 from logitree import InvalidRequestError, TooLargeError
-from logitree_cli.rows.outputs.drafts import replacing
 from logitree_cli.rows.outputs.probabilities import LABELS, Probabilities
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -29,7 +29,7 @@ class _Rows:
     """Read from the file each time, so that no more than a row is held."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         labels = (_value(raw) for x in self._lines() if (raw := _fields(x).get(LABELS)))
         self._probabilities = Probabilities(labels)
         self.kinds: dict[str, set[type]] = {}  # Of the values in each column.
@@ -44,7 +44,7 @@ class _Rows:
         return (self._probabilities.spread(_row(line)) for line in self._lines())
 
     def _lines(self) -> Iterator[bytes]:
-        with self._path.open("rb") as file:
+        with self.path.open("rb") as file:
             yield from file
 
 
@@ -69,9 +69,9 @@ def _value(raw: msgspec.Raw) -> Any:
     return bytes(raw).decode()
 
 
-def check_fit(target: Path, place: str, index: int, line: bytes) -> None:
+def check_fit(suffix: str, place: str, index: int, line: bytes) -> None:
     """So that a row is refused as soon as it, or its result, is known."""
-    if target.suffix.lower() != ".xlsx":
+    if suffix != ".xlsx":
         return
     row, other = _row(line), "write another kind of file, such as .parquet"
     row.pop(LABELS, None)
@@ -90,35 +90,34 @@ def check_fit(target: Path, place: str, index: int, line: bytes) -> None:
             )
 
 
-def convert(lines: Path, target: Path) -> None:
-    with replacing(target) as draft:
-        WRITERS[target.suffix.lower()](_Rows(lines), draft)
+def convert(lines: Path, file: BinaryIO, suffix: str) -> None:
+    WRITERS[suffix](_Rows(lines), file)
 
 
 def _text(value: Any) -> str:
     return str(value) if isinstance(value, str | _Wide) else msgspec.json.encode(value).decode()
 
 
-def _delimited(delimiter: str, rows: _Rows, path: Path) -> None:
+def _delimited(delimiter: str, rows: _Rows, file: BinaryIO) -> None:
     def cell(value: Any) -> str:
         text = "" if value is None else _text(value)
         changes = _FORMULA.match(text) and not _SAFE_NUMBER.fullmatch(text)
         return f"'{text}" if changes and isinstance(value, str) else text
 
-    with path.open("w", encoding="utf-8-sig", newline="") as file:  # Excel needs the mark.
-        # With every cell quoted, a reader that expects another delimiter cannot split one.
-        writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL)
-        writer.writerows(map(cell, row) for row in chain([list(rows.kinds)], rows))
+    text = codecs.getwriter("utf-8-sig")(file)  # Excel needs the mark.
+    # With every cell quoted, a reader that expects another delimiter cannot split one.
+    writer = csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_ALL)
+    writer.writerows(map(cell, row) for row in chain([list(rows.kinds)], rows))
 
 
-def _xlsx(rows: _Rows, path: Path) -> None:
+def _xlsx(rows: _Rows, file: BinaryIO) -> None:
     from xlsxwriter import Workbook
     from xlsxwriter.exceptions import FileCreateError
 
-    # Its parts wait beside it, so that there is one disk to fill, and nothing is left on it.
-    (parts := path.with_suffix(".parts")).mkdir(exist_ok=True)
+    # Its parts wait beside the rows, so that there is one disk to fill, and nothing is left on it.
+    (parts := rows.path.with_name(f".{rows.path.name}.parts")).mkdir(exist_ok=True)
     try:
-        book = Workbook(path, {"constant_memory": True, "tmpdir": parts, "use_zip64": True})
+        book = Workbook(file, {"constant_memory": True, "tmpdir": parts, "use_zip64": True})
         book.set_properties({"created": datetime(2000, 1, 1)})  # The same rows, the same bytes.
         _fill(book.add_worksheet("results"), rows)
         book.close()
@@ -152,7 +151,7 @@ def _abandon(failure: OSError) -> None:
                     value.close()
 
 
-def _parquet(rows: _Rows, path: Path) -> None:
+def _parquet(rows: _Rows, file: BinaryIO) -> None:
     import pyarrow as pa
     from pyarrow.parquet import ParquetWriter
 
@@ -164,7 +163,7 @@ def _parquet(rows: _Rows, path: Path) -> None:
     ]
     types = [next((t for own, t in native if own == kinds), None) for kinds in rows.kinds.values()]
     schema = pa.schema(zip(rows.kinds, [own or pa.string() for own in types], strict=True))
-    with path.open("wb") as file, ParquetWriter(file, schema) as writer:
+    with ParquetWriter(file, schema) as writer:
         unwritten = iter(rows)
         while batch := list(islice(unwritten, 4096)):
             columns = [
@@ -174,7 +173,7 @@ def _parquet(rows: _Rows, path: Path) -> None:
             writer.write_table(pa.table(columns, schema=schema))
 
 
-WRITERS: dict[str, Callable[[_Rows, Path], None]] = {
+WRITERS: dict[str, Callable[[_Rows, BinaryIO], None]] = {
     ".csv": partial(_delimited, ","),
     ".tsv": partial(_delimited, "\t"),
     ".xlsx": _xlsx,

@@ -12,10 +12,14 @@ _UNITS = {
     "perplexity_per_row": "{:.5g} per row",
     "bits_per_byte": "{:.4f} bits per byte",
 }
+_FEWEST_FOR_QUANTILES = 20
 
 
 def as_text(tally: Tally, command: str, column: str | None) -> str:
     lines = [*_work(tally, command), *_findings(tally.whole)]
+    if tally.rows >= _FEWEST_FOR_QUANTILES and (quantiles := tally.spread.quantiles()):
+        values = (f"{percent}% {_rounded(x):g}" for percent, x in quantiles.items())
+        lines.append(f"Quantiles of the rows' perplexity: {', '.join(values)}")
     if tally.unused:
         lines.append(f"Fields copied but not used: {', '.join(map(repr, sorted(tally.unused)))}")
     return "\n".join([*lines, *_groups(tally, column)] if column else lines)
@@ -24,7 +28,12 @@ def as_text(tally: Tally, command: str, column: str | None) -> str:
 def as_json(tally: Tally, column: str | None) -> dict[str, Any]:
     groups = {name: _figures(tally.groups[name]) for name in sorted(tally.groups)}
     grouped = {"group_by": column, "groups": groups} if column else {}
-    return _figures(tally.whole) | grouped | {"stats": tally.stats}
+    counts = {"kept": tally.rows - tally.dropped, "rejected": tally.rejected}
+    quantiles = {
+        f"{percent / 100:g}": _rounded(x) for percent, x in tally.spread.quantiles().items()
+    }
+    spread = {"quantiles": quantiles} if quantiles else {}
+    return _figures(tally.whole) | counts | spread | grouped | {"stats": tally.stats}
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -32,6 +41,10 @@ def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for first, *rest in cells:
         yield "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
+
+
+def _rounded(quantile: float) -> float:
+    return float(f"{quantile:.4g}")
 
 
 def _figures(figures: Figures) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import msgspec
 from logitree import Perplexity, Score, Stats
 from logitree_cli.rows.inputs.items import Item
 from logitree_cli.rows.outcomes import Outcome
+from logitree_cli.rows.summary.spread import Spread
 from logitree_cli.rows.summary.sums import Sums
 
 
@@ -34,19 +35,27 @@ class Tally(msgspec.Struct, frozen=True):
     generated: int = 0  # Tokens.
     stats: Stats = Stats()
     unused: frozenset[str] = frozenset()
+    spread: Spread = Spread()
+    dropped: int = 0  # Rows that were scored, and are not between the bounds.
+    rejected: int = 0  # Bad rows, which count in nothing else.
 
     @property
     def rows(self) -> int:
         return self.whole.rows
 
+    @property
+    def read(self) -> int:
+        return self.rows + self.rejected
+
     @staticmethod
-    def of(item: Item, outcome: Outcome) -> "Tally":
+    def of(item: Item, outcome: Outcome, *, is_kept: bool = True) -> "Tally":
         over_ctx = getattr(result := outcome.result, "over_ctx", False)
         sums = {} if over_ctx else dict(_sums(item, outcome))
         own = Figures(1, int(over_ctx), int(outcome.margin == 0), sums)
         generated = result.token_count if hasattr(result, "finish_reason") else 0
         groups = {} if item.group is None else {item.group: own}
-        return Tally(own, groups, generated, unused=frozenset(item.unused))
+        unused, spread = frozenset(item.unused), Spread.of(outcome.perplexity)
+        return Tally(own, groups, generated, Stats(), unused, spread, int(not is_kept))
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
@@ -55,6 +64,9 @@ class Tally(msgspec.Struct, frozen=True):
             self.generated + other.generated,
             self.stats + other.stats,
             self.unused | other.unused,
+            self.spread + other.spread,
+            self.dropped + other.dropped,
+            self.rejected + other.rejected,
         )
 
 

@@ -1,0 +1,133 @@
+"""Which files a command reads: those that it names, and those of its folders and globs."""
+
+import os
+import re
+import reprlib
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from logitree import InvalidRequestError
+from logitree.files import BY_SUFFIX
+from logitree.files.compression import suffixes
+from logitree_cli.rows.locations import Location
+from logitree_cli.rows.notices import Notices
+
+_WILDCARD = re.compile(r"[*?[]")
+_FILE_NAME = re.compile(
+    r"\S+\.[A-Za-z]{2,7}|[\w.~-]*(/[\w.*-]+)+|(s3|gs|hdfs|abfss?|hf|file)://\S+"
+)
+# What Spark, Excel, `datasets` and we keep beside the data.
+_BOOKKEEPING = re.compile(
+    r"(^|/)(\.|~\$|_(SUCCESS|temporary|delta_log|(common_)?metadata)(/|$))"
+    r"|(^|/)(dataset_infos?|dataset_dict|state)\.json$|\.rejects$"
+)
+
+
+class Shard(NamedTuple):
+    location: Location
+    name: str  # Its path below the folder that all the inputs are in.
+
+
+class Corpus(NamedTuple):
+    shards: list[Shard]  # None for standard input, or for a row that the flags give.
+    is_one_file: bool = True  # And no folder or glob, which may well hold only one.
+
+
+def find(arguments: Namespace, notice: Notices) -> Corpus:
+    if arguments.files in ([], ["-"]) or typed_prompt(arguments):
+        return Corpus([])
+    if "-" in arguments.files:
+        raise InvalidRequestError("standard input cannot be read along with files")
+    given = list(map(Location.of, arguments.files))
+    if len(given) == 1 and given[0].exists() and not given[0].is_folder():
+        return Corpus([Shard(given[0], PurePosixPath(given[0].path).name)])
+    roots, found = [], list[Location]()
+    for location in given:
+        roots.append(root := _root(location))
+        found += _files(location, root, arguments, notice)
+    if len({root.remote and root.remote.type_name for root in roots}) > 1:
+        raise InvalidRequestError("the inputs must all be on one file system")
+    top = os.path.commonpath([os.path.normpath(root.path) for root in roots])
+    shards = {(name := os.path.relpath(x.path, top)): Shard(x, name) for x in found}
+    if len(shards) < len(found):
+        notice(f"Files that are named more than once, and read once: {len(found) - len(shards)}")
+    return Corpus(list(shards.values()), is_one_file=False)
+
+
+def part(corpus: Corpus, which: tuple[int, int] | None, *, may_be_empty: bool = False) -> Corpus:
+    """`--shard I/N`. Files are dealt out in turn, since neighbours tend to be of one size."""
+    if which is None:
+        return corpus
+    index, count = which
+    if not ((shards := corpus.shards[index::count]) or may_be_empty):
+        raise InvalidRequestError(
+            f"--shard deals out whole files, and of {len(corpus.shards)} none is left for {index}"
+        )
+    return corpus._replace(shards=shards)
+
+
+def typed_prompt(arguments: Namespace) -> str | None:
+    """A file's name has a suffix or a folder, so that a misspelt one is not taken for a prompt."""
+    if arguments.command != "generate" or len(arguments.files) != 1:
+        return None
+    [word] = arguments.files
+    is_file = word == "-" or os.path.exists(word) or _FILE_NAME.fullmatch(word)  # noqa: PTH110
+    return None if is_file else str(word)
+
+
+def _root(location: Location) -> Location:
+    if location.exists():
+        return location if location.is_folder() else location.up()
+    steps = location.name.split("/")
+    if (wild := next((at for at, x in enumerate(steps) if _WILDCARD.search(x)), None)) is None:
+        raise FileNotFoundError(f"{location} does not exist")
+    return location.up(len(steps) - wild)
+
+
+def _files(
+    location: Location, root: Location, arguments: Namespace, notice: Notices
+) -> list[Location]:
+    if location != root and location.exists():
+        return [location]
+    output = arguments.output and os.path.normpath(Location.of(arguments.output).path) + "/"
+    holds_output = output and output.startswith(os.path.normpath(root.path).rstrip("/") + "/")
+    if holds_output and output == os.path.normpath(root.path) + "/":
+        raise FileExistsError(f"{root} is the input's folder: pick another with -o")
+    names, others = list[str](), list[str]()
+    for name, is_named in sorted(_below(location, root)):
+        is_output = holds_output and f"{os.path.normpath((root / name).path)}/".startswith(output)
+        if not (is_output or _BOOKKEEPING.search(name)):
+            (names if is_named or arguments.format or _has_rows(name) else others).append(name)
+    if others:
+        notice(f"Files of {location} in no known format, and left out: {reprlib.repr(others)}")
+    if not names:
+        raise FileNotFoundError(
+            f"{location} has no file to read" + ": pass --format" * bool(others)
+        )
+    return [root / name for name in names]
+
+
+def _below(location: Location, root: Location) -> Iterator[tuple[str, bool]]:
+    """Each file's path from `root`, and whether a glob has asked for its very suffix."""
+    if location == root:
+        yield from ((name, False) for name, _ in root.files())
+        return
+    from fsspec.implementations.arrow import ArrowFSWrapper
+
+    pattern = location.path.removeprefix(root.path).lstrip("/")
+    top = _WILDCARD.sub(r"[\g<0>]", root.path)
+    for path, info in ArrowFSWrapper(root.system).glob(f"{top}/{pattern}", detail=True).items():
+        name = os.path.relpath(path, root.path)
+        if info["type"] == "directory":
+            yield from (
+                (f"{name}/{x}", False) for x, _ in (root / name).files() if "**" not in pattern
+            )
+        else:
+            yield name, not pattern.endswith("*")
+
+
+def _has_rows(name: str) -> bool:
+    suffix, codec = suffixes(name)
+    return suffix in (*BY_SUFFIX, ".txt") or bool(codec and not suffix[1:].isalpha())

@@ -1,0 +1,128 @@
+"""Results in a file that appears whole or not at all, on any file system."""
+
+import os
+import re
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any, BinaryIO, cast
+
+from xxhash import xxh64_hexdigest
+
+from logitree_cli.rows.locations import Location
+from logitree_cli.rows.outputs.drafts import WriteError
+from logitree_cli.rows.outputs.layout import Layout
+from logitree_cli.rows.outputs.stream import Chunk, Output
+from logitree_nodes.runtime.disk import writing
+
+ELSEWHERE = "pick another place with -o"
+_DRAFT = re.compile(r"/\.([0-9a-f]{16})\.[0-9a-f]{8}\.draft$")
+
+
+class Draft:
+    """Its name is its own, since a worker that Ray has given up on may still be writing."""
+
+    def __init__(self, target: Location) -> None:
+        self._target = target
+        self._own = target.up() / f".{_mark(target)}.{secrets.token_hex(4)}.draft"
+        self.file = self._own.create()
+
+    def seal(self) -> int:
+        """Its size, once it is on disk."""
+        self.file.close()
+        if not self._own.remote:
+            with Path(self._own.path).open("rb+") as file:
+                os.fsync(file.fileno())
+        return int(self._own.info().size)
+
+    def publish(self) -> None:
+        self._own.system.move(self._own.path, self._target.path)
+
+    def close(self) -> None:
+        """Unless it is published, it is gone."""
+        with suppress(OSError):
+            self.file.close()
+        with suppress(OSError):
+            self._own.remove()
+
+
+def drafts_of(targets: Iterable[Location], found: Iterable[Location]) -> Iterator[Location]:
+    """Those that a killed process has left."""
+    marks = set(map(_mark, targets))
+    return (x for x in found if (own := _DRAFT.search(x.path)) and own[1] in marks)
+
+
+def _mark(target: Location) -> str:
+    """Nothing of its suffix, or a reader's glob could match a draft."""
+    return xxh64_hexdigest(os.fsencode(target.path))
+
+
+class Whole(Output):
+    """`on_whole` is given the file's size, just before the file appears."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        target: Location,
+        rejects: Location,
+        on_whole: Callable[["Whole", int], None] = lambda *_: None,
+    ) -> None:
+        super().__init__(layout)
+        self._on_whole = on_whole
+        self._target, self._rejects_at = target, rejects
+        self._drafts, self._packing = ExitStack(), ExitStack()
+        self._refused: Draft | None = None
+        with self._writing():
+            self._draft = self._new_draft(target)
+            if layout.format.is_lines:
+                self._file = self._packing.enter_context(layout.format.packing(self._draft.file))
+            else:
+                waiting = NamedTemporaryFile(prefix="logitree-")  # noqa: SIM115
+                self._file = cast(BinaryIO, self._drafts.enter_context(waiting))
+
+    @property
+    def rejects_name(self) -> str:
+        return str(self._rejects_at)
+
+    def finish(self, copied: Any = None) -> None:
+        assert self._file
+        with self._writing():
+            self._file.write(self._ending(copied))
+            if not self._layout.format.is_lines:
+                self._file.flush()
+                self._layout.format.convert(Path(self._file.name), self._draft.file)
+            self._packing.close()
+            if self._refused:
+                self._refused.seal()
+                self._refused.publish()
+            else:
+                self._rejects_at.remove()
+            self._on_whole(self, self._draft.seal())
+            self._draft.publish()
+
+    def close(self) -> None:
+        for stack in self._packing, self._drafts:
+            with suppress(OSError):
+                stack.close()
+
+    def advice(self) -> str:
+        return f"{self._target} is not written"
+
+    def _store(self, chunk: Chunk) -> None:
+        assert self._file
+        with self._writing():
+            self._file.write(chunk.data)
+            if chunk.rejects:
+                self._refused = self._refused or self._new_draft(self._rejects_at)
+                self._refused.file.write(chunk.rejects)
+
+    def _new_draft(self, target: Location) -> Draft:
+        self._drafts.callback((draft := Draft(target)).close)
+        return draft
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with writing(str(self._target), ELSEWHERE, WriteError):
+            yield

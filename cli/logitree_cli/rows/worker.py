@@ -1,0 +1,81 @@
+"""Reads, scores and writes whole shards, with no pause between one and the next."""
+
+from argparse import Namespace
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import NamedTuple
+
+from logitree import InvalidRequestError
+from logitree_cli.rows.identity import Identity
+from logitree_cli.rows.inputs.groups import TooManyGroupsError
+from logitree_cli.rows.inputs.items import Entry, Items
+from logitree_cli.rows.inputs.shards import Shard
+from logitree_cli.rows.outputs.folder import Folder, stamp
+from logitree_cli.rows.outputs.whole import Whole
+from logitree_cli.rows.scorer import Scorer
+from logitree_cli.rows.summary.tally import Tally
+
+
+class Finished(NamedTuple):
+    name: str
+    tally: Tally = Tally()
+    failure: str = ""  # Why it could not be read, and so is not written.
+
+
+class _Mark(NamedTuple):
+    """What a batch is of. An empty one ends each shard."""
+
+    shard: Shard
+    stamp: tuple[int, int]  # From before it was read.
+    is_end: bool = False
+    failure: str = ""
+
+
+class Worker:
+    def __init__(
+        self,
+        arguments: Namespace,
+        items: Items,
+        folder: Folder,
+        scorer: Scorer,
+        progress: Callable[[int], object] = lambda _: None,
+    ) -> None:
+        self._arguments, self._items, self._folder = arguments, items, folder
+        self._scorer, self._progress = scorer, progress
+
+    @property
+    def model(self) -> Identity:
+        return self._scorer.model
+
+    def finish(self, shards: Sequence[Shard]) -> Generator[Finished, None, None]:
+        batches = (batch for shard in shards for batch in self._batches(shard))
+        output = None
+        with closing(self._scorer.answers(batches)) as answers, ExitStack() as drafts:
+            for mark, answered in answers:
+                output = output or drafts.enter_context(closing(self._folder.open(*mark[:2])))
+                output.write(answered)
+                self._progress(len(answered.entries))
+                if mark.is_end:
+                    finished, output = self._end(mark, output), None
+                    drafts.close()
+                    yield finished
+
+    def _batches(self, shard: Shard) -> Iterator[tuple[_Mark, Sequence[Entry]]]:
+        mark, failure = _Mark(shard, stamp(shard)), ""
+        try:
+            for batch in self._items.batches(self._items.read(shard)):
+                yield mark, batch
+        except (InvalidRequestError, OSError) as error:
+            if self._arguments.on_error == "stop" or isinstance(error, TooManyGroupsError):
+                raise
+            is_named = isinstance(error, InvalidRequestError)
+            failure = str(error) if is_named else f"{shard.location}: {error}"
+        yield mark._replace(is_end=True, failure=failure), []
+
+    def _end(self, mark: _Mark, output: Whole) -> Finished:
+        if mark.failure:
+            return Finished(mark.shard.name, failure=mark.failure)
+        source, unused = self._items.source, not self._arguments.keep_input
+        output.model = self.model
+        output.finish(None if output.tally.rows else source.columns_of(mark.shard, unused=unused))
+        return Finished(mark.shard.name, output.tally)
