@@ -72,7 +72,7 @@ def read(path: Path, tokenizer: Tokenizer, rows: int | None) -> Workload:
     else:
         items = []
         try:
-            for place, fields, _ in islice(read_rows(path.open("rb"), ".jsonl", _READING), rows):
+            for place, fields, *_ in islice(read_rows(path.open("rb"), ".jsonl", _READING), rows):
                 try:
                     items.append(_item(msgspec.json.decode(msgspec.json.encode(fields)), tokenizer))
                 except (KeyError, TypeError) as error:

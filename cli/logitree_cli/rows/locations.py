@@ -4,6 +4,7 @@ import io
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, Self, cast
@@ -65,16 +66,18 @@ class Location:
         return self.info().type.name == "Directory" if self.remote else os.path.isdir(self.path)  # noqa: PTH112
 
     def info(self) -> Any:
-        return self.system.get_file_info(self.path)
+        with utf_8_names():
+            return self.system.get_file_info(self.path)
 
-    def files(self) -> Iterator[tuple[str, Any]]:
-        """All those below a folder, each with its path from there and its `FileInfo`."""
+    def files(self) -> list[str]:
+        """The paths from a folder to all the files below it."""
         from pyarrow.fs import FileSelector
 
-        below = FileSelector(self.path, allow_not_found=True, recursive=True)
-        for info in self.system.get_file_info(below):
-            if info.type.name != "Directory":
-                yield info.path.removeprefix(self.path).lstrip("/"), info
+        with utf_8_names():
+            below = FileSelector(self.path, allow_not_found=True, recursive=True)
+            found = self.system.get_file_info(below)
+            paths = [x.path for x in found if x.type.name != "Directory"]
+        return [path.removeprefix(self.path).lstrip("/") for path in paths]
 
     def open(self) -> io.BufferedReader:
         if self.remote:
@@ -95,3 +98,12 @@ class Location:
             Path(self.path).unlink(missing_ok=True)
         elif self.exists():
             self.remote.delete_file(self.path)
+
+
+@contextmanager
+def utf_8_names() -> Iterator[None]:
+    """pyarrow takes no others."""
+    try:
+        yield
+    except (UnicodeDecodeError, UnicodeEncodeError) as error:
+        raise InvalidRequestError(f"the name {error.object!a} is not UTF-8: rename it") from None

@@ -1,5 +1,6 @@
 """Which files a command reads: those that it names, and those of its folders and globs."""
 
+import glob
 import os
 import re
 import reprlib
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from logitree import InvalidRequestError
 from logitree.files import BY_SUFFIX
 from logitree.files.compression import suffixes
-from logitree_cli.rows.locations import Location
+from logitree_cli.rows.locations import Location, utf_8_names
 from logitree_cli.rows.notices import Notices
 
 _WILDCARD = re.compile(r"[*?[]")
@@ -96,7 +97,7 @@ def _files(
     if holds_output and output == os.path.normpath(root.path) + "/":
         raise FileExistsError(f"{root} is the input's folder: pick another with -o")
     names, others = list[str](), list[str]()
-    for name, is_named in sorted(_below(location, root)):
+    for name, is_named in sorted(dict(_below(location, root)).items()):
         is_output = holds_output and f"{os.path.normpath((root / name).path)}/".startswith(output)
         if not (is_output or _BOOKKEEPING.search(name)):
             (names if is_named or arguments.format or _has_rows(name) else others).append(name)
@@ -112,20 +113,20 @@ def _files(
 def _below(location: Location, root: Location) -> Iterator[tuple[str, bool]]:
     """Each file's path from `root`, and whether a glob has asked for its very suffix."""
     if location == root:
-        yield from ((name, False) for name, _ in root.files())
+        yield from ((name, False) for name in root.files())
         return
     from fsspec.implementations.arrow import ArrowFSWrapper
 
     pattern = location.path.removeprefix(root.path).lstrip("/")
-    top = _WILDCARD.sub(r"[\g<0>]", root.path)
-    for path, info in ArrowFSWrapper(root.system).glob(f"{top}/{pattern}", detail=True).items():
+    whole = f"{glob.escape(root.path.rstrip('/'))}/{pattern}"
+    with utf_8_names():
+        found = ArrowFSWrapper(root.system).glob(whole, detail=True)
+    for path, info in found.items():
         name = os.path.relpath(path, root.path)
-        if info["type"] == "directory":
-            yield from (
-                (f"{name}/{x}", False) for x, _ in (root / name).files() if "**" not in pattern
-            )
-        else:
+        if info["type"] != "directory":
             yield name, not pattern.endswith("*")
+        else:
+            yield from ((os.path.normpath(f"{name}/{x}"), False) for x in (root / name).files())
 
 
 def _has_rows(name: str) -> bool:

@@ -69,7 +69,7 @@ class Folder:
     def plan(self, own: Sequence[Shard], others: Sequence[Shard]) -> Plan:
         """Raises if going on would mix two runs, or destroy a file. `others` are other tasks'."""
         self._check_names([*own, *others])
-        found = set() if self._arguments.overwrite else set(dict(self.location.files()))
+        found = set() if self._arguments.overwrite else set(self.location.files())
         sample = [shard for shard in others if _name(shard) in found][:1]
         models = {self._record(shard).model for shard in sample}
         present, done, tally = [x for x in own if _name(x) in found], set(), Tally()
@@ -88,7 +88,7 @@ class Folder:
                 f"{self.location} was begun by {first}, and this run has {model}: use the first, "
                 f"or {AFRESH}"
             )
-        found = dict(self.location.files())
+        found = set(self.location.files())
         with writing(str(self.location), ELSEWHERE, WriteError):
             for name in filter(found.__contains__, map(_name, plan.missing)):
                 (self.location / name).remove()
@@ -110,7 +110,7 @@ class Folder:
         """Removes their drafts, which only a killed process leaves."""
         targets = [self.location / _name(shard) for shard in shards]
         targets += [*map(self._record_at, shards), *map(self._rejects_at, shards)]
-        found = (top / name for top in (self.location, self.rejects) for name, _ in top.files())
+        found = (top / name for top in (self.location, self.rejects) for name in top.files())
         for draft in drafts_of(targets, found):
             draft.remove()
 

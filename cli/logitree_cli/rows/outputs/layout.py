@@ -103,10 +103,13 @@ class Layout:
         return name
 
     def copied(self, item: Item) -> Mapping[str, Any]:
-        # In a table of tokens, a whole text would be repeated for each.
-        if not (self.keeps_input or (self.format.is_table and not self.per)):
+        if self.format.is_table and not self.per:  # Or a text would be repeated for each token.
+            columns = item.fields if self.is_first else item.columns
+        elif self.keeps_input:
+            columns = item.row.columns
+        else:
             return item.question.extra
-        columns, key = item.fields if self.is_first else item.columns, item.fields.get("key")
+        key = item.fields.get("key")
         return {name: x for name, x in columns.items() if x is not key or plain_name(name) != "key"}
 
     @cached_property

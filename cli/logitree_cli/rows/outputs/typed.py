@@ -46,7 +46,7 @@ def _table(lines: Sequence[Line], layout: Layout) -> Any:
             columns[name] = source.column(cell.column)
         elif name in own:
             columns[name] = pa.array(msgspec.to_builtins(values), own[name])
-        else:  # With no rows, a flag's column still has the type that it has in other shards.
+        else:
             columns[name] = _inferred(values or [examples[name]])[: len(values)]
     columns["format_version"] = pa.array([FORMAT_VERSION] * len(kept), pa.int64())
     return pa.table(columns, metadata=None if source is None else source.schema.metadata)
