@@ -173,3 +173,16 @@ def test_a_run_of_the_first_release_resumes_and_is_then_guarded(frozen, twin, ol
 
     assert run("choose", "-o", tmp_path / "out.csv", "--url", old.url(), rows=rows[:65])[0] == 0
     assert len((tmp_path / "out.csv").read_text().splitlines()) == 1 + 65
+
+
+@pytest.mark.parametrize("name", ["out.jsonl.gz", "out.parquet"])
+def test_a_run_of_format_2_ends_as_it_began(frozen, tmp_path, name):
+    """The files are those that commit c4cd49c left after 256 rows. It wrote `.gz` unpacked."""
+    shutil.unpack_archive(FORMATS / "unfinished-v2.zip", tmp_path)
+    command = "perplexity", "-o", tmp_path / name, "--threads=1", "--model", frozen / "checkpoint"
+    rows = [{"text": f"Row {n}"} for n in range(520)]
+    assert "after 256 rows" in run(*command, rows=[*rows[:512], {}])[1]
+    status, said = run(*command, rows=rows)
+    assert status == 0 and "after 512 rows" in said and "Quantiles" not in said
+    assert name == "out.parquet" or (tmp_path / name).read_text().count("\n") == 520
+    assert "changed: 0 of 520" in run("compare", *[tmp_path / name] * 2, "-o", tmp_path / "none")[1]

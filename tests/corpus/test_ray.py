@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from logitree import RayScorer
-from tests.support import commands, corpora, servers
+from logitree_cli.arguments import DEFAULT_MODEL
+from tests.support import commands, corpora, pages, servers
 from tests.support.corpora import documents, write
 
 pytestmark = pytest.mark.corpus
@@ -89,18 +89,13 @@ def test_the_output_has_a_single_process_s_bits_whatever_is_killed(address, llam
     assert ids == sorted(set(ids)) and 0 < len(ids) < 6300
 
 
-def test_the_class_in_a_user_s_own_pipeline(address, llama):
+def test_the_manual_s_own_pipeline(address, llama):
     import ray
 
-    rows = [{"body": row["text"], "perplexity": row["id"]} for row in documents(6)]
+    blocks = pages.blocks(servers.ROOT / "docs/corpora.md")
+    [program] = (text for language, text, _ in blocks if language == "python ray")
     with ray.init(address):
-        scored = ray.data.from_items(rows, override_num_blocks=1).map_batches(
-            RayScorer,
-            fn_constructor_args=[llama],
-            fn_constructor_kwargs={"columns": {"text": "body"}, "cache_mb": 8},
-            compute=ray.data.ActorPoolStrategy(size=1),
-            num_cpus=1,
-        )
-        found = {row["input_perplexity"]: row["perplexity"] for row in scored.take_all()}
-    expected = {row["perplexity"]: corpora.perplexity(llama, row["body"]) for row in rows}
-    assert found == pytest.approx(expected, rel=1e-4)
+        exec(program.replace(DEFAULT_MODEL, str(llama)).replace("print(", "rows = ("), names := {})
+    found = {row["body"]: row["perplexity"] for row in names["rows"]}
+    assert len(found) == 2
+    assert found == pytest.approx({text: corpora.perplexity(llama, text) for text in found}, 1e-4)

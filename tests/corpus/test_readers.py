@@ -8,6 +8,12 @@ from tests.support.corpora import documents, write
 pytestmark = pytest.mark.corpus
 
 
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    """Or `datasets` reports each load to its makers."""
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+
+
 def run(llama, *arguments):
     status, said = commands.run("perplexity", *arguments, "--model", llama, "--keep-input")
     assert status == 0, said

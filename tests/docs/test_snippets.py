@@ -46,6 +46,7 @@ class Reader:
         self.exported = set()
 
     def read(self, language, text):
+        language = language.replace(" ", "_")
         assert hasattr(self, f"block_{language}"), f"no test knows a block of {language!r}"
         reply, self.reply = self.reply, None
         if language == "json" and reply is not None:
@@ -62,6 +63,10 @@ class Reader:
             "this takes the default port"
         )
         exec(self.localised(text), self.names)
+
+    def block_python_ray(self, text):
+        """`tests/corpus` runs it, on a cluster."""
+        compile(text, "block", "exec")
 
     def block_json(self, text):
         json.loads(text)
@@ -97,7 +102,7 @@ class Reader:
             self.reply = None
             while re.match(r"[A-Z_]+=", words[0]):  # None of these may reach the shared server.
                 assert is_read(words.pop(0).partition("=")[0])
-            if words[0] in ("printf", "cp", "ls"):
+            if words[0] in ("printf", "cp", "ls", "mkdir"):
                 shell(command)
             elif words[0] == "curl":
                 assert words[1].startswith(self.server.url()), "curl must start with its URL"

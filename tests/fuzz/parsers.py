@@ -73,7 +73,7 @@ def json_request(data):
 
 def file(suffix):
     def read(data):
-        for _, fields, _ in read_rows(io.BufferedReader(io.BytesIO(data)), suffix, READING):
+        for _, fields, *_ in read_rows(io.BufferedReader(io.BytesIO(data)), suffix, READING):
             with suppress(InvalidRequestError):
                 ChoiceRequest.parse(fields)
                 msgspec.json.encode(fields)

@@ -28,7 +28,7 @@ PIECE = 1 << 15  # In characters.
 OPEN = 1024  # So many tokens before a join are kept at hand.
 
 _LONGEST_RUN = 1 << 15  # A longer word, or run of white space, may have a join inside it.
-_WORD_END = re.compile(r"(?<=\S) ")
+WORD_END = re.compile(r"(?<=\S) ")
 _BACK, _AGREEING = 48, 8
 # How many tokens back to start, and what to put first. A line break takes the dummy space, which
 # would shift every token of an endless word.
@@ -79,7 +79,7 @@ def pieces(tokenizer: Tokenizer, ending: str, prefix: Prefix = _NO_PREFIX) -> It
     while True:
         # At least as much as is encoded again, so that the work stays linear if tokens are huge.
         again = len(text) + stop - (held[-_BACK:][0, START] if len(held) else 0)
-        word_end = _WORD_END.search(ending, stop := stop + max(PIECE, again), stop + _LONGEST_RUN)
+        word_end = WORD_END.search(ending, stop := stop + max(PIECE, again), stop + _LONGEST_RUN)
         stop = word_end.start() if word_end else stop + _LONGEST_RUN
         held = _extended(held, join, from_character, is_whole=is_whole)
         if stop >= len(ending):
