@@ -78,7 +78,7 @@ class _Cluster:
             [x["Resources"] for x in ray.nodes() if x["Alive"]], arguments
         )
         # One model is loaded first, so that a wrong name fails once, and a build is made once.
-        probe = ray.remote(_identify).options(max_calls=1, **self._needs)
+        probe = ray.remote(max_calls=1, **self._needs)(_identify)
         if isinstance(found := ray.get(probe.remote(arguments, first, folder)), str):
             raise UnavailableError(found)
         self.model: Identity = found
