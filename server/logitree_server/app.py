@@ -30,7 +30,7 @@ from logitree_server.settings import Settings
 
 _log = logging.getLogger(__name__)
 
-_HEALTH = re.compile(r"/v2/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready")
+_HEALTH = re.compile(r"/health|/v2/health/(live|ready)|/v2/models/[^/]+(/versions/[^/]+)?/ready")
 
 
 def http_app(catalog: Catalog, settings: Settings, metrics: Metrics) -> ASGIApp:

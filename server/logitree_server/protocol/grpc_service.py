@@ -16,7 +16,7 @@ from logitree_nodes import Request, Tensors
 from logitree_server.host.catalog import Catalog
 from logitree_server.host.model import Model
 from logitree_server.metrics import Metrics
-from logitree_server.protocol import grpc_messages, metadata
+from logitree_server.protocol import control, grpc_messages, metadata
 from logitree_server.protocol.grpc_guard import Guard, for_caller
 from logitree_server.protocol.grpc_streams import multiplex
 from logitree_server.settings import Limits, Settings
@@ -50,8 +50,24 @@ class _Service(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[m
     async def ServerMetadata(self, _: Any, context: Any) -> Any:
         return pb.ServerMetadataResponse(**metadata.server_metadata())
 
-    async def RepositoryIndex(self, _: Any, context: Any) -> Any:
-        return pb.RepositoryIndexResponse(models=metadata.repository_index(self._catalog))
+    async def RepositoryIndex(self, message: Any, context: Any) -> Any:
+        control.check_repository(message.repository_name)
+        entries = await control.index(self._catalog, ready=message.ready)
+        return pb.RepositoryIndexResponse(models=entries)
+
+    async def RepositoryModelLoad(self, message: Any, context: Any) -> Any:
+        control.check_repository(message.repository_name)
+        await control.load(self._catalog, message.model_name, message.parameters)
+        return pb.RepositoryModelLoadResponse()
+
+    async def RepositoryModelUnload(self, message: Any, context: Any) -> Any:
+        control.check_repository(message.repository_name)
+        parameters = {
+            name: value.bool_param if value.HasField("bool_param") else None
+            for name, value in message.parameters.items()
+        }
+        await control.unload(self._catalog, message.model_name, parameters)
+        return pb.RepositoryModelUnloadResponse()
 
     async def ModelReady(self, message: Any, context: Any) -> Any:
         try:

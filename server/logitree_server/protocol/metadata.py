@@ -3,14 +3,22 @@
 from importlib.metadata import version
 from typing import Any
 
-from logitree_server.host.catalog import Catalog
 from logitree_server.host.model import Model
 from logitree_server.host.tensor_spec import TensorSpec
 
+_EXTENSIONS = (
+    "binary_tensor_data",
+    "generate",
+    "model_configuration",
+    "model_repository",
+    "model_repository(unload_dependents)",
+    "parameters",
+    "sequence",
+)
+
 
 def server_metadata() -> dict[str, Any]:
-    extensions = ["binary_tensor_data", "generate", "model_configuration", "parameters", "sequence"]
-    return {"name": "logitree", "version": version("logitree"), "extensions": extensions}
+    return {"name": "logitree", "version": version("logitree"), "extensions": _EXTENSIONS}
 
 
 def model_metadata(model: Model) -> dict[str, Any]:
@@ -21,13 +29,6 @@ def model_metadata(model: Model) -> dict[str, Any]:
         "inputs": _tensors(model.inputs),
         "outputs": _tensors(model.outputs),
     }
-
-
-def repository_index(catalog: Catalog) -> list[dict[str, str]]:
-    return [
-        {"name": name, "version": model.version, "state": "READY"}
-        for name, model in sorted(catalog.models.items())
-    ]
 
 
 def _tensors(specs: dict[str, TensorSpec]) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -11,8 +12,9 @@ from logitree.core.errors import NotFoundError
 from logitree.core.offload import offload
 from logitree_server.host.catalog import Catalog
 from logitree_server.host.model import Model
-from logitree_server.protocol import generate, metadata, rest_messages
+from logitree_server.protocol import control, generate, metadata, rest_messages
 from logitree_server.protocol.bodies import (
+    decode_json,
     event_stream,
     json_response,
     limits_of,
@@ -20,6 +22,14 @@ from logitree_server.protocol.bodies import (
     respond,
     unless_abandoned,
 )
+
+
+class _Control(msgspec.Struct, forbid_unknown_fields=True):
+    ready: bool = False
+    parameters: dict[str, Any] | None = None
+
+
+_control_decoder = msgspec.json.Decoder(_Control)
 
 
 def kserve_routes(catalog: Catalog) -> list[Route]:
@@ -35,9 +45,6 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
     async def ready(_: Request) -> Response:
         is_ready = await catalog.ready()
         return json_response({"ready": is_ready}, 200 if is_ready else 503)
-
-    async def index(_: Request) -> Response:
-        return json_response(metadata.repository_index(catalog))
 
     async def model_metadata(request: Request) -> Response:
         return json_response(metadata.model_metadata(find(request)))
@@ -80,9 +87,11 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
 
     routes = [
         Route("/v2", server),
+        Route("/v2/", server),
+        Route("/health", ready),
         Route("/v2/health/live", live),
         Route("/v2/health/ready", ready),
-        Route("/v2/repository/index", index, methods=["POST"]),
+        *_control_routes(catalog),
     ]
     for path in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         routes += [
@@ -94,6 +103,33 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
             Route(f"{path}/generate_stream", generation, methods=["POST"]),
         ]
     return routes
+
+
+def _control_routes(catalog: Catalog) -> list[Route]:
+    async def read(request: Request) -> _Control:
+        body = (await read_body(request)).strip() or b"{}"
+        return await offload(
+            len(body), lambda: decode_json(body, _control_decoder, limits_of(request))
+        )
+
+    async def index(request: Request) -> Response:
+        return json_response(await control.index(catalog, ready=(await read(request)).ready))
+
+    async def load(request: Request) -> Response:
+        parameters = (await read(request)).parameters or {}
+        await control.load(catalog, request.path_params["name"], parameters)
+        return Response()
+
+    async def unload(request: Request) -> Response:
+        parameters = (await read(request)).parameters or {}
+        await control.unload(catalog, request.path_params["name"], parameters)
+        return Response()
+
+    return [
+        Route("/v2/repository/index", index, methods=["POST"]),
+        Route("/v2/repository/models/{name}/load", load, methods=["POST"]),
+        Route("/v2/repository/models/{name}/unload", unload, methods=["POST"]),
+    ]
 
 
 def _plain(message: Any) -> dict[str, Any]:
