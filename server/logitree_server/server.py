@@ -19,6 +19,7 @@ from logitree_server.app import http_app
 from logitree_server.host.catalog import Catalog
 from logitree_server.metrics import Metrics
 from logitree_server.protocol.connections import limited_protocol
+from logitree_server.protocol.grpc_guard import Guard
 from logitree_server.protocol.grpc_service import grpc_server
 from logitree_server.settings import Settings
 
@@ -63,7 +64,8 @@ async def serve(catalog: Catalog, settings: Settings, ready: Callable[[str, str]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     for model in catalog.models.values():
         model.max_streams = limits.max_streams
-    http, rpc = _http_server(catalog, settings, metrics), grpc_server(catalog, settings, metrics)
+    guard = Guard(settings, metrics)
+    http, rpc = _http_server(catalog, settings, metrics), grpc_server(catalog, limits, guard)
     listening = _bind(settings.host, settings.http_port, "HTTP")
     # gRPC cannot take a socket over.
     with _bind(settings.host, settings.grpc_port, "gRPC") as free:
@@ -79,6 +81,7 @@ async def serve(catalog: Catalog, settings: Settings, ready: Callable[[str, str]
             os._exit(130)
         _log.info("Stopping: running calls get %d s. Ctrl-C stops at once.", limits.grace_seconds)
         http.should_exit = True
+        guard.stop()
         stopping.append(asyncio.create_task(rpc.stop(limits.grace_seconds)))
 
     for number in (signal.SIGINT, signal.SIGTERM):

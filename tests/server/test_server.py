@@ -1,5 +1,6 @@
 """The server as a process: health, reflection, callers that leave, and stopping."""
 
+import queue
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -78,6 +79,32 @@ def test_sigterm_lets_a_running_call_finish(gated):
     assert server.process.wait(30) == 0
 
 
+def test_sigterm_ends_an_idle_stream_and_lets_a_busy_one_finish(tmp_path):
+    """The grace is a day, so only a server that does not wait for idle streams ever exits."""
+    folder = repositories.node(tmp_path, "gate", GATE)
+    repositories.node(tmp_path, "add")
+    idle, busy = queue.Queue(), queue.Queue()
+    with (
+        servers.embedded("--model-repository", tmp_path, "--grace-seconds=86400") as server,
+        connect(server) as first,
+        connect(server) as second,
+    ):
+        for kserve, model, into in (first, "add", idle), (second, "gate", busy):
+            kserve.client.start_stream(lambda result, error, to=into: to.put(result or error))
+            kserve.client.async_stream_infer(model, kserve.inputs(X))
+        try:
+            assert idle.get(timeout=60).as_numpy("y").tolist() == [[2]]
+            servers.wait(server.process, server.log, (folder / "calls").exists)
+            server.process.terminate()
+            assert "UNAVAILABLE] the server is stopping" in str(idle.get(timeout=60))
+            assert busy.empty() and server.process.poll() is None
+        finally:
+            (folder / "open").touch()
+        assert busy.get(timeout=60).as_numpy("y").tolist() == [[1]]
+        assert "the server is stopping" in str(busy.get(timeout=60))
+        assert server.process.wait(60) == 0
+
+
 def test_a_call_that_outlasts_the_grace_gets_503(tmp_path):
     folder = repositories.node(tmp_path, "gate", GATE)
     body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [2]}]}
@@ -104,7 +131,8 @@ def test_a_node_that_has_failed_for_good_makes_the_server_unready(tmp_path):
         with pytest.raises(InferenceServerException, match="UNAVAILABLE"):  # So, try another.
             kserve.infer("sick", X)
         assert not (kserve.client.is_server_ready() or kserve.client.is_server_live())
-        assert httpx.get(f"{server.url()}/v2/health/ready").status_code == 503
+        for path in "/v2/health/ready", "/health":
+            assert httpx.get(server.url() + path).status_code == 503
 
 
 def test_reflection(server):

@@ -13,6 +13,7 @@ from logitree.core.errors import InvalidRequestError, OverloadedError, ServerErr
 from logitree_nodes import ModelError, Request, Tensors
 from logitree_server.host.config import ModelConfig
 from logitree_server.host.datatypes import DTYPES
+from logitree_server.host.statistics import Statistics, Timing, computing
 from logitree_server.host.tensor_spec import TensorSpec
 
 OnPart = Callable[[Tensors], None]
@@ -27,7 +28,7 @@ class Model(ABC):
         self.inputs = {tensor.name: self._spec(tensor) for tensor in config.input}
         self.outputs = {tensor.name: self._spec(tensor) for tensor in config.output}
         self.max_streams = math.inf  # Of a decoupled model's calls.
-        self._active, self._calls, self._seconds = 0, 0, 0.0
+        self._active, self._statistics = 0, Statistics()
 
     @property
     def healthy(self) -> bool:
@@ -35,47 +36,63 @@ class Model(ABC):
 
     def readings(self) -> dict[str, float]:
         """For the metrics. A name that ends in _total only grows."""
+        calls, seconds = self._statistics.totals()
         return {
             "model_calls_active": self._active,
-            "model_calls_total": self._calls,
-            "model_seconds_total": self._seconds,
+            "model_calls_total": calls,
+            "model_seconds_total": seconds,
         }
+
+    async def statistics(self) -> Any:
+        """Triton's `ModelStatistics`. The protocol gives it its name and version."""
+        return self._statistics.message()
 
     async def infer(self, request: Request) -> Tensors:
         """The outputs that the request wants, less any that the model chose not to produce."""
-        request = self._checked(request)
-        return self._results(await self._counted(request, None), request.outputs)
+        began = time.monotonic_ns()
+        return await self._counted(self._checked(request), None, began)
 
     async def stream(self, request: Request) -> AsyncGenerator[tuple[Tensors, bool], None]:
         """Each response, and whether it is the last. Only a decoupled model has several."""
         if not self.decoupled:
             yield await self.infer(request), True
             return
+        began = time.monotonic_ns()
         request, parts = self._checked(request), asyncio.Queue[Tensors | None]()
-        task = asyncio.create_task(self._counted(request, parts.put_nowait))
+        task = asyncio.create_task(self._counted(request, parts.put_nowait, began))
         task.add_done_callback(lambda _: parts.put_nowait(None))
         try:
             while (part := await parts.get()) is not None:
                 yield self._results(part, request.outputs), False
-            yield self._results(task.result(), request.outputs), True
+            yield task.result(), True
         finally:
             task.cancel()
 
     @abstractmethod
     async def _run(self, request: Request, on_part: OnPart | None) -> Tensors: ...
 
-    async def _counted(self, request: Request, on_part: OnPart | None) -> Tensors:
+    async def _counted(self, request: Request, on_part: OnPart | None, began: int) -> Tensors:
+        """As on Triton, a call that the checks refuse is not the model's, and does not count."""
         if self.decoupled and self._active >= self.max_streams:
             raise OverloadedError.because(f"{self._active} streams are open (--max-streams)")
-        started = time.monotonic()
+        timing = Timing(of_ensemble=self.config.platform == "ensemble")
         self._active += 1
         try:
-            return await self._run(request, on_part)
+            with computing(timing, began):
+                produced = await self._run(request, on_part)
+            computed, results = time.monotonic_ns(), self._results(produced, request.outputs)
+        except BaseException:
+            self._statistics.failed(time.monotonic_ns() - began)
+            raise
         finally:
-            elapsed = time.monotonic() - started
             self._active -= 1
-            self._calls += 1
-            self._seconds += elapsed
+        ended = time.monotonic_ns()
+        timing.compute_output += 0 if timing.of_ensemble else ended - computed
+        self._statistics.succeeded(self._rows(request), ended - began, timing)
+        return results
+
+    def _rows(self, request: Request) -> int:
+        return max(map(len, request.inputs.values()), default=1) if self.max_batch_size else 1
 
     def _checked(self, request: Request) -> Request:
         inputs = {

@@ -10,7 +10,13 @@ from typing import Any
 
 import grpc
 
-from logitree.core.errors import LogitreeError, OverloadedError, ServerError, with_remedy
+from logitree.core.errors import (
+    LogitreeError,
+    OverloadedError,
+    ServerError,
+    UnavailableError,
+    with_remedy,
+)
 from logitree_server import logs
 from logitree_server.access import check_key
 from logitree_server.metrics import Metrics
@@ -19,6 +25,7 @@ from logitree_server.settings import Settings
 _log = logging.getLogger(__name__)
 
 _HEALTH = {"ServerLive", "ServerReady", "ModelReady"}
+_SILENT_SECONDS = 1  # Enough for a message that was on its way at the signal.
 
 
 def for_caller(error: Exception) -> LogitreeError:
@@ -31,6 +38,13 @@ def for_caller(error: Exception) -> LogitreeError:
 class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self._settings, self._metrics, self._streams = settings, metrics, 0
+        self._stopping, self._reads = False, set[asyncio.Timeout]()
+
+    def stop(self) -> None:
+        """From now on, a stream whose caller is silent ends once its running calls have."""
+        self._stopping = True
+        for read in self._reads:
+            read.reschedule(asyncio.get_running_loop().time() + _SILENT_SECONDS)
 
     async def intercept_service(self, find: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         if not (handler := await find(details)):
@@ -60,12 +74,31 @@ class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
                     await asyncio.wait_for(anext(aiter(messages), None), timeout=1)
                 raise OverloadedError.because(f"{most} streams are open (--max-streams)")
             self._streams += 1
+            cut = asyncio.Event()
             try:
-                async with aclosing(method(messages, context)) as responses:
-                    async for response in responses:
+                async with aclosing(method(self._until_silent(messages, cut), context)) as stream:
+                    async for response in stream:
                         yield response
             finally:
                 self._streams -= 1
+            if cut.is_set():  # With OK, a caller would take what it sent since for answered.
+                raise UnavailableError("the server is stopping")
+
+    async def _until_silent(self, messages: Any, cut: asyncio.Event) -> AsyncIterator[Any]:
+        unread = aiter(messages)
+        while True:
+            try:
+                async with asyncio.timeout(_SILENT_SECONDS if self._stopping else None) as read:
+                    self._reads.add(read)
+                    message = await anext(unread, None)
+            except TimeoutError:
+                cut.set()
+                return
+            finally:
+                self._reads.discard(read)
+            if message is None:
+                return
+            yield message
 
     @asynccontextmanager
     async def _watching(self, method: str, given_id: str, context: Any) -> AsyncIterator[None]:

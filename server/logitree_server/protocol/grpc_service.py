@@ -15,22 +15,21 @@ from logitree.core.offload import offload
 from logitree_nodes import Request, Tensors
 from logitree_server.host.catalog import Catalog
 from logitree_server.host.model import Model
-from logitree_server.metrics import Metrics
 from logitree_server.protocol import control, grpc_messages, metadata
 from logitree_server.protocol.grpc_guard import Guard, for_caller
 from logitree_server.protocol.grpc_streams import multiplex
-from logitree_server.settings import Limits, Settings
+from logitree_server.settings import Limits
 
 
-def grpc_server(catalog: Catalog, settings: Settings, metrics: Metrics) -> grpc.aio.Server:
-    limits, most = settings.limits, (1 << 31) - 1
+def grpc_server(catalog: Catalog, limits: Limits, guard: Guard) -> grpc.aio.Server:
+    most = (1 << 31) - 1
     options = {
         "grpc.max_receive_message_length": min(limits.body_bytes, MOST_GRPC_BYTES),
         "grpc.max_connection_idle_ms": min(1000 * limits.idle_seconds, most),
         "grpc.server_handshake_timeout_ms": min(1000 * limits.idle_seconds, most),
         "grpc.so_reuseport": 0,  # Otherwise two servers share one port without a word.
     }
-    server = grpc.aio.server(options=list(options.items()), interceptors=[Guard(settings, metrics)])
+    server = grpc.aio.server(options=list(options.items()), interceptors=[guard])
     service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(_Service(catalog, limits), server)
     names = [service.full_name for service in pb.DESCRIPTOR.services_by_name.values()]
     reflection.enable_server_reflection([*names, reflection.SERVICE_NAME], server)
@@ -83,6 +82,9 @@ class _Service(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[m
     async def ModelConfig(self, message: Any, context: Any) -> Any:
         model = self._catalog.find(message.name, message.version)
         return pb.ModelConfigResponse(config=model.config)
+
+    async def ModelStatistics(self, message: Any, context: Any) -> Any:
+        return await metadata.statistics(self._catalog, message.name, message.version)
 
     async def ModelInfer(self, message: Any, context: Any) -> Any:
         model, request = await self._read(message)

@@ -59,6 +59,10 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
     async def model_config(request: Request) -> Response:
         return json_response(_plain(find(request).config))
 
+    async def statistics(request: Request) -> Response:
+        name, version = (request.path_params.get(key, "") for key in ("name", "version"))
+        return json_response(_plain(await metadata.statistics(catalog, name, version)))
+
     async def infer(request: Request) -> Response:
         model, body = find(request), await read_body(request)
         json_length = request.headers.get(rest_messages.JSON_LENGTH_HEADER)
@@ -91,6 +95,7 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
         Route("/health", ready),
         Route("/v2/health/live", live),
         Route("/v2/health/ready", ready),
+        Route("/v2/models/stats", statistics),
         *_control_routes(catalog),
     ]
     for path in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
@@ -98,6 +103,7 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
             Route(path, model_metadata),
             Route(f"{path}/ready", model_ready),
             Route(f"{path}/config", model_config),
+            Route(f"{path}/stats", statistics),
             Route(f"{path}/infer", infer, methods=["POST"]),
             Route(f"{path}/generate", generation, methods=["POST"]),
             Route(f"{path}/generate_stream", generation, methods=["POST"]),
@@ -133,7 +139,7 @@ def _control_routes(catalog: Catalog) -> list[Route]:
 
 
 def _plain(message: Any) -> dict[str, Any]:
-    """As Triton writes a config. protobuf's own JSON would make strings of the dimensions."""
+    """As Triton writes a message. protobuf's own JSON would make strings of 64-bit integers."""
     fields: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         if field.has_presence and not message.HasField(field.name):
