@@ -20,6 +20,7 @@ from logitree.core.fields import FLAG, IDS, TEXT, TEXTS, declared
 from logitree.core.fingerprints import lenient
 from logitree.core.generation import Generation, GenerationOptions, GenerationRequest
 from logitree.core.host import Host
+from logitree.core.named import Named
 from logitree.core.ranking import Document, Ranking, RerankOptions, RerankRequest, rank
 from logitree.core.requests import Request
 from logitree.core.results import Stats
@@ -51,8 +52,9 @@ class AsyncClient:
     often a call is sent again to a server that is busy, or has gone away. `api_key` is
     by default `$LOGITREE_API_KEY`, and `ca_cert` is a PEM file to trust in place of the system's.
 
-    With `model`, a Hugging Face id or a folder, there is no server: the model is loaded here and
-    now, with the options of `logitree serve`, and runs in this process until the client is closed.
+    With `url`, `model` names one of the server's models. Alone, it is a Hugging Face id or a
+    folder, and there is no server: the model is loaded here and now, with the options of
+    `logitree serve`, and runs in this process until the client is closed.
     """
 
     def __init__(
@@ -67,15 +69,17 @@ class AsyncClient:
         **options: Unpack[ModelOptions],
     ) -> None:
         own = embedded.checked(options)
-        if model is not None or "model_repository" in own:
+        is_served = url is not None and isinstance(model, str)
+        if "model_repository" in own or not (model is None or is_served):
             if (url, api_key, ca_cert) != (None, None, None):
                 raise TypeError("a model in this process has no url, api_key or ca_cert")
             self._open(Embedded(model, own, timeout, retries))
         elif own:
-            raise TypeError(f"{min(own)} needs model: a server has its own")
+            raise TypeError(f"{min(own)} needs model, and no url: a server has its own")
         else:
             url = DEFAULT_URL if url is None else url
-            self._open(Transport(url, timeout, retries, api_key=api_key, ca_cert=ca_cert))
+            server = Transport(url, timeout, retries, api_key=api_key, ca_cert=ca_cert)
+            self._open(server if model is None else Named(server, model))
 
     @classmethod
     def over(cls, host: Host) -> Self:

@@ -21,6 +21,7 @@ from logitree.core.errors import InvalidRequestError
 from logitree.core.fingerprints import of_one_model
 from logitree.core.generation import GenerationOptions, Token
 from logitree.core.host import Host
+from logitree.core.named import Named
 from logitree.core.results import Stats
 from logitree.lazy.prompts import Span
 from logitree.transport.remote import Transport
@@ -84,6 +85,7 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
             raise ValueError("enable_thinking needs think_end_token, such as </think>")
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._variables, self._think_end = (chat_template_args or {}) | thinking, think_end_token
+        name = model.pop("model", None)  # As the harness's API models call it.
         dtype = str(model.pop("dtype", "auto")).removeprefix("torch.")
         if "pretrained" in model:
             if not LogitreeLM.load:
@@ -96,7 +98,10 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         model = _less_the_usual(model, _USUAL_FOR_MODEL | _USUAL_FOR_GENERATION)
         if model and "pretrained" not in model:
             raise ValueError(f"{min(model)} is not a model argument with url: leave it out")
-        self._host = LogitreeLM.load(**model) if model and LogitreeLM.load else Transport(url)
+        if model and name is not None:
+            raise ValueError("model names one of a server's: leave it out with pretrained")
+        host = LogitreeLM.load(**model) if model and LogitreeLM.load else Transport(url)
+        self._host = host if name is None else Named(host, str(name))
         self._client, self._loop = AsyncClient.over(self._host), LoopThread(self._host.close)
         self._info = self._loop.wait(vocabulary.model_info(self._host.infer))
         self.max_length = min(max_length or self._info.context, self._info.context)

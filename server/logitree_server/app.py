@@ -19,8 +19,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from logitree.core.errors import LogitreeError, OverloadedError, UnauthorizedError, with_remedy
 from logitree_server import logs, page, rerank
 from logitree_server.access import check_key
+from logitree_server.holding import Holding
 from logitree_server.host.catalog import Catalog
-from logitree_server.host.in_process import InProcess
 from logitree_server.json_routes import json_routes
 from logitree_server.metrics import Metrics
 from logitree_server.openai.messages import error_reply
@@ -37,14 +37,13 @@ def http_app(catalog: Catalog, settings: Settings, metrics: Metrics) -> ASGIApp:
     async def scrape(_: Request) -> Response:
         return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
-    host = InProcess(catalog)
-    routes = [*json_routes(host.infer), *kserve_routes(catalog), *OpenAIRoutes(host).routes]
-    routes += [*rerank.rerank_routes(host.infer), *page.page_routes(), Route("/metrics", scrape)]
+    routes = [*json_routes(catalog), *kserve_routes(catalog), *OpenAIRoutes(catalog).routes]
+    routes += [*rerank.rerank_routes(catalog), *page.page_routes(), Route("/metrics", scrape)]
     kinds = LogitreeError, HTTPException, ClientDisconnect
     app = Starlette(
         routes=routes,
         exception_handlers=dict.fromkeys(kinds, error_response),
-        middleware=[Middleware(_Guard, settings, metrics)],
+        middleware=[Middleware(_Guard, settings, metrics), Middleware(Holding)],
     )
     app.router.redirect_slashes = False  # To curl, a redirect is an empty reply.
     app.state.limits = settings.limits

@@ -11,12 +11,13 @@ from starlette.routing import Route
 from logitree.core.answers import answer
 from logitree.core.call import Call
 from logitree.core.errors import InvalidRequestError, NotFoundError
-from logitree.core.fingerprints import lenient
 from logitree.core.host import Infer
 from logitree.core.offload import offload
 from logitree.core.results import Candidate, Reply, Stats
 from logitree.core.routes import ROUTES
 from logitree.core.vocabulary import model_info
+from logitree_server.holding import Held
+from logitree_server.host.catalog import Catalog
 from logitree_server.protocol.bodies import (
     decode_json,
     limits_of,
@@ -28,19 +29,20 @@ from logitree_server.settings import Limits
 
 _body_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _list_decoder = msgspec.json.Decoder(list[msgspec.Raw])
+_name_decoder = msgspec.json.Decoder(str | None)
 
 
-def json_routes(infer: Infer) -> list[Route]:
-    infer = lenient(infer)
-
+def json_routes(catalog: Catalog) -> list[Route]:
     def route(call: type[Call[Any]]) -> Route:
         async def endpoint(request: Request) -> Response:
             body = await read_body(request)
-            items, beside = await offload(len(body), lambda: _read(body, limits_of(request)))
-            work = answer(infer, items, call.request.parse, call.reply)
+            items, name, beside = await offload(len(body), lambda: _read(body, limits_of(request)))
+            held = Held(request, catalog, name)
+            beside -= {"model"} if held.name and name in (None, held.name) else set()
+            work = answer(held.infer, items, call.request.parse, call.reply)
             reply = await unless_abandoned(request, work)
             if not items:
-                reply = msgspec.structs.replace(reply, stats=await _no_work(infer))
+                reply = msgspec.structs.replace(reply, stats=await _no_work(held.infer))
             if beside:
                 ignored = tuple(sorted(beside.union(reply.ignored_fields)))
                 reply = msgspec.structs.replace(reply, ignored_fields=ignored)
@@ -75,12 +77,19 @@ async def _no_work(infer: Infer) -> Stats:
     return Stats()
 
 
-def _read(body: bytes, limits: Limits) -> tuple[list[msgspec.Raw], set[str]]:
-    """The requests, and the names of any fields beside them."""
+def _read(body: bytes, limits: Limits) -> tuple[list[msgspec.Raw], object, set[str]]:
+    """The requests, the model that they are for, and the names of all fields beside them."""
     fields = decode_json(body, _body_decoder, limits)
     try:
         limits.check_list(listed := bytes(fields.pop("requests")))
         items = _list_decoder.decode(listed)
     except (KeyError, msgspec.ValidationError):
         raise InvalidRequestError('the body must be {"requests": [...]}') from None
-    return items, set(fields)
+    return items, _model(fields), set(fields)
+
+
+def _model(fields: dict[str, msgspec.Raw]) -> object:
+    try:
+        return _name_decoder.decode(fields.get("model", b"null"))
+    except msgspec.DecodeError:
+        return fields["model"]  # Unread, since it may be of any size.

@@ -44,7 +44,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
-        for model in self._catalog.models.values():
+        for model in dict.fromkeys(self._catalog.models.values()):  # One may have two names.
             for name, value in model.readings().items():
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
                 family = kind(f"logitree_{name}", name.replace("_", " "), labels=["model"])

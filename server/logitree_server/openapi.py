@@ -1,10 +1,10 @@
 """The OpenAPI description of the JSON routes, from the types that read and make their bodies."""
 
 from importlib.metadata import version
-from typing import Any, Generic, TypeVar, get_origin
+from typing import Annotated, Any, Generic, TypeVar, get_origin
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from logitree.core.routes import ROUTES
 from logitree_server import rerank
@@ -12,9 +12,12 @@ from logitree_server.openai import chat_messages, messages
 
 T = TypeVar("T")
 
+_WHICH = "Which of several models, by a name of /v1/models. By default, the first."
+
 
 class Body(Struct, Generic[T]):
     requests: list[T]
+    model: Annotated[Any, Meta(description=_WHICH)] = None
 
 
 class Error(Struct):
@@ -39,7 +42,7 @@ _ROUTES: dict[str, tuple[Any, Any, Any, Any]] = {  # A summary, the body, an exa
         {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8},
         chat_messages.ChatCompletion,
     ),
-    "/v1/models": ("Name the model", None, None, messages.ModelList),
+    "/v1/models": ("List the models", None, None, messages.ModelList),
     "/tokenize": ("Encode a text", messages.TokenizeRequest, _PROMPT, messages.Tokenized),
     "/detokenize": (
         "Decode ids",
@@ -62,6 +65,7 @@ _WITH_MESSAGES = {
 _ERRORS = {
     "400": "The input is wrong",
     "401": "The API key is missing or wrong",
+    "404": "The server has no such model",
     "413": "The body is past a limit",
     "429": "The server is busy",
     "503": "The model cannot be reached",
@@ -104,6 +108,9 @@ def _operation(path: str, references: dict[Any, Any]) -> dict[str, Any]:
     responses = {"200": {"description": "The results", **content(reply)}}
     responses |= {code: {"description": text, **content(error)} for code, text in _ERRORS.items()}
     operation = {"summary": summary, "responses": responses}
+    if path == "/tokenizer_info":
+        query = {"name": "model", "in": "query", "description": _WHICH}
+        operation["parameters"] = [query | {"schema": {"type": "string"}}]
     if not body:
         return {"get": operation}
     if body in (messages.CompletionRequest, chat_messages.ChatRequest):

@@ -12,12 +12,11 @@ from starlette.routing import Route
 
 from logitree.core.errors import InvalidRequestError
 from logitree.core.fields import about
-from logitree.core.fingerprints import lenient
-from logitree.core.host import Infer
 from logitree.core.offload import offload
 from logitree.core.ranking import Ranked, Ranking, RerankRequest, rank
 from logitree.core.results import Stats
-from logitree.core.vocabulary import model_info
+from logitree_server.holding import Held
+from logitree_server.host.catalog import Catalog
 from logitree_server.protocol.bodies import (
     decode_json,
     limits_of,
@@ -39,7 +38,7 @@ class RerankBody(RerankRequest, kw_only=True):
 
     documents: Annotated[_Documents, about("Texts, or objects with a `text`.")] = None
     texts: Annotated[_Documents, about("The same, for text-embeddings-inference's reply.")] = None
-    model: Annotated[str | None, about("Any name will do.")] = None
+    model: Annotated[str | None, about("Which of several. A server of one takes any name.")] = None
     return_documents: Annotated[bool, about("Give each result its document.")] = False
     return_text: Annotated[bool, about("The same.")] = False
     raw_scores: Annotated[bool, about("Give the scores before they are put into [0, 1].")] = False
@@ -98,15 +97,15 @@ def error_reply(message: str, status: int) -> bytes:
     return msgspec.json.encode(RerankError(message, message, message, kind))
 
 
-def rerank_routes(infer: Infer) -> list[Route]:
-    infer = lenient(infer)
-
+def rerank_routes(catalog: Catalog) -> list[Route]:
     async def endpoint(request: Request) -> Response:
         body = await read_body(request)
         asked = await offload(len(body), lambda: _read(body, limits_of(request)))
         name = "documents" if asked.texts is None else "texts"
-        ranking = await unless_abandoned(request, rank(infer, asked, getattr(asked, name), name))
-        model = (await model_info(infer)).name if asked.texts is None else None
+        held = Held(request, catalog, asked.model)
+        work = rank(held.infer, asked, getattr(asked, name), name)
+        ranking = await unless_abandoned(request, work)
+        model = (await held.info()).name if asked.texts is None else None
         reply = await offload(len(body), lambda: _written(asked, ranking, model))
         if model is None and asked.ignored:  # A list has no room for them.
             return await respond(request, reply, {"x-ignored-fields": _header(asked.ignored)})

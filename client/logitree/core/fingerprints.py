@@ -37,6 +37,7 @@ def of_one_model(parts: Sequence[Stats]) -> Stats:
     if others:
         raise UnavailableError(
             f"two models answered, with the fingerprints {first or '(none)'} and "
-            f"{others[0] or '(none)'}: try again once every replica serves the same one"
+            f"{others[0] or '(none)'}: "
+            "try again once a swap is over, and every replica serves the same one"
         )
     return sum(parts, Stats())

@@ -40,7 +40,7 @@ class StreamOptions(Struct):
 class Sampling(Struct, forbid_unknown_fields=True, kw_only=True):
     """What a request for completions and one for a chat both have."""
 
-    model: str | None = None  # There is one model, whatever this says.
+    model: str | None = None  # Which of several. A server of one takes any name.
     max_tokens: Count | None = None
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
     temperature: Annotated[float, Meta(ge=0)] | None = None

@@ -11,10 +11,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from logitree.core import vocabulary
-from logitree.core.host import Host
 from logitree.core.long_lists import long_ids
 from logitree.core.offload import offload
-from logitree.core.vocabulary import ModelInfo
+from logitree_server.holding import Held
+from logitree_server.host.catalog import Catalog
 from logitree_server.openai import chat_messages, messages
 from logitree_server.openai.answer import Answer
 from logitree_server.openai.chat import ChatAnswer
@@ -35,9 +35,8 @@ R = TypeVar("R", bound=messages.Sampling)
 
 
 class OpenAIRoutes:
-    def __init__(self, host: Host) -> None:
-        self._host, self._started = host, int(time.time())
-        self._known_info: ModelInfo | None = None
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._started = catalog, int(time.time())
         self.routes = [
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
@@ -48,11 +47,14 @@ class OpenAIRoutes:
             Route("/detokenize", self._detokenize, methods=["POST"]),
         ]
 
-    async def _models(self, _: Request) -> Response:
-        return json_response(messages.ModelList(data=[await self._card()]))
+    async def _models(self, request: Request) -> Response:
+        names: Sequence[str | None] = self._catalog.names or [None]
+        held = [Held(request, self._catalog, name) for name in names]
+        return json_response(messages.ModelList(data=[await self._card(own) for own in held]))
 
-    async def _model(self, _: Request) -> Response:
-        return json_response(await self._card())
+    async def _model(self, request: Request) -> Response:
+        held = Held(request, self._catalog, request.path_params["name"])
+        return json_response(await self._card(held))
 
     async def _completions(self, request: Request) -> Response:
         asked = await _read(request, messages.CompletionRequest)
@@ -63,15 +65,18 @@ class OpenAIRoutes:
         return await self._answer(request, asked, ChatAnswer)
 
     async def _answer(self, request: Request, asked: R, kind: type[Answer[R, Any]]) -> Response:
-        answer, limits = kind(self._host, await self._info(), asked), limits_of(request)
+        held = Held(request, self._catalog, asked.model)
+        info = await unless_abandoned(request, held.info())
+        answer, limits = kind(held.host, info, asked), limits_of(request)
         limits.check_requests(asked.choices())
         if asked.stream:
             return event_stream(await unless_abandoned(request, answer.events(limits.max_streams)))
         body = await unless_abandoned(request, answer.whole(limits.max_streams))
         return await respond(request, body)
 
-    async def _tokenizer_info(self, _: Request) -> Response:
-        info, decode = await self._info(), partial(vocabulary.detokenize, self._host.infer)
+    async def _tokenizer_info(self, request: Request) -> Response:
+        held = Held(request, self._catalog, request.query_params.get("model"))
+        info, decode = await held.info(), partial(vocabulary.detokenize, held.infer)
         bos, eos = [None if x is None else await decode([x]) for x in (info.bos_id, info.eos_id)]
         pad = info.special_tokens.get("pad_token")
         return json_response(
@@ -81,23 +86,21 @@ class OpenAIRoutes:
     async def _tokenize(self, request: Request) -> Response:
         asked = await _read(request, messages.TokenizeRequest)
         text, add_start = asked.prompt.encode(), asked.add_special_tokens
-        call = vocabulary.tokenize(self._host.infer, text, add_start=add_start)
+        held = Held(request, self._catalog, asked.model)
+        call = vocabulary.tokenize(held.infer, text, add_start=add_start)
         ids = (await unless_abandoned(request, call)).ids
-        return json_response(messages.Tokenized(ids, len(ids), (await self._info()).context))
+        return json_response(messages.Tokenized(ids, len(ids), (await held.info()).context))
 
     async def _detokenize(self, request: Request) -> Response:
         body = await read_body(request)
-        ids = await offload(len(body), lambda: _tokens(body, limits_of(request)))
-        text = await unless_abandoned(request, vocabulary.detokenize(self._host.infer, ids))
+        ids, name = await offload(len(body), lambda: _tokens(body, limits_of(request)))
+        held = Held(request, self._catalog, name)
+        text = await unless_abandoned(request, vocabulary.detokenize(held.infer, ids))
         return json_response(messages.Detokenized(text))
 
-    async def _card(self) -> messages.ModelCard:
-        info = await self._info()
+    async def _card(self, held: Held) -> messages.ModelCard:
+        info = await held.info()
         return messages.ModelCard(id=info.name, created=self._started, max_model_len=info.context)
-
-    async def _info(self) -> ModelInfo:
-        self._known_info = self._known_info or await vocabulary.model_info(self._host.infer)
-        return self._known_info
 
 
 async def _read(request: Request, kind: type[T], rules: Mapping[str, str] = messages.RULES) -> T:
@@ -105,9 +108,10 @@ async def _read(request: Request, kind: type[T], rules: Mapping[str, str] = mess
     return await offload(len(body), lambda: decode_json(body, decoder, limits_of(request), rules))
 
 
-def _tokens(body: bytes, limits: Limits) -> Sequence[int]:
+def _tokens(body: bytes, limits: Limits) -> tuple[Sequence[int], str | None]:
     fields = decode_json(body, msgspec.json.Decoder(dict[str, msgspec.Raw]), limits)
     if ids := long_ids(fields.get("tokens")):  # The node checks their range.
         body = msgspec.json.encode(fields | {"tokens": []})
     decoder = msgspec.json.Decoder(messages.DetokenizeRequest)
-    return decode_json(body, decoder, limits, messages.RULES).tokens or ids or []
+    asked = decode_json(body, decoder, limits, messages.RULES)
+    return asked.tokens or ids or [], asked.model

@@ -11,6 +11,9 @@ const METHODS = {
 };
 let apiKey = "";
 
+/** The model that the reader has picked, where the server has several. */
+const picked = () => (find("#models").hidden ? undefined : find("#models").value);
+
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);
@@ -43,33 +46,34 @@ function say(status, text, failed = false) {
   status.classList.toggle("failed", failed);
 }
 
-/** Wires a form to a route. `show` gets the response, and returns the line for the status. */
+/** Wires a form to the route that `path` gives. `show` gets the response, and returns a status. */
 function panel(id, path, request, show) {
   const form = find(id);
   const [status, stale, copy] = [".status", ".stale", ".copy"].map((x) => find(x, form.parentNode));
   const body = () => request(Object.fromEntries(new FormData(form)));
   let running = new AbortController();
-  let shown = null; // The body whose result is on the page.
+  let shown = null; // The call whose result is on the page.
 
   const refresh = () => {
-    stale.hidden = shown === null || shown === JSON.stringify(body());
-    const command = curl(path, body());
+    stale.hidden = shown === null || shown === JSON.stringify([path(), body()]);
+    const command = curl(path(), body());
     if (command !== find(".command", copy).textContent) find(".hint", copy).textContent = "";
     find(".command", copy).textContent = command;
   };
   form.addEventListener("input", refresh);
   document.addEventListener("key", refresh);
+  find("#models").addEventListener("change", refresh);
 
   form.addEventListener("submit", async (event) => {
     event.preventDefault();
     running.abort();
     const [own, sent] = [(running = new AbortController()), body()];
     for (const result of form.parentNode.querySelectorAll(".result")) result.replaceChildren();
-    shown = JSON.stringify(sent);
+    shown = JSON.stringify([path(), sent]);
     refresh();
     say(status, "Working…");
     try {
-      say(status, await show(await call(path, sent, own.signal), sent));
+      say(status, await show(await call(path(), sent, own.signal), sent));
     } catch (error) {
       if (own !== running) return;
       own.signal.aborted ? say(status, "Stopped.") : say(status, error.message, true);
@@ -115,10 +119,10 @@ const odds = (logprob) => (logprob === null ? 0 : Math.exp(logprob));
 const quotedToken = (text) => JSON.stringify(text).replace(/\\(\\x[0-9a-f]{2})/g, "$1");
 
 /** `texts` are those that the model had to read, to be measured if one was too long. */
-async function firstResult(response, texts) {
+async function firstResult(response, model, texts) {
   const [result] = (await response.json()).results;
   if (!result.over_ctx) return result;
-  const measure = async (prompt) => (await call("tokenize", { prompt })).json();
+  const measure = async (prompt) => (await call("tokenize", { model, prompt })).json();
   const sizes = await Promise.all(texts.map(measure));
   const count = Math.max(...sizes.map((size) => size.count));
   throw new Error(`This has ${count} tokens, and the model takes ${sizes[0].max_model_len}.`);
@@ -188,10 +192,10 @@ find("#tokens").addEventListener("keydown", (event) => {
 
 panel(
   "#score",
-  "score/text",
-  ({ text }) => ({ requests: [{ prompt: "", continuation: text, top_k: 5 }] }),
+  () => "score/text",
+  ({ text }) => ({ model: picked(), requests: [{ prompt: "", continuation: text, top_k: 5 }] }),
   async (response, sent) => {
-    const result = await firstResult(response, [sent.requests[0].continuation]);
+    const result = await firstResult(response, sent.model, [sent.requests[0].continuation]);
     const count = result.tokens.length;
     find("#tokens").replaceChildren(...spans(result).map((places) => token(result, places)));
     const perplexity = Math.exp(-(result.sum ?? NaN) / count).toFixed(1);
@@ -202,13 +206,15 @@ panel(
 
 panel(
   "#choose",
-  "choose",
+  () => "choose",
   ({ prompt, choices, method }) => ({
+    model: picked(),
     requests: [{ prompt, choices: choices.split("\n").filter(Boolean), method }],
   }),
   async (response, sent) => {
     const [{ prompt, choices }] = sent.requests;
-    const { probabilities, index, choice } = await firstResult(response, choices.map((x) => prompt + x));
+    const texts = choices.map((x) => prompt + x);
+    const { probabilities, index, choice } = await firstResult(response, sent.model, texts);
     const bars = choices.map((x, at) => bar(JSON.stringify(x), probabilities[at], at === index));
     find("#choices").replaceChildren(...bars);
     return choice === undefined ? "No choice is possible." : `It picks ${JSON.stringify(choice)}.`;
@@ -243,7 +249,7 @@ find("#generate").addEventListener("submit", () => (seed = newSeed()));
 
 const stopGenerating = panel(
   "#generate",
-  "v2/models/generate/generate_stream",
+  () => `v2/models/${picked() ? `${encodeURIComponent(picked())}.` : ""}generate/generate_stream`,
   ({ prompt, most, temperature }) => ({
     text_input: prompt,
     max_tokens: Number(most),
@@ -268,11 +274,18 @@ const stopGenerating = panel(
 );
 find("#stop").addEventListener("click", stopGenerating);
 
+function listModels(names) {
+  const [list, before] = [find("#models"), picked()];
+  list.replaceChildren(...names.map((name) => new Option(name, name, false, name === before)));
+  list.hidden = names.length < 2;
+  find("#model").textContent = list.hidden ? (names[0] ?? "No model is loaded") : "";
+}
+
 async function nameModel() {
   const status = find("#key-status");
   try {
     if (/[^ -~]/.test(apiKey)) throw new Error("That API key is wrong."); // No header can carry it.
-    find("#model").textContent = (await (await call("v1/models")).json()).data[0].id;
+    listModels((await (await call("v1/models")).json()).data.map(({ id }) => id));
     find("#login").hidden = true;
     for (const failed of document.querySelectorAll(".failed")) say(failed, "");
     say(status, apiKey && "That API key is right.");
