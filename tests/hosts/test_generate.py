@@ -185,8 +185,11 @@ def test_the_embedded_host_follows_the_generate_specification(server):
     assert (whole["id"], whole["details"]["finish_reason"]) == ("mine", "stop_sequence")
     assert [token["text"] for token in whole["details"]["logprobs"]] == [" ye", "", ""]
     events = server.post(f"{PATH}/generate_stream", json=body).text.split("\n\n")[:-1]
-    tokens = [json.loads(event.removeprefix("data: "))["details"]["token"] for event in events]
-    assert tokens == whole["details"]["logprobs"]
+    details = [json.loads(event.removeprefix("data: "))["details"] for event in events]
+    assert [own["token"] for own in details] == whole["details"]["logprobs"]
+    assert [own.get("finish_reason", "none") for own in details] == [*["none"] * 2, "stop_sequence"]
+    at_the_top = server.post(f"{PATH}/generate", json={"text_input": "Hi", **parameters}).json()
+    assert at_the_top["details"]["logprobs"] == whole["details"]["logprobs"]
     for bad in {"stream": True, "stop": "!"}, {"max_tokens": "5"}, {"stop": [1]}, {"other": []}:
         sent = {"text_input": "Hi", "logit_bias": only("▁yes")} | bad
         assert server.post(f"{PATH}/generate", json=sent).status_code == 400

@@ -81,9 +81,14 @@ def test_streams_that_are_refused_at_once_keep_their_status(guarded, authority):
 def test_only_health_and_the_page_are_open(guarded, web, authority):
     for path in "/", "/page.js", "/v2/health/live", "/v2/health/ready", "/v2/models/logits/ready":
         assert web.get(path).status_code == 200
+    assert web.get("/health").json() == {"ready": True}
+    for verb in "index", "models/logits/load", "models/logits/unload":
+        assert web.post(f"/v2/repository/{verb}").status_code == 401
     for path in (
         "/metrics",
         "/v2",
+        "/v2/",
+        "/v2/models/stats",
         "/v2/models/logits/config",
         "/v1/models/a/ready",
         "/tokenizer_info",
@@ -108,6 +113,9 @@ def test_only_health_and_the_page_are_open(guarded, web, authority):
         )
         for call in (
             lambda: stub.ModelConfig(service_pb2.ModelConfigRequest()),
+            lambda: stub.ModelStatistics(service_pb2.ModelStatisticsRequest()),
+            lambda: stub.RepositoryModelLoad(service_pb2.RepositoryModelLoadRequest()),
+            lambda: stub.RepositoryModelUnload(service_pb2.RepositoryModelUnloadRequest()),
             lambda: next(reflect(iter([b""]))),
         ):
             with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):

@@ -66,7 +66,7 @@ def embedded(*arguments, program=LOGITREE, verb="serve", **options):
 
 
 @contextmanager
-def triton(repository, python_venv=TRITON_VENV):
+def triton(repository, python_venv=TRITON_VENV, flags=()):
     """The tritonserver inside nvidia-pytriton. It is old, so it is for tests on loopback alone."""
     [packages] = TRITON_VENV.glob("lib/python*/site-packages")
     home, version = packages / "pytriton/tritonserver", packages.parent.name.removeprefix("python")
@@ -89,6 +89,7 @@ def triton(repository, python_venv=TRITON_VENV):
             *("--http-address=127.0.0.1", f"--http-port={http}"),
             *("--grpc-address=127.0.0.1", f"--grpc-port={grpc}"),
             "--allow-metrics=false",
+            *flags,
         ]
         with running(command, env=environment) as (process, log):
             wait(process, log, lambda: listens(http) and listens(grpc))
