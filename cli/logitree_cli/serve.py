@@ -4,12 +4,16 @@ from argparse import Namespace
 
 import uvloop
 
-from logitree_cli import hosting, serving
+from logitree_cli import serving
 from logitree_cli.arguments import DEFAULT_MODEL
+from logitree_server.host import launch
 
 
 def run(arguments: Namespace) -> None:
     settings, folder = serving.checked_settings(arguments), arguments.model_repository
-    model = arguments.model or (None if folder else DEFAULT_MODEL)
-    with hosting.load(arguments, model, folder) as repository:
-        uvloop.run(serving.serve(repository, settings, model or folder, arguments.log_level))
+    words = [word for word in (arguments.model, *arguments.more_models) if word]
+    models = launch.named(words or ([] if folder else [DEFAULT_MODEL]))
+    title = ", ".join(f"{name}={model}" if name else model for name, model in models.items())
+    control = arguments.model_control == "explicit"
+    with launch.load_all(vars(arguments), models, folder, control=control) as repository:
+        uvloop.run(serving.serve(repository, settings, title or folder, arguments.log_level))

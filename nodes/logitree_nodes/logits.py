@@ -4,16 +4,19 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from hashlib import sha256
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
+from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.export import Export
 from logitree_nodes.backends.loading import auto_cache_bytes, load_backend, shared_out
 from logitree_nodes.backends.padded import PaddedScheduler
 from logitree_nodes.backends.selection import choose_device
+from logitree_nodes.backends.shared import InTurn, Resizing
 from logitree_nodes.choice.forks import endings
 from logitree_nodes.engine.backlog import Backlog
 from logitree_nodes.engine.job import Job, Order, Question, depth_first
@@ -230,25 +233,36 @@ class Logits(Monitored):
         return np.array([self._card.start_id], np.int64)
 
 
-def _scheduler(setup: Setup, card: Card) -> Scheduler | PaddedScheduler:
-    folder = setup.path("model_dir")
+def _scheduler(setup: Setup, card: Card) -> InTurn | Resizing | PaddedScheduler:
     device = choose_device(setup.parameters.get("device", "auto"), setup.integer("threads", 0))
+    device = replace(device, maps_files=not setup.swappable)
     pass_tokens = setup.integer("pass_tokens", 0) or device.plan.pass_tokens
-    if card.padded:
-        return PaddedScheduler(Export(folder, device), pass_tokens=pass_tokens)
-    is_auto = setup.parameters.get("cache_mb", "auto") == "auto"
-    cache_bytes = 0 if is_auto else setup.integer("cache_mb", 0) << 20
-    backend = load_backend(folder, card, device)
-    slots, states = shared_out(
-        auto_cache_bytes(backend, card, device) if is_auto else cache_bytes, backend
+    scheduler = (
+        PaddedScheduler(Export(setup.path("model_dir"), device), pass_tokens=pass_tokens)
+        if card.padded
+        else _cached(setup, card, device, pass_tokens)
     )
-    return Scheduler(
-        backend,
-        context=card.context,
-        cache_slots=slots,
-        cache_states=states,
-        pass_tokens=pass_tokens,
-    )
+    return InTurn(scheduler, setup.share.commons) if device.kind == "cpu" else scheduler
+
+
+def _cached(setup: Setup, card: Card, device: Device, pass_tokens: int) -> Resizing:
+    is_auto, share = setup.parameters.get("cache_mb", "auto") == "auto", setup.share
+    budget = 0 if is_auto else setup.integer("cache_mb", 0) << 20
+    backend = load_backend(setup.path("model_dir"), card, device)
+    if is_auto:
+        budget = auto_cache_bytes(backend, card, device, share.commons)
+
+    def make(cache_bytes: int) -> Scheduler:
+        slots, states = shared_out(cache_bytes, backend)
+        return Scheduler(
+            backend,
+            context=card.context,
+            cache_slots=slots,
+            cache_states=states,
+            pass_tokens=pass_tokens,
+        )
+
+    return Resizing(make, lambda: share.of(budget))
 
 
 def _wanted(pairs: PaddedPairs, row: int, length: int, options: rules.RowOptions) -> Bools | None:

@@ -84,6 +84,7 @@ class Perplexity(Node):
         self._encoder = PairEncoder.load(setup.path("model_dir"))
         threads = ThreadPoolExecutor(_THREADS)
         self._start = setup.start or (lambda *call: threads.submit(setup.call, *call))
+        self._score_model = setup.parameters.get("score_model", "score_ids")
         self._turns = Turns()
         self._calls: dict[Future[Tensors], _Caller] = {}
 
@@ -144,4 +145,4 @@ class Perplexity(Node):
             "cache": to_column([text.cache for text, _ in rows], bool),
             "cache_salt": to_column([text.cache_salt for text, _ in rows], object),
         }
-        return self._start("score_ids", inputs, ["logprobs", "forward_passes", *_COUNTS])
+        return self._start(self._score_model, inputs, ["logprobs", "forward_passes", *_COUNTS])

@@ -15,6 +15,7 @@ from logitree_cli.arguments.models import (
     MODEL_HELP,
     add_build_options,
     add_engine_options,
+    add_more_models,
     add_source_options,
 )
 from logitree_cli.arguments.rows import add_compare_options, add_row_options
@@ -74,15 +75,22 @@ def _parser() -> argparse.ArgumentParser:
         own.register("action", None, _Last)
         return own
 
-    serve = command("serve", "serve a model over gRPC and HTTP")
+    serve = command("serve", "serve models over gRPC and HTTP")
     serve.add_argument(
-        "model", nargs="?", metavar="MODEL", help=f"{MODEL_HELP} (default: {DEFAULT_MODEL})"
+        "model", nargs="?", metavar="[NAME=]MODEL", help=f"{MODEL_HELP} (default: {DEFAULT_MODEL})"
     )
+    add_more_models(serve)
     serve.add_argument(
         "--model-repository",
         type=Path,
         metavar="DIR",
         help="serve this repository, with MODEL in place of its own if one is given",
+    )
+    serve.add_argument(
+        "--model-control",
+        choices=["none", "explicit"],
+        default="none",
+        help="explicit lets callers load, swap and unload models (default: none)",
     )
     add_build_options(serve)
     add_engine_options(serve)
@@ -100,9 +108,15 @@ def _parser() -> argparse.ArgumentParser:
     add_compose_options(command("compose", "write a compose file and a proxy for a list of GPUs"))
 
     build = command("build", "write a model repository for logitree or Triton")
-    build.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    build.add_argument("model", metavar="[NAME=]MODEL", help=MODEL_HELP)
+    add_more_models(build)
     build.add_argument(
         "--out", type=Path, required=True, metavar="DIR", help="a new or empty folder"
+    )
+    build.add_argument(
+        "--update",
+        action="store_true",
+        help="DIR is a repository: add these models to it, or replace those of the same names",
     )
     build.add_argument(
         "--device",

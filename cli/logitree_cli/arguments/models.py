@@ -7,6 +7,16 @@ from logitree_cli.arguments import values
 MODEL_HELP = "a Hugging Face id or a folder, of a model or a LoRA, or an .onnx file"
 
 
+def add_more_models(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "more_models",
+        nargs="*",
+        default=[],
+        metavar="MORE",
+        help="further [NAME=]MODEL, where NAME is by default the last part of MODEL",
+    )
+
+
 def add_build_options(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--precision",
@@ -44,7 +54,8 @@ def add_engine_options(command: argparse.ArgumentParser) -> None:
         "--cache-mb",
         type=values.count,
         metavar="N",
-        help="size of the prefix cache (default: 1024, or half a CUDA GPU's free memory; 0: off)",
+        help="size of the prefix cache, for all models together "
+        "(default: 1024, or half a CUDA GPU's free memory; 0: off)",
     )
     command.add_argument(
         "--threads",

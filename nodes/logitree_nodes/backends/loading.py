@@ -12,6 +12,7 @@ from logitree_nodes.engine.admission import capacity
 from logitree_nodes.engine.backend import Backend
 from logitree_nodes.engine.scheduler import LONGEST_SHORT_ORDER
 from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.sharing import Commons
 
 _log = logging.getLogger(__name__)
 
@@ -34,15 +35,23 @@ def load_backend(folder: Path, card: Card, device: Device) -> LoadedBackend:
     return PagedBackend(folder, card, device)
 
 
-def auto_cache_bytes(backend: LoadedBackend, card: Card, device: Device) -> int:
-    """Half of what the weights and a full context leave of a GPU. Passes need some of the rest."""
+def auto_cache_bytes(
+    backend: LoadedBackend, card: Card, device: Device, commons: Commons | None = None
+) -> int:
+    """Half of what the weights and a full context leave of a GPU. Passes need some of the rest.
+
+    It is measured for the first of the models that have it in common, so no swap shrinks it.
+    """
     if (free := Memory(device).free_bytes()) is None:
         return _USUAL_CACHE_BYTES
     slots = min(
         backend.most_slots - capacity(card.context, 0, LONGEST_SHORT_ORDER), _MOST_AUTO_SLOTS
     )
     most = slots * backend.slot_bytes * (2 if backend.state_bytes else 1)
-    size = max(min((free - backend.pool_bytes(card.context)) // 2, most), 0)
+    commons = commons or Commons()
+    if commons.auto_bytes is None:
+        commons.auto_bytes = (free - backend.pool_bytes(card.context)) // 2
+    size = max(min(commons.auto_bytes, most), 0)
     _log.info("The cache takes %d MiB", size >> 20)
     return size
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeVar
 
 from logitree_nodes.runtime.arrays import Array
+from logitree_nodes.runtime.sharing import Share
 
 Tensors = dict[str, Array]
 """Arrays by name. A BYTES tensor is an object array of `bytes`."""
@@ -54,6 +55,8 @@ class Setup:
     parameters: Mapping[str, str] = field(default_factory=dict)
     call: CallModel = _no_host
     start: StartModel | None = None  # If the host has its own.
+    share: Share = field(default_factory=Share)
+    swappable: bool = False  # Its files may be overwritten while it runs.
 
     def path(self, name: str, default: str = ".") -> Path:
         """A parameter that names a path, absolute or relative to the version folder."""

@@ -3,10 +3,12 @@
 import queue
 import threading
 import time
+from pathlib import Path
 
-from logitree_nodes.runtime.node import Node, Reply, Request, offer
+from logitree_nodes.runtime.node import Node, Reply, Request, Setup, offer
 
 _Item = tuple[Request | None, Reply] | None  # No request: it is submitted. None stops the thread.
+_NO_NODE = Node(Setup(Path()))
 
 
 class Runner:
@@ -32,9 +34,14 @@ class Runner:
         if self._closed:
             reply.cancel()
 
+    def wake(self) -> None:
+        """For a step with no request."""
+        (reply := Reply()).cancel()
+        self._queue.put((None, reply))
+
     def run_here(self, request: Request, reply: Reply) -> bool:
         """Submit on the caller's thread if the node is free, and tell whether it was."""
-        if free := self._turn.acquire(blocking=False):
+        if free := not self._closed and self._turn.acquire(blocking=False):
             offer(self._node, request, reply)
             self._turn.release()
             if not reply.done():
@@ -48,6 +55,8 @@ class Runner:
         self._thread.join()
         for reply in list(self._unanswered):  # Another node's step may be waiting for one.
             reply.cancel()
+        with self._turn:
+            self._node = _NO_NODE
 
     def _work(self) -> None:
         busy, submitted = False, set[Reply]()

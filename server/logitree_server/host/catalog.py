@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from logitree.core.errors import InvalidRequestError, NotFoundError
 from logitree_server.host.model import Model
+from logitree_server.host.names import LOGITS, first_of, language_models, owner_of
 
 
 class Entry(NamedTuple):
@@ -23,25 +24,38 @@ class Catalog:
 
     def __init__(self) -> None:
         self.models: dict[str, Model] = {}
+        self._known: set[str] = set()  # A call for a model that has gone must reach no other.
 
     @property
     def names(self) -> list[str]:
-        """Of the language models. There are none where all names are plain."""
-        suffix = ".logits"
-        return [name.removesuffix(suffix) for name in self.models if name.endswith(suffix)]
+        """Of the language models, from the first. There are none where all names are plain."""
+        first = first_of({name: model.config for name, model in self.models.items()})
+        return sorted(language_models(self.models), key=lambda name: name != first)
 
     @contextmanager
     def hold(self, name: str | None) -> Iterator["Catalog"]:
         """One language model under plain names, which no swap changes until it is let go."""
-        if name is not None and name not in self.names and len(self.names) > 1:
-            raise NotFoundError(f"unknown model {name[:100]!r}: there are {', '.join(self.names)}")
-        prefix, held = f"{name}." if name in self.names else "", Catalog()
+        models, held = self.models, Catalog()
+        self._known |= set(language_models(models))
+        owner = self._meant(name, models) if name is not None else ""
+        prefix = f"{owner}." if owner else ""
         held.models = {
             key.removeprefix(prefix): model
-            for key, model in self.models.items()
-            if key.startswith(prefix)
+            for key, model in models.items()
+            if owner_of(key, self._known) == owner
         }
         yield held
+
+    def _meant(self, name: str, models: dict[str, Model]) -> str:
+        """Clients of OpenAI's API must send some name, so a lone model answers to any."""
+        if name in (names := language_models(models)):
+            return name
+        configs = {key: model.config for key, model in models.items()}
+        unnamed = LOGITS in models and first_of(configs) is None
+        if name in self._known or len(self._known) + unnamed > 1:
+            there = f"there are {', '.join(names)}" if names else "none with a name is loaded"
+            raise NotFoundError(f"unknown model {name[:100]!r}: {there}")
+        return "" if LOGITS in models else next(iter(names), "")
 
     async def index(self) -> list[Entry]:
         return [Entry(name, model.version, "READY") for name, model in self.models.items()]
@@ -53,9 +67,9 @@ class Catalog:
         raise InvalidRequestError("model control is off: serve with --model-control explicit")
 
     def find(self, name: str, version: str = "") -> Model:
-        if name not in self.models:
+        if not (model := self.models.get(name)):
             raise NotFoundError(f"unknown model {name[:100]!r}: there are {', '.join(self.models)}")
-        if version not in ("", (model := self.models[name]).version):
+        if version not in ("", model.version):
             raise NotFoundError(f"model {name!r} is served at version {model.version} only")
         return model
 

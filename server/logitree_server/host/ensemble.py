@@ -1,21 +1,24 @@
 """Runs the steps of an ensemble that a caller's outputs need, each as soon as it can."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 from logitree_nodes import ModelError, Request, Tensors
-from logitree_server.host.config import ModelConfig
-from logitree_server.host.model import Model, OnPart
+from logitree_server.host.hosted import Hosted
+from logitree_server.host.model import OnPart
+from logitree_server.host.sources import Source
 from logitree_server.host.wiring import Step, wire
 
 
-class Ensemble(Model):
-    def __init__(self, config: ModelConfig, version: str, load: Callable[[str], Model]) -> None:
-        super().__init__(config, version)
-        steps = []
-        for step in config.ensemble_scheduling.step:
-            model = load(step.model_name)
+class Ensemble(Hosted):
+    """Its steps are the models that it was made with, so a call never spans a swap."""
+
+    def __init__(self, source: Source, load: Callable[[str], Hosted]) -> None:
+        super().__init__(source)
+        steps, self._models = [], list[Hosted]()
+        for step in source.config.ensemble_scheduling.step:
+            self._models.append(model := load(step.model_name))
             if step.model_version not in (-1, int(model.version)):
                 raise ModelError(
                     f"a step's model_version is {step.model_version}, but only the latest "
@@ -29,7 +32,10 @@ class Ensemble(Model):
         self._steps = wire(self, steps)
         self._plan = lru_cache(maxsize=64)(self._make_plan)
 
-    async def _run(self, request: Request, on_part: OnPart | None) -> Tensors:
+    def needs(self) -> Iterable[Hosted]:
+        return self._models
+
+    async def _work(self, request: Request, on_part: OnPart | None) -> Tensors:
         tensors = dict(request.inputs)
 
         async def run(step: Step) -> None:

@@ -1,7 +1,8 @@
 """Builds a model, and loads it into the embedded host: for the command and the client alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.builder.store import built_model
 from logitree_nodes.relevance.methods import SETTINGS
 from logitree_nodes.runtime.disk import reading
+from logitree_server.host.choices import named_models
 from logitree_server.host.repository import Repository
 
 Options = Mapping[str, Any]
@@ -40,17 +42,27 @@ def built(options: Options, model: str, device: str) -> Path:
 
 
 def load(options: Options, model: str | None, folder: Path | None = None) -> Repository:
-    """Options replace the parameters of the same names."""
+    return load_all(options, {} if model is None else {"": model}, folder)
+
+
+def named(words: Sequence[str]) -> dict[str, str]:
+    """From `[NAME=]MODEL...`."""
+    return named_models(words, [path.name for path in WIRING.iterdir()])
+
+
+def load_all(
+    options: Options, models: Mapping[str, str], folder: Path | None, *, control: bool = False
+) -> Repository:
+    """`models` are by name. Options replace the parameters of the same names."""
     overrides = {name: str(value) for name, value in _given(options, _PARAMETERS).items()}
     check_threads(options.get("threads") or 0)  # Before gigabytes are fetched and built.
     if device := options.get("device"):
         check_device(device)
-    if model is not None:
-        overrides["model_dir"] = str(built(options, model, device or "auto"))
-    elif flags := _given(options, _RECIPE):
+    if not models and (flags := _given(options, _RECIPE)):
         raise ModelError(f"--{min(flags)} needs a MODEL: a repository is built already")
-    with reading(folder or WIRING):
-        return Repository(folder or WIRING, overrides)
+    builders = {name: partial(built, options, x, device or "auto") for name, x in models.items()}
+    with reading(folder := folder or WIRING):
+        return Repository(folder, overrides, builders=builders, control=control)
 
 
 def _given(options: Options, names: tuple[str, ...]) -> dict[str, Any]:

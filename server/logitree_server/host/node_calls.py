@@ -14,19 +14,23 @@ from logitree_nodes.runtime.node import BusyError
 class NodeCalls:
     """They have a loop of their own, so that a node never waits for the server's."""
 
-    def __init__(self, infer: Infer) -> None:
-        self._infer, self._loop = infer, asyncio.new_event_loop()
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
         self._closed = asyncio.Event()
         self._thread = threading.Thread(target=self._serve, name="calls", daemon=True)
         self._thread.start()
 
-    def call(self, model: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+    def call(self, infer: Infer, model: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         if threading.current_thread() is self._thread:
             raise RuntimeError("a node that calls a model must not be quick")
-        return self.start(model, inputs, outputs).result()
+        return self.start(infer, model, inputs, outputs).result()
 
-    def start(self, model: str, inputs: Tensors, outputs: Sequence[str]) -> Future[Tensors]:
-        return asyncio.run_coroutine_threadsafe(self._run(model, inputs, outputs), self._loop)
+    def start(
+        self, infer: Infer, model: str, inputs: Tensors, outputs: Sequence[str]
+    ) -> Future[Tensors]:
+        return asyncio.run_coroutine_threadsafe(
+            self._run(infer, model, inputs, outputs), self._loop
+        )
 
     def close(self) -> None:
         if self._thread.is_alive():
@@ -37,9 +41,11 @@ class NodeCalls:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._closed.wait())
 
-    async def _run(self, model: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+    async def _run(
+        self, infer: Infer, model: str, inputs: Tensors, outputs: Sequence[str]
+    ) -> Tensors:
         try:
-            return await self._infer(model, inputs, outputs)
+            return await infer(model, inputs, outputs)
         except InvalidRequestError as error:
             refusal = InputError(error.cause)
             refusal.index = error.index

@@ -1,39 +1,58 @@
-"""Loads every model of a repository, and finds them by name."""
+"""Loads every model of a repository, and on request loads, swaps and unloads them."""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import cast
 
+from logitree.core.errors import InvalidRequestError
 from logitree_nodes import ModelError, Request, Tensors
-from logitree_server.host.catalog import Catalog
-from logitree_server.host.config import read_config
-from logitree_server.host.ensemble import Ensemble
-from logitree_server.host.loading import load_node
-from logitree_server.host.model import Model
-from logitree_server.host.node_calls import NodeCalls
+from logitree_server.host import changes
+from logitree_server.host.agreement import check_agreement
+from logitree_server.host.catalog import Catalog, Entry
+from logitree_server.host.draft import Draft, Workshop, cache_parts, naming_model
+from logitree_server.host.hosted import USERS, Hosted
+from logitree_server.host.lineup import Lineup
+from logitree_server.host.names import language_models
+from logitree_server.host.retirement import Retirement, give_back_memory
+from logitree_server.host.sources import Folder, Source, Sources
 from logitree_server.host.worker import Worker
 
-
-class _LoadError(ModelError):
-    """Already names the model at fault, so the ensembles above it add nothing."""
+_log = logging.getLogger(__name__)
 
 
 class Repository(Catalog):
-    """`overrides` replace the value of a parameter in every model that declares it."""
+    """`overrides` replace the value of a parameter in every model that declares it. `builders`
+    give language models by name, in place of the folder's own.
 
-    def __init__(self, folder: Path, overrides: Mapping[str, str] | None = None) -> None:
+    `models` is replaced as a whole and never changed, so a reader sees no half of a swap.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        overrides: Mapping[str, str] | None = None,
+        *,
+        builders: Mapping[str, Callable[[], Path]] | None = None,
+        control: bool = False,
+    ) -> None:
         super().__init__()
-        self._folder, self._overrides = folder.absolute(), overrides or {}
-        self._loading: list[str] = []
-        self._calls = NodeCalls(self.infer)
-        if not any(folder.glob("*/config.pbtxt")):
-            raise ModelError(f"{folder} is not a model repository: it has no */config.pbtxt")
+        stored = Folder(folder, overrides or {})
+        self._sources: Sources = Lineup(stored, builders) if builders else stored
+        self._control = ThreadPoolExecutor(1, "control") if control else None
+        self._workshop = Workshop(self.find, swappable=control)
+        self._retirement = Retirement(lambda name: cast(Hosted, self.find(name)))
+        self._asked_for = set(self._sources.names())  # And not only for the sake of another.
+        self._waiting: dict[str, Source] = {}  # For a model that they call to be loaded again.
+        self._absent: dict[str, Entry] = {}
+        self._max_streams = math.inf
         try:
-            for path in sorted(folder.iterdir()):
-                if path.is_dir() and not path.name.startswith("."):
-                    self._load(path.name)
-            declared = {name for model in self.models.values() for name in model.config.parameters}
-            if unused := self._overrides.keys() - declared:
-                raise ModelError(f"no model in {folder} has the parameter {min(unused)}")
+            self._start({*(overrides or ()), *(["model_dir"] if builders else ())})
         except BaseException:
             self.close()
             raise
@@ -41,35 +60,130 @@ class Repository(Catalog):
     async def infer(self, model: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         return await self.find(model).infer(Request(inputs, outputs=outputs))
 
+    @contextmanager
+    def hold(self, name: str | None) -> Iterator[Catalog]:
+        with ExitStack() as stack:
+            with USERS:
+                held = stack.enter_context(super().hold(name))
+                _count_user(held, 1)
+            stack.callback(_count_user, held, -1)
+            yield held
+
+    async def index(self) -> list[Entry]:
+        """Without model control, a folder that came later cannot be loaded, and is not listed."""
+        names = await asyncio.to_thread(self._sources.names) if self._control else []
+        entries = {name: self._absent.get(name, Entry(name, "", "")) for name in names}
+        for model in self._retirement.models:
+            entries[model.name] = Entry(model.name, model.version, "UNLOADING")
+        return list((entries | {entry.name: entry for entry in await super().index()}).values())
+
+    async def load(self, name: str) -> None:
+        await (self._in_turn(self._load, name) if self._control else super().load(name))
+
+    async def unload(self, name: str, dependents: bool = False) -> None:
+        if not self._control:
+            return await super().unload(name, dependents)
+        return await self._in_turn(lambda name: self._unload(name, dependents), name)
+
     def close(self) -> None:
-        for model in self.models.values():
-            if isinstance(model, Worker):
-                model.close()
-        self._calls.close()
+        if self._control:
+            self._control.shutdown(cancel_futures=True)
+        for model in self._hosted.values():
+            model.close()
+        self._retirement.close()
+        self._workshop.close()
 
-    def _load(self, name: str) -> Model:
-        if name in self.models:
-            return self.models[name]
-        if name in self._loading:
-            raise ModelError(f"ensembles form a cycle: {' -> '.join([*self._loading, name])}")
-        if not (self._folder / name).is_dir():
-            raise ModelError(f"a step names the model {name!r}, which is not in the repository")
-        self._loading.append(name)
+    @property
+    def _hosted(self) -> dict[str, Hosted]:
+        return cast(dict[str, Hosted], self.models)
+
+    @property
+    def _loaded(self) -> dict[str, Source]:
+        return {name: model.source for name, model in self._hosted.items()}
+
+    async def _in_turn(self, change: Callable[[str], None], name: str) -> None:
+        """One at a time, off the event loop. One that has begun ends even if its caller leaves."""
+        if not name or name.startswith(".") or {"/", "\\", "\0"} & set(name):
+            raise InvalidRequestError(f"{name[:100]!r} is not a model's name: a name is no path")
+        await asyncio.get_running_loop().run_in_executor(self._control, change, name)
+
+    def _start(self, parameters: set[str]) -> None:
+        sources = {}
+        for name in self._sources.names():
+            with naming_model(name):
+                sources[name] = self._sources.read(name)
+        self._make(sources)
+        declared = {name for source in sources.values() for name in source.config.parameters}
+        if unused := parameters - declared:
+            raise ModelError(f"no model in {self._sources.folder} has the parameter {min(unused)}")
+
+    def _load(self, name: str) -> None:
         try:
-            self.models[name] = self._create(self._folder / name)
-        except _LoadError:
-            raise
-        except Exception as error:
-            cause = error if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
-            raise _LoadError(f"cannot load model {name!r}: {cause}") from error
-        return self.models[self._loading.pop()]
+            return self._load_or_raise(name)
+        except ModelError as error:
+            _log.error("%s", error)
+            cause = str(error).replace(f"{self._sources.folder}{os.sep}", "")
+        give_back_memory()  # Here, once the failure has let go of what was loaded so far.
+        self._absent[name] = Entry(name, "", "UNAVAILABLE", cause)
+        raise InvalidRequestError(cause)
 
-    def _create(self, folder: Path) -> Model:
-        config = read_config(folder)
-        for name in self._overrides.keys() & set(config.parameters):
-            config.parameters[name].string_value = self._overrides[name]
-        versions = [path.name for path in folder.iterdir() if path.name.isdecimal()]
-        version = max(versions, key=int, default="1")
-        if config.platform == "ensemble":
-            return Ensemble(config, version, self._load)
-        return Worker(config, version, load_node(config, folder / version, self._calls))
+    def _load_or_raise(self, name: str) -> None:
+        load = changes.Load(self._sources, self._loaded, name)
+        if fresh := load.fresh(self._waiting):
+            check_agreement(self._loaded, fresh, load.families)
+            self._make(fresh, lambda: load.check_unchanged(fresh))
+            _log.info("Loaded %s", ", ".join(fresh))
+        self._asked_for.update(load.asked)
+        self._waiting = {name: x for name, x in self._waiting.items() if name not in fresh}
+
+    def _make(self, fresh: Mapping[str, Source], check: Callable[[], None] = lambda: None) -> None:
+        kept = {name: model for name, model in self._hosted.items() if name not in fresh}
+        draft = Draft(self._workshop, kept, fresh)
+        try:
+            draft.make_all()
+            check()
+        except BaseException:
+            draft.discard()
+            raise
+        self._serve(draft.models)
+
+    def _unload(self, name: str, dependents: bool) -> None:
+        """As on Triton, a model that is not loaded is no error."""
+        loaded = self._loaded
+        known = {**self._waiting, **loaded}
+        gone = {name} if name in known else set(changes.Families([], known).named(name, known))
+        if dependents:
+            gone |= changes.left_unused(known, gone, self._asked_for)
+        lacking = changes.stranded(loaded, gone)
+        self._asked_for -= gone
+        self._waiting = {x: source for x, source in known.items() if x not in {*gone, *loaded}}
+        self._waiting |= {x: loaded[x] for x in lacking}
+        for x in gone & known.keys() | lacking.keys():
+            reason = f"it needs {lacking[x]!r}, which is not loaded" if x in lacking else "unloaded"
+            self._absent[x] = Entry(x, known[x].folder.name, "UNAVAILABLE", reason)
+        self._serve({x: model for x, model in self._hosted.items() if x not in {*gone, *lacking}})
+        _log.info("Unloaded %s", ", ".join(sorted({*gone, *lacking} & loaded.keys())) or "nothing")
+
+    def _serve(self, models: dict[str, Hosted]) -> None:
+        before = self._hosted
+        retired = {name: old for name, old in before.items() if models.get(name) is not old}
+        self._max_streams = min([self._max_streams, *(x.max_streams for x in before.values())])
+        for model in models.values():
+            model.max_streams = self._max_streams
+        with USERS:
+            for name, old in retired.items():
+                if isinstance(old, Worker):
+                    old.retire(retired, models.get(name))
+            self.models = dict(sorted(models.items()))
+            self._known |= set(language_models(models))
+        parts = cache_parts(self._loaded)
+        for name, model in models.items():
+            if isinstance(model, Worker) and name in parts:
+                model.set_parts(parts[name])
+        self._retirement.add(retired.values())
+
+
+def _count_user(held: Catalog, change: int) -> None:
+    with USERS:
+        for model in held.models.values():
+            cast(Hosted, model).users += change

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from logitree.core.errors import InvalidRequestError, OverloadedError, ServerError, UnavailableError
@@ -9,18 +10,32 @@ from logitree_nodes import InputError, Node, Request, Tensors
 from logitree_nodes.runtime.node import BusyError, Monitored, Reply
 from logitree_nodes.runtime.runner import Runner
 from logitree_nodes.runtime.sequences import Sequences
+from logitree_nodes.runtime.sharing import Share
 from logitree_nodes.runtime.turns import TakingTurns
 from logitree_server.host.config import ModelConfig
-from logitree_server.host.model import Model, OnPart
+from logitree_server.host.hosted import Hosted
+from logitree_server.host.model import OnPart
+from logitree_server.host.sources import Source
 
 _log = logging.getLogger(__name__)
 
 _SMALL_BYTES = 4096
 
 
-class Worker(Model):
-    def __init__(self, config: ModelConfig, version: str, node: Node) -> None:
-        super().__init__(config, version)
+class Peers:
+    """Whom a node calls. Once it is replaced, it keeps to the models that were replaced with it."""
+
+    def __init__(self) -> None:
+        self.retired: Mapping[str, Hosted] = {}
+        self.called = False
+
+
+class Worker(Hosted):
+    def __init__(self, source: Source, node: Node, peers: Peers, share: Share) -> None:
+        super().__init__(source)
+        config, self.peers, self._share = source.config, peers, share
+        self._earlier: list[Worker] = []  # Of its name, with sequences that may still be open.
+        self._replaced = False
         self._monitored = node if isinstance(node, Monitored) else None
         self._sequences = _sequences(config)
         self._quick = node.quick and not self._sequences  # A sequence must keep its order.
@@ -31,15 +46,46 @@ class Worker(Model):
 
     @property
     def healthy(self) -> bool:
-        return self._runner.alive and (not self._monitored or self._monitored.healthy)
+        monitored = self._monitored
+        return self._runner.alive and (not monitored or monitored.healthy)
 
     def readings(self) -> dict[str, float]:
-        return super().readings() | (self._monitored.readings() if self._monitored else {})
+        monitored = self._monitored
+        return super().readings() | (monitored.readings() if monitored else {})
+
+    @property
+    def in_use(self) -> bool:
+        """A sequence can go on only through a model that has taken this one's name."""
+        return super().in_use or bool(self._replaced and self._sequences and self._sequences.count)
+
+    def needs(self) -> Iterable[Hosted]:
+        """An idle sequence of a tokenizer does not keep the weights."""
+        return self.peers.retired.values() if self.users or self.peers.called else ()
+
+    def retire(self, peers: Mapping[str, Hosted], heir: Hosted | None) -> None:
+        """Its cache goes at once, for the heir to have. Sequences that began on it end on it."""
+        self.peers.retired = peers
+        self.set_parts(0)
+        earlier, self._earlier = [x for x in (*self._earlier, self) if not x.successor], []
+        for each in earlier:
+            each._replaced = False
+            if isinstance(heir, Worker) and heir._sequences:
+                each._replaced = True
+                heir._earlier.append(each)
+
+    def set_parts(self, parts: int) -> None:
+        if self._share.parts != parts:
+            self._share.parts = parts
+            self._runner.wake()
 
     def close(self) -> None:
+        """Lets go of the node, since a caller may keep this object for as long as it likes."""
         self._runner.close()
+        self._monitored, self.peers.retired = None, {}
 
-    async def _run(self, request: Request, on_part: OnPart | None) -> Tensors:
+    async def _work(self, request: Request, on_part: OnPart | None) -> Tensors:
+        if earlier := self._began_on(request):
+            return await earlier._run(request, on_part)
         try:
             return dict(await self._answer(self._in_sequence(request), on_part))
         except InputError as error:
@@ -65,6 +111,15 @@ class Worker(Model):
         else:
             self._runner.put(request, reply)
         return await asyncio.wrap_future(reply)  # Cancelling this cancels the reply.
+
+    def _began_on(self, request: Request) -> "Worker | None":
+        name = request.parameters.get("sequence_id")
+        for earlier in self._earlier:
+            if not earlier.successor and earlier._sequences and earlier._sequences.is_open(name):
+                if request.parameters.get("sequence_start") is not True:
+                    return earlier
+                earlier._sequences.drop(name)
+        return None
 
     def _in_sequence(self, request: Request) -> Request:
         if not self._sequences:

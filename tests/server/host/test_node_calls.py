@@ -14,6 +14,6 @@ def test_cancelling_a_call_ends_the_models_work():
         finally:
             ended.set()
 
-    call = (calls := NodeCalls(infer)).start("score_ids", {}, [])
+    call = (calls := NodeCalls()).start(infer, "score_ids", {}, [])
     assert began.wait(60) and call.cancel() and ended.wait(60)
     calls.close()
