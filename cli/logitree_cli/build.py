@@ -1,72 +1,52 @@
 """`logitree build`"""
 
 import shlex
-import shutil
 import sys
 from argparse import Namespace
-from fnmatch import fnmatchcase
+from collections.abc import Mapping
 from os.path import realpath
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from logitree_cli.hosting import WIRING, built
+from logitree_cli import folders, updating
+from logitree_cli.hosting import built
 from logitree_nodes import ModelError
 from logitree_nodes.builder.store import all_or_nothing
-from logitree_nodes.runtime import digests
-from logitree_nodes.runtime.card import CARD_FILE, GRAPH_FILES, TOKENIZER_FILE
 from logitree_nodes.runtime.disk import try_writing, writing
-
-_READ_TEXT = (
-    *("tokenizer", "detokenizer", "choice_tokenizer", "rerank_tokenizer"),
-    *("perplexity", "vocabulary", "generate"),
-)
-# Each node gets its own copy of what it reads, so that its folder can be moved alone.
-_FILES = {node: [CARD_FILE, TOKENIZER_FILE] for node in _READ_TEXT} | {
-    "logits": [CARD_FILE, *GRAPH_FILES],
-    "scorer": [CARD_FILE],
-    "detokenize_stream": [TOKENIZER_FILE],
-}
-_EDITABLE = "scorer"  # Its card is how a user fits it to the logits of another model.
+from logitree_server.host import launch
 
 
 def run(arguments: Namespace) -> None:
     out: Path = arguments.out
+    models = launch.named([arguments.model, *arguments.more_models])
+    if arguments.update:
+        return _update(arguments, models, out)
     with writing(out, "pick another --out"):
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
-            raise ModelError(f"{out} exists, and is not an empty folder: pick another --out")
+            also = ", or pass --update" if any(out.glob("*/config.pbtxt")) else ""
+            raise ModelError(f"{out} exists, and is not an empty folder: pick another --out{also}")
         try_writing(target := Path(realpath(out)))
-        model = built(arguments, arguments.model, arguments.device)
+        (first, build), *others = _builds(arguments, models).items()
         with all_or_nothing(target) as draft:
-            _copy(WIRING, [name for name in _names(WIRING) if "__pycache__" not in name], draft)
-            for node in _FILES:
-                _fill(draft / node / "1", model, node)
-    print(
-        f"Serve it with: logitree serve --model-repository {shlex.quote(str(out))}", file=sys.stderr
-    )
+            folders.write_plain(draft, build)
+            if first:
+                folders.write_second_names(draft, draft, first)
+            for name, build in others:
+                folders.write_named(draft, name, build)
+    return _tell(f"Serve it with: logitree serve --model-repository {shlex.quote(str(out))}")
 
 
-def _fill(folder: Path, model: Path, node: str) -> None:
-    def is_read(name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in _FILES[node])
-
-    _copy(model, list(filter(is_read, _names(model))), folder)
-    # The build's own digests, so that a copy that has gone wrong is caught too.
-    entries = {
-        name: replace(entry, editable=node == _EDITABLE)
-        for name, entry in digests.read(model).items()
-        if is_read(name)
-    }
-    if entries:
-        digests.write(folder, entries)
+def _update(arguments: Namespace, models: Mapping[str, str], out: Path) -> None:
+    with writing(out, "pick another --out"):
+        updating.check(out, models)
+        try_writing(out / "logits")
+        updating.update(out, _builds(arguments, models))
+    names = ", ".join(name or "logits" for name in models)
+    _tell(f"A server with --model-control explicit takes this up when you load: {names}")
 
 
-def _names(folder: Path) -> list[str]:
-    return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+def _builds(arguments: Namespace, models: Mapping[str, str]) -> dict[str, Path]:
+    return {name: built(arguments, model, arguments.device) for name, model in models.items()}
 
 
-def _copy(source: Path, names: list[str], target: Path) -> None:
-    """`copytree` would hide the cause of a failure in a list, and copy read-only modes."""
-    for name in names:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / name, target / name)
+def _tell(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -186,13 +186,17 @@ def all_or_nothing(target: Path) -> Iterator[Path]:
     draft.mkdir(parents=True)
     try:
         yield draft
-        for path in draft.rglob("*"):
-            if path.is_file():
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
+        sync_files(draft)
         _rename(draft, target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def sync_files(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
 
 
 def _rename(draft: Path, target: Path) -> None:

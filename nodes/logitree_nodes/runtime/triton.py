@@ -1,6 +1,7 @@
 """The one adapter between a node and Triton's Python backend."""
 
 import json
+import re
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +22,10 @@ from logitree_nodes.runtime.node import (
 )
 from logitree_nodes.runtime.runner import Runner
 from logitree_nodes.runtime.sequences import Sequences
+from logitree_nodes.runtime.sharing import ParentsCommons, Share
+
+# Triton's own environment need not have protobuf.
+_DEVICE = re.compile(r'key:\s*"device"[\s,]*value:?\s*{\s*string_value:\s*"([^"]*)"')
 
 
 class TritonModel:
@@ -36,7 +41,8 @@ class TritonModel:
         config = json.loads(args["model_config"])
         parameters = {name: v["string_value"] for name, v in config.get("parameters", {}).items()}
         folder = Path(args["model_repository"], args["model_version"])
-        self._node = self.node_class(Setup(folder, parameters, self._call))
+        share = _share(folder.parent) if "cache_mb" in parameters else Share()
+        self._node = self.node_class(Setup(folder, parameters, self._call, share=share))
         self._runner = self._sequences = None
         if config.get("model_transaction_policy", {}).get("decoupled"):
             self._runner = Runner(self._node, config["name"])
@@ -131,6 +137,17 @@ class TritonModel:
                 f"this Triton's Python backend corrupts tensors under numpy {np.__version__}: "
                 "install 'numpy<2' in its environment"
             )
+
+
+def _share(model: Path) -> Share:
+    """Among the language models that its repository has for the same device, as it loads."""
+    if model.name.rpartition(".")[2] != "logits":
+        return Share()
+    others = [*model.parent.glob("logits/config.pbtxt"), *model.parent.glob("*.logits/config.pbtxt")]
+    texts = {path.parent.name: path.read_text(errors="replace") for path in others}
+    devices = {name: _DEVICE.findall(text) for name, text in texts.items() if '"cache_mb"' in text}
+    parts = sum(device == devices.get(model.name) for device in devices.values())
+    return Share(ParentsCommons(), parts) if parts > 1 else Share()
 
 
 def triton_model(node_class: type[Node]) -> type[TritonModel]:

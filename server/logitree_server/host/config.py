@@ -29,7 +29,8 @@ _HONOURED = {
 }
 
 
-def read_config(folder: Path) -> ModelConfig:
+def parse_config(folder: Path) -> ModelConfig:
+    """With all that Triton may be told."""
     path = folder / "config.pbtxt"
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -45,6 +46,11 @@ def read_config(folder: Path) -> ModelConfig:
     if config.name not in ("", folder.name):
         raise ModelError(f"its name is {config.name!r}, which is not its folder's")
     config.name = folder.name
+    return config
+
+
+def read_config(folder: Path) -> ModelConfig:
+    config = parse_config(folder)
     if unknown := list(_unhonoured(config)):
         raise ModelError(f"the embedded host does not implement {', '.join(unknown)}")
     if sum(group.count or 1 for group in config.instance_group) > 1:
