@@ -20,7 +20,7 @@ from logitree_server.host.config import parse_config
 from logitree_server.host.names import LOGITS, first_of, language_models, qualified
 from logitree_server.host.sources import Folder, latest_version
 
-_ASIDE, _LOCK = ".update", ".update.lock"  # Neither host takes a hidden folder for a model.
+_LOCK = ".update.lock"
 
 
 def check(repository: Path, names: Collection[str]) -> None:
@@ -37,7 +37,7 @@ def check(repository: Path, names: Collection[str]) -> None:
 def update(repository: Path, builds: Mapping[str, Path]) -> None:
     with FileLock(repository / _LOCK):
         check(repository, builds)
-        shutil.rmtree(aside := repository / _ASIDE, ignore_errors=True)  # Of a killed update.
+        shutil.rmtree(aside := _aside(repository), ignore_errors=True)  # Of a killed update.
         try:
             if "" not in builds:
                 _name_the_first(repository, aside / "first", builds)
@@ -46,6 +46,13 @@ def update(repository: Path, builds: Mapping[str, Path]) -> None:
             _move(moves, aside)
         finally:
             shutil.rmtree(aside, ignore_errors=True)
+
+
+def _aside(repository: Path) -> Path:
+    """On its disk, and within a model: Triton takes even a hidden folder at the top for one."""
+    names = Folder(repository, {}).names()
+    weightless = (name for name in names if name.rpartition(".")[2] == "score_ids")
+    return repository / min(weightless, key=len, default=names[0]) / ".update"
 
 
 def _owners(repository: Path) -> list[str]:
@@ -80,7 +87,9 @@ def _write(repository: Path, aside: Path, owner: str, build: Path) -> Iterator[t
             model = repository / qualified(prefix, plain)
             if model.is_dir() and "model_dir" in parse_config(model).parameters:
                 _check_reads_its_own(model)
-                folders.write_version(draft / model.name, old := latest_version(model), plain, build)
+                folders.write_version(
+                    draft / model.name, old := latest_version(model), plain, build
+                )
                 yield draft / model.name, old
 
 

@@ -11,6 +11,7 @@ import onnxruntime as ort
 
 from logitree_nodes.backends import cuda, webgpu
 from logitree_nodes.backends.device import Device
+from logitree_nodes.backends.weights import lend_copies
 from logitree_nodes.kernels.loader import library
 from logitree_nodes.runtime.arrays import Array
 from logitree_nodes.runtime.node import ModelError
@@ -121,6 +122,8 @@ class Session:
             "cuda": [(provider, cuda.options(device.index, exact=exact))],
         }
         try:
+            if isinstance(graph, Path) and device.kind == "cpu" and not device.maps_files:
+                self._weights = lend_copies(graph, options)
             self.runtime = ort.InferenceSession(
                 graph, options, providers.get(device.kind), enable_fallback=0
             )

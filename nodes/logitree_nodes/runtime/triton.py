@@ -143,7 +143,10 @@ def _share(model: Path) -> Share:
     """Among the language models that its repository has for the same device, as it loads."""
     if model.name.rpartition(".")[2] != "logits":
         return Share()
-    others = [*model.parent.glob("logits/config.pbtxt"), *model.parent.glob("*.logits/config.pbtxt")]
+    others = [
+        *model.parent.glob("logits/config.pbtxt"),
+        *model.parent.glob("*.logits/config.pbtxt"),
+    ]
     texts = {path.parent.name: path.read_text(errors="replace") for path in others}
     devices = {name: _DEVICE.findall(text) for name, text in texts.items() if '"cache_mb"' in text}
     parts = sum(device == devices.get(model.name) for device in devices.values())

@@ -68,7 +68,8 @@ class Catalog:
 
     def find(self, name: str, version: str = "") -> Model:
         if not (model := self.models.get(name)):
-            raise NotFoundError(f"unknown model {name[:100]!r}: there are {', '.join(self.models)}")
+            there = ", ".join(self.models) or "none"
+            raise NotFoundError(f"unknown model {name[:100]!r}: there are {there}")
         if version not in ("", model.version):
             raise NotFoundError(f"model {name!r} is served at version {model.version} only")
         return model
