@@ -69,8 +69,8 @@ class AsyncClient:
         **options: Unpack[ModelOptions],
     ) -> None:
         own = embedded.checked(options)
-        is_served = url is not None and isinstance(model, str)
-        if "model_repository" in own or not (model is None or is_served):
+        name = model if url is not None and isinstance(model, str) else None
+        if "model_repository" in own or (model is not None and name is None):
             if (url, api_key, ca_cert) != (None, None, None):
                 raise TypeError("a model in this process has no url, api_key or ca_cert")
             self._open(Embedded(model, own, timeout, retries))
@@ -79,7 +79,7 @@ class AsyncClient:
         else:
             url = DEFAULT_URL if url is None else url
             server = Transport(url, timeout, retries, api_key=api_key, ca_cert=ca_cert)
-            self._open(server if model is None else Named(server, model))
+            self._open(server if name is None else Named(server, name))
 
     @classmethod
     def over(cls, host: Host) -> Self:

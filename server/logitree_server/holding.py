@@ -1,18 +1,20 @@
 """Gives an HTTP request one language model, which no swap changes until its reply has ended."""
 
-from contextlib import ExitStack
-from typing import cast
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 
 import msgspec
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from logitree.core import vocabulary
-from logitree.core.errors import InvalidRequestError
+from logitree.core.errors import InvalidRequestError, NotFoundError
 from logitree.core.fingerprints import lenient
+from logitree.core.host import Host, Infer
 from logitree.core.vocabulary import ModelInfo
 from logitree_server.host.catalog import Catalog
 from logitree_server.host.in_process import InProcess
+from logitree_server.host.names import LOGITS, first_of, language_models
 
 _HOLDS = "logitree.holds"
 
@@ -28,23 +30,54 @@ class Holding:
             await self._app(scope, receive, send)
 
 
-def holds(request: Request) -> ExitStack:
-    return cast(ExitStack, request.scope[_HOLDS])
-
-
+@dataclass(frozen=True)
 class Held:
-    """`asked` is a body's `model`. A server of one model takes any value."""
-
-    def __init__(self, request: Request, catalog: Catalog, asked: object) -> None:
-        names = catalog.names
-        if len(names) > 1 and not isinstance(asked, str | None):
-            raise InvalidRequestError(f"model must be a string: one of {', '.join(names)}")
-        name = asked if isinstance(asked, str) else None
-        self.host = InProcess(holds(request).enter_context(catalog.hold(name)))
-        self.infer = lenient(self.host.infer)
-        self.name = name if name in names else next(iter(names), None)
+    host: Host
+    infer: Infer  # Does without the outputs that an older repository lacks.
+    name: str | None  # A model that was served or built alone may have none.
 
     async def info(self) -> ModelInfo:
-        """Asked each time, since a gateway is not told of a swap."""
+        """Asked each time, since a swap changes it, and a gateway is not told of one."""
         info = await vocabulary.model_info(self.infer)
         return info if self.name is None else msgspec.structs.replace(info, name=self.name)
+
+
+async def hold(request: Request, catalog: Catalog, asked: object) -> Held:
+    """`asked` is a body's `model`. A server of one model takes any value."""
+    if not isinstance(asked, str | None):
+        if len(_choices(catalog)) > 1:
+            raise InvalidRequestError("model must be a string, which /v1/models lists")
+        asked = None
+    try:
+        return _take(request, catalog, asked)
+    except NotFoundError:
+        if None in _choices(catalog):  # It keeps the id that it had before others were loaded.
+            unnamed = _take(request, catalog, None)
+            if (await unnamed.info()).name == asked:
+                return unnamed
+        raise
+
+
+def hold_all(request: Request, catalog: Catalog) -> list[Held]:
+    held = []
+    for name in _choices(catalog):
+        with suppress(NotFoundError):  # Unloaded this moment.
+            held.append(_take(request, catalog, name))
+    return held
+
+
+def _take(request: Request, catalog: Catalog, name: str | None) -> Held:
+    own = request.scope[_HOLDS].enter_context(catalog.hold(name))
+    owners = language_models(model.name for model in own.models.values())
+    host = InProcess(own)
+    return Held(host, lenient(host.infer), owners[0] if owners else _first(catalog))
+
+
+def _choices(catalog: Catalog) -> list[str | None]:
+    """What `Catalog.hold` takes for each language model."""
+    unnamed = catalog.models.keys() & {LOGITS, "vocabulary"} and _first(catalog) is None
+    return [None, *catalog.names] if unnamed else [*catalog.names]
+
+
+def _first(catalog: Catalog) -> str | None:
+    return first_of({name: model.config for name, model in catalog.models.items()})

@@ -16,7 +16,7 @@ from logitree.core.offload import offload
 from logitree.core.results import Candidate, Reply, Stats
 from logitree.core.routes import ROUTES
 from logitree.core.vocabulary import model_info
-from logitree_server.holding import Held
+from logitree_server.holding import hold
 from logitree_server.host.catalog import Catalog
 from logitree_server.protocol.bodies import (
     decode_json,
@@ -37,7 +37,7 @@ def json_routes(catalog: Catalog) -> list[Route]:
         async def endpoint(request: Request) -> Response:
             body = await read_body(request)
             items, name, beside = await offload(len(body), lambda: _read(body, limits_of(request)))
-            held = Held(request, catalog, name)
+            held = await hold(request, catalog, name)
             beside -= {"model"} if held.name and name in (None, held.name) else set()
             work = answer(held.infer, items, call.request.parse, call.reply)
             reply = await unless_abandoned(request, work)

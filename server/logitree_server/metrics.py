@@ -2,13 +2,15 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from logitree_server.host.catalog import Catalog
+from logitree_server.host.model import Model
+from logitree_server.host.names import first_of, qualified, steps_of
 
 _log = logging.getLogger(__name__)
 
@@ -44,9 +46,17 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
-        for model in dict.fromkeys(self._catalog.models.values()):  # One may have two names.
+        for model in _counted_once(self._catalog.models):
             for name, value in model.readings().items():
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
                 family = kind(f"logitree_{name}", name.replace("_", " "), labels=["model"])
                 families.setdefault(name, family).add_metric([model.name], value)
         return iter(families.values())
+
+
+def _counted_once(models: Mapping[str, Model]) -> Iterator[Model]:
+    """The first language model's `NAME.score_ids` only leads to `score_ids`, and so on."""
+    first = first_of({name: model.config for name, model in models.items()})
+    for name, model in models.items():
+        if not (first and [qualified(first, x) for x in steps_of(model.config)] == [name]):
+            yield model

@@ -15,7 +15,7 @@ from logitree.core.fields import about
 from logitree.core.offload import offload
 from logitree.core.ranking import Ranked, Ranking, RerankRequest, rank
 from logitree.core.results import Stats
-from logitree_server.holding import Held
+from logitree_server.holding import hold
 from logitree_server.host.catalog import Catalog
 from logitree_server.protocol.bodies import (
     decode_json,
@@ -102,7 +102,7 @@ def rerank_routes(catalog: Catalog) -> list[Route]:
         body = await read_body(request)
         asked = await offload(len(body), lambda: _read(body, limits_of(request)))
         name = "documents" if asked.texts is None else "texts"
-        held = Held(request, catalog, asked.model)
+        held = await hold(request, catalog, asked.model)
         work = rank(held.infer, asked, getattr(asked, name), name)
         ranking = await unless_abandoned(request, work)
         model = (await held.info()).name if asked.texts is None else None

@@ -69,6 +69,26 @@ def test_tokens_by_keyboard_alone(page, client):
     expect(page.locator("#alternatives .picked span")).to_have_text(json.dumps(score.tokens[-1]))
 
 
+def test_one_of_several_models_is_picked(browser, llama, gpt2, client):
+    with servers.embedded(f"a={gpt2}", f"b={llama}") as both, browser.new_page() as page:
+        page.goto(both.url())
+        expect(page.get_by_label("Model").locator("option")).to_have_text(["a", "b"])
+        page.get_by_role("button", name="Score").click()
+        expect(page.locator("#tokens")).to_contain_text("Madrid")
+        page.get_by_label("Model").select_option("b")
+        expect(page.locator("#score ~ .stale")).to_be_visible()
+        score = client.score("", page.locator("#score textarea").input_value())
+        page.get_by_role("button", name="Score").click()
+        expect(page.locator("#score ~ .status")).to_contain_text(
+            f"perplexity {math.exp(-score.sum / len(score.tokens)):.1f}"
+        )
+        page.get_by_label("Temperature").fill("0")
+        page.get_by_label("Most tokens").fill("5")
+        page.get_by_role("button", name="Generate").click()
+        made = client.generate("Once upon a time", temperature=0, max_tokens=5).text
+        expect(page.locator("#generated")).to_have_text(f"Once upon a time{made}")
+
+
 def test_choices_as_bars_and_as_curl(page, client):
     form, expected = page.locator("#choose"), client.choose(MARKUP, [" yes", MARKUP])
     form.get_by_label("Prompt").fill(MARKUP)

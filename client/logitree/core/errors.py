@@ -104,9 +104,11 @@ class DependencyError(LogitreeError):
 def with_remedy(message: str) -> str:
     """For an error that a newer build would not give. A host itself knows only what is missing."""
     is_outdated = _OUTDATED.search(message[:300])
-    if not is_outdated or _BUILD_AGAIN in message:
+    missing, lists, others = message.partition(": there are ")
+    is_unloaded = lists and "logits" not in others.split(", ")
+    if not is_outdated or is_unloaded or _BUILD_AGAIN in message:
         return message
-    return message.partition(": there are")[0] + _BUILD_AGAIN
+    return missing + _BUILD_AGAIN
 
 
 def from_status(status: str, message: str) -> LogitreeError:

@@ -13,7 +13,7 @@ from starlette.routing import Route
 from logitree.core import vocabulary
 from logitree.core.long_lists import long_ids
 from logitree.core.offload import offload
-from logitree_server.holding import Held
+from logitree_server.holding import Held, hold, hold_all
 from logitree_server.host.catalog import Catalog
 from logitree_server.openai import chat_messages, messages
 from logitree_server.openai.answer import Answer
@@ -48,12 +48,11 @@ class OpenAIRoutes:
         ]
 
     async def _models(self, request: Request) -> Response:
-        names: Sequence[str | None] = self._catalog.names or [None]
-        held = [Held(request, self._catalog, name) for name in names]
-        return json_response(messages.ModelList(data=[await self._card(own) for own in held]))
+        cards = [await self._card(held) for held in hold_all(request, self._catalog)]
+        return json_response(messages.ModelList(data=cards))
 
     async def _model(self, request: Request) -> Response:
-        held = Held(request, self._catalog, request.path_params["name"])
+        held = await hold(request, self._catalog, request.path_params["name"])
         return json_response(await self._card(held))
 
     async def _completions(self, request: Request) -> Response:
@@ -65,7 +64,7 @@ class OpenAIRoutes:
         return await self._answer(request, asked, ChatAnswer)
 
     async def _answer(self, request: Request, asked: R, kind: type[Answer[R, Any]]) -> Response:
-        held = Held(request, self._catalog, asked.model)
+        held = await hold(request, self._catalog, asked.model)
         info = await unless_abandoned(request, held.info())
         answer, limits = kind(held.host, info, asked), limits_of(request)
         limits.check_requests(asked.choices())
@@ -75,7 +74,7 @@ class OpenAIRoutes:
         return await respond(request, body)
 
     async def _tokenizer_info(self, request: Request) -> Response:
-        held = Held(request, self._catalog, request.query_params.get("model"))
+        held = await hold(request, self._catalog, request.query_params.get("model"))
         info, decode = await held.info(), partial(vocabulary.detokenize, held.infer)
         bos, eos = [None if x is None else await decode([x]) for x in (info.bos_id, info.eos_id)]
         pad = info.special_tokens.get("pad_token")
@@ -86,7 +85,7 @@ class OpenAIRoutes:
     async def _tokenize(self, request: Request) -> Response:
         asked = await _read(request, messages.TokenizeRequest)
         text, add_start = asked.prompt.encode(), asked.add_special_tokens
-        held = Held(request, self._catalog, asked.model)
+        held = await hold(request, self._catalog, asked.model)
         call = vocabulary.tokenize(held.infer, text, add_start=add_start)
         ids = (await unless_abandoned(request, call)).ids
         return json_response(messages.Tokenized(ids, len(ids), (await held.info()).context))
@@ -94,7 +93,7 @@ class OpenAIRoutes:
     async def _detokenize(self, request: Request) -> Response:
         body = await read_body(request)
         ids, name = await offload(len(body), lambda: _tokens(body, limits_of(request)))
-        held = Held(request, self._catalog, name)
+        held = await hold(request, self._catalog, name)
         text = await unless_abandoned(request, vocabulary.detokenize(held.infer, ids))
         return json_response(messages.Detokenized(text))
 

@@ -37,7 +37,7 @@ def model_metadata(model: Model) -> dict[str, Any]:
 
 
 async def statistics(catalog: Catalog, name: str, model_version: str) -> Any:
-    """With no name, those of every model, under each name that it has."""
+    """With no name, those of every model."""
     models = {name: catalog.find(name, model_version)} if name else dict(catalog.models)
     found = await asyncio.gather(*(model.statistics() for model in models.values()))
     for own, (key, model) in zip(found, models.items(), strict=True):
