@@ -37,10 +37,11 @@ class Transport:
         self._url, self._timeout = url, timeout
         self._scheme, self._address = address.split(url, has_key=bool(key))
         self._tls = address.trusting(ca_cert, self._scheme) if ca_cert else None
-        self._is_grpc = self._scheme.startswith("grpc")
+        self._is_grpc, self._secure = self._scheme.startswith("grpc"), self._scheme.endswith("s")
         # Each takes a while to import, so load only the one in use.
         self._api = import_module(f"tritonclient.{'grpc' if self._is_grpc else 'http'}.aio")
         self._connection: Any = None
+        self._streams: Any = None  # A gRPC channel, since tritonclient lends none.
         self._loop: asyncio.AbstractEventLoop | None = None
         self._network_errors: tuple[type[Exception], ...] = (OSError,)
         if not self._is_grpc:
@@ -87,10 +88,12 @@ class Transport:
     async def _grpc_stream(
         self, model: str, inputs: Tensors, headers: _Headers
     ) -> AsyncGenerator[Tensors, None]:
-        from logitree.transport.grpc_stream import infer_stream
+        from logitree.transport.grpc_stream import infer_stream, open_channel
 
+        self._connect()
+        self._streams = self._streams or open_channel(self._address, self._secure, self._ca_cert)
         try:
-            async with aclosing(infer_stream(self._connect(), model, inputs, headers)) as stream:
+            async with aclosing(infer_stream(self._streams, model, inputs, headers)) as stream:
                 async for outputs in stream:
                     yield outputs
         except import_module("grpc").RpcError as error:
@@ -139,8 +142,8 @@ class Transport:
         return self._unreachable(str(error)) if isinstance(error, UnavailableError) else error
 
     async def close(self) -> None:
-        if self._connection:
-            connection, self._connection = self._connection, None
+        opened, self._connection, self._streams = (self._connection, self._streams), None, None
+        for connection in filter(None, opened):
             await connection.close()
 
     def _connect(self) -> Any:
@@ -149,9 +152,10 @@ class Transport:
             # tritonclient's HTTP default would give up on any call that takes over a minute.
             http = {"ssl_context": self._tls, "conn_timeout": None}
             options = {"root_certificates": self._ca_cert} if self._is_grpc else http
-            secure = self._scheme in ("https", "grpcs")
-            self._connection = self._api.InferenceServerClient(self._address, ssl=secure, **options)
-            self._loop = asyncio.get_running_loop()
+            self._connection = self._api.InferenceServerClient(
+                self._address, ssl=self._secure, **options
+            )
+            self._loop, self._streams = asyncio.get_running_loop(), None
         return self._connection
 
     def _unreachable(self, detail: str) -> UnavailableError:
