@@ -1,7 +1,8 @@
 # docker compose up                        one server on a GPU
 # docker compose --profile cpu up          one server on a CPU
 # docker compose --profile triton up       NVIDIA's Triton, behind `logitree gateway`
-# docker compose --profile replicas up     a server on each of two GPUs, behind nginx
+# docker compose --profile replicas up     a server on each of two GPUs, behind HAProxy
+# docker compose --profile nginx up        the same behind nginx, which never spills a prefix
 # docs/deployment.md lists the variables.
 name: logitree
 
@@ -75,28 +76,39 @@ services:
 
   replica-1:
     <<: *logitree
-    profiles: [replicas]
+    profiles: [replicas, nginx]
     deploy: *first-gpu
 
   replica-2:
     <<: *logitree
-    profiles: [replicas]
+    profiles: [replicas, nginx]
     image: logitree:gpu-2  # The same layers. Two builds cannot write one name at once.
     deploy:
       resources:
         reservations:
           devices: [{driver: nvidia, device_ids: ["${SECOND_GPU:-1}"], capabilities: [gpu]}]
 
-  nginx:
+  proxy:
     <<: *confined
     profiles: [replicas]
+    image: haproxy:2.6-alpine
+    volumes: [./deploy/haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro]
+    depends_on:
+      replica-1: {condition: service_healthy}
+      replica-2: {condition: service_healthy}
+    healthcheck: &proxy-health
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8000/v2/health/ready"]
+    ports: *published
+
+  nginx:
+    <<: *confined
+    profiles: [nginx]
     image: nginxinc/nginx-unprivileged:1.28.0-alpine
     volumes: [./deploy/nginx.conf:/etc/nginx/nginx.conf:ro]
     depends_on:
       replica-1: {condition: service_healthy, restart: true}
       replica-2: {condition: service_healthy, restart: true}
-    healthcheck:
-      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8000/v2/health/ready"]
+    healthcheck: *proxy-health
     ports: *published
 
 volumes:

@@ -1,25 +1,37 @@
-"""What Compose makes of the file. No container is started."""
+"""What Compose makes of our file, and of those that we write. No container is started."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from logitree_cli.arguments import parse
+from logitree_cli.main import main
 from tests.support import servers
 
 pytestmark = pytest.mark.deploy
 
 
-def services(*flags, **variables):
+def services(*flags, folder=servers.ROOT, **variables):
     program = [path] if (path := shutil.which("docker-compose")) else ["docker", "compose"]
     command = [*program, "--env-file", os.devnull, *flags, "config", "--format", "json"]
     environment = {"PATH": os.environ["PATH"], **variables}
-    return json.loads(subprocess.check_output(command, cwd=servers.ROOT, env=environment))[
-        "services"
-    ]
+    return json.loads(subprocess.check_output(command, cwd=folder, env=environment))["services"]
+
+
+def written(folder, *words, **variables):
+    assert main(["compose", "--out", str(folder), *map(str, words)]) == 0
+    subprocess.run(["haproxy", "-c", "-dW", "-f", folder / "haproxy.cfg"], check=True)
+    return services(folder=folder, **variables)
+
+
+def gpu(service):
+    [device] = service["deploy"]["resources"]["reservations"]["devices"]
+    return device["device_ids"]
 
 
 @pytest.mark.parametrize(
@@ -28,7 +40,8 @@ def services(*flags, **variables):
         ([], {"logitree"}),
         (["--profile=cpu"], {"cpu"}),
         (["--profile=triton"], {"triton", "gateway"}),
-        (["--profile=replicas"], {"nginx", "replica-1", "replica-2"}),
+        (["--profile=replicas"], {"proxy", "replica-1", "replica-2"}),
+        (["--profile=nginx"], {"nginx", "replica-1", "replica-2"}),
     ],
 )
 def test_each_profile_has_commands_that_parse_and_two_ports_on_loopback(profile, names):
@@ -36,7 +49,7 @@ def test_each_profile_has_commands_that_parse_and_two_ports_on_loopback(profile,
     assert found.keys() == names
     ports = [port for service in found.values() for port in service.get("ports", [])]
     assert [(p["host_ip"], p["target"]) for p in ports] == [("127.0.0.1", n) for n in (8000, 8001)]
-    for name in names - {"nginx", "triton"}:
+    for name in names - {"nginx", "proxy", "triton"}:
         assert parse(found[name]["command"]).host == "0.0.0.0"
 
 
@@ -46,3 +59,82 @@ def test_the_variables():
     assert (arguments.model, arguments.cache_mb, arguments.device) == ("org/a name", 9, "cuda")
     assert service["environment"]["LOGITREE_API_KEY"] == "k"
     assert service["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
+
+
+def test_the_replicas_profile_is_what_the_command_writes_for_two(tmp_path):
+    variables = {"HTTP_PORT": "9000", "BIND": "127.0.0.2", "LOGITREE_API_KEY": "k"}
+    shipped = services("--profile=replicas", GPU="2", SECOND_GPU="5", **variables)
+    ours = written(tmp_path, "--gpus=2,5", **variables)
+    assert shipped.keys() == ours.keys()
+    for name in ours:
+        for field in "deploy", "environment", "ports", "cap_drop", "restart", "stop_grace_period":
+            assert ours[name].get(field) == shipped[name].get(field)
+    assert ours["replica-1"]["build"] == shipped["replica-1"]["build"]
+    assert ours["proxy"]["image"] == shipped["proxy"]["image"]
+    configs = (Path(own["proxy"]["volumes"][0]["source"]).read_text() for own in (ours, shipped))
+    assert len(set(configs)) == 1, "run `make generated`"
+
+
+@pytest.mark.parametrize(
+    "gpus",
+    ["3", "0,1,2,3", "0,0,GPU-3a23c669-1f69-c64e-cf85-44e9b07e7a2a,1:0", ",".join("01234567" * 8)],
+)
+def test_a_replica_runs_on_each_gpu(tmp_path, gpus):
+    found = written(tmp_path, "--gpus", gpus)
+    proxy, names = found.pop("proxy"), [f"replica-{n + 1}" for n in range(gpus.count(",") + 1)]
+    assert [gpu(found[name]) for name in names] == [[own] for own in gpus.split(",")]
+    assert found.keys() == proxy["depends_on"].keys() == set(names)
+    assert sum("build" in service for service in found.values()) == 1
+    assert not any("ports" in service for service in found.values())
+    assert {port["host_ip"] for port in proxy["ports"]} == {"127.0.0.1"}
+    config = (tmp_path / "haproxy.cfg").read_text()
+    assert re.findall(r"server \S+ (\S+):800", config) == names * 4
+    # Or else all but one of the replicas could hold every call of one prefix.
+    factor = int(re.search(r"hash-balance-factor (\d+)", config)[1])
+    assert factor > 100 and factor * (len(names) - 1) < 100 * len(names)
+
+
+def test_models_and_flags_arrive_as_they_were_given(tmp_path):
+    (odd := tmp_path / """it's "$HOME" #1: `é😀` \\""").mkdir()
+    (export := tmp_path / "exported/onnx/model.onnx").parent.mkdir(parents=True)
+    export.touch()
+    words = ["org/name@v1", f"tuned={odd}", export, "--precision=bfloat16", "--cache-mb=0"]
+    image = "registry.example.com/logitree:1"
+    service = written(tmp_path, *words, "--gpus=0", "--image", image, ARGS="--threads 2")[
+        "replica-1"
+    ]
+    # Compose prints a file that it could read again, where $$ stands for $.
+    service = json.loads(json.dumps(service).replace("$$", "$"))
+    assert service["command"][:4] == [
+        "serve",
+        "org/name@v1",
+        f"tuned=/mnt/1/{odd.name}",
+        "/mnt/2/exported/onnx/model.onnx",
+    ]
+    arguments = parse(["serve", *service["command"][4:]])
+    assert (arguments.precision, arguments.cache_mb, arguments.threads) == ("bfloat16", 0, 2)
+    assert [(own["source"], own["target"], own["read_only"]) for own in service["volumes"][1:]] == [
+        (str(odd), f"/mnt/1/{odd.name}", True),
+        (str(tmp_path / "exported"), "/mnt/2/exported", True),
+    ]
+    assert service["image"] == image and "build" not in service
+
+
+@pytest.mark.parametrize("gpus", ["", "0,,1", "-1", "all", "0]\nx: [", "${GPU}", "٣"])
+def test_what_is_no_gpu_is_refused(gpus, capsys):
+    with pytest.raises(SystemExit):
+        parse(["compose", f"--gpus={gpus}"])
+    assert "is not a GPU's index or UUID" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("model", ["./absent", "a=", "a b", "absent.onnx", "x\ny"])
+def test_what_is_no_model_is_refused(model, tmp_path, capsys):
+    assert main(["compose", model, "--gpus=0", f"--out={tmp_path}"]) == 1
+    assert "is not a path here" in capsys.readouterr().err and not any(tmp_path.iterdir())
+
+
+def test_files_are_replaced_only_on_request(tmp_path, capsys):
+    (config := tmp_path / "haproxy.cfg").write_text("mine")
+    assert main(words := ["compose", "--gpus=0", f"--out={tmp_path}"]) == 1
+    assert "--overwrite" in capsys.readouterr().err and list(tmp_path.iterdir()) == [config]
+    assert main([*words, "--overwrite"]) == 0 and config.read_text() != "mine"

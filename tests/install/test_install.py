@@ -8,6 +8,7 @@ import sys
 
 import httpx
 import pytest
+import yaml
 
 from tests.support import oracle, servers
 
@@ -70,4 +71,9 @@ def test_a_plain_install_serves_and_scores(source, llama, tmp_path, monkeypatch)
     row = '{"prompt": "Hi", "continuation": " yes"}'
     scored = run(scripts / "logitree", "score", "-", "--model", llama, input=row)
     assert json.loads(scored)["tokens"] == [" yes"]
+    assert "docker build" in run(scripts / "logitree", "compose", "--gpus=0,1", "--out=two")
+    shipped = (servers.ROOT / "deploy/haproxy.cfg").read_text()
+    assert (tmp_path / "two/haproxy.cfg").read_text() == shipped
+    services = yaml.safe_load((tmp_path / "two/compose.yaml").read_text())["services"]
+    assert services["replica-1"]["image"] == "logitree:gpu" and "build" not in services["replica-1"]
     shutil.rmtree(scripts.parent)

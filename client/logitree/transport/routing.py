@@ -11,7 +11,7 @@ _IDS, _BYTES = 64, 256
 
 
 def prefix_key(inputs: Tensors) -> str | None:
-    """Of the start of the call's first prompt."""
+    """Of the start of the call's first prompt. It is never a number, as a sequence's key is."""
     for array in (inputs[name] for name in _PROMPTS if name in inputs and inputs[name].size):
         if array.dtype != object:
             length = inputs["prompt_lengths"][0, 0] if "prompt_lengths" in inputs else _IDS
@@ -19,5 +19,5 @@ def prefix_key(inputs: Tensors) -> str | None:
         else:
             start = array.flat[0][:_BYTES]
         if start:
-            return blake2b(start, digest_size=8).hexdigest()
+            return "p" + blake2b(start, digest_size=8).hexdigest()
     return None

@@ -1,0 +1,100 @@
+"""`logitree compose`"""
+
+import json
+import re
+import shlex
+from argparse import Namespace
+from pathlib import Path
+
+import jinja2
+
+from logitree import InvalidRequestError
+
+_CHECKOUT = Path(__file__).resolve().parents[2]
+_DOCKERFILE = "deploy/Dockerfile"
+_IMAGE = "logitree:gpu"
+_NAMED = re.compile(r"([\w.-]+=)?(.*)", re.DOTALL)
+
+
+def run(arguments: Namespace) -> None:
+    folder, replicas = arguments.output, _names(len(arguments.gpus))
+    can_build = (_CHECKOUT / _DOCKERFILE).exists()  # A wheel has no sources for an image.
+    mounts: dict[str, str] = {}
+    services = _render(
+        "compose.yaml",
+        replicas=dict(zip(replicas, arguments.gpus, strict=True)),
+        command=shlex.join(_serve(arguments, mounts)),
+        mounts=mounts,
+        image=arguments.image or _IMAGE,
+        pulled=bool(arguments.image),
+        checkout=str(_CHECKOUT) if can_build and not arguments.image else None,
+    )
+    files = {folder / "compose.yaml": services, folder / "haproxy.cfg": proxy_config(len(replicas))}
+    if (taken := [path for path in files if path.exists()]) and not arguments.overwrite:
+        raise InvalidRequestError(f"{taken[0]} exists: pass --overwrite, or another --out")
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, text in files.items():
+        path.write_text(text, encoding="utf-8")
+        path.chmod(0o644)  # The proxy has a user of its own, and no secret is in them.
+    print(f"Wrote {' and '.join(map(str, files))}.")
+    if not (can_build or arguments.image):
+        print("Name an image with --image, or build it in a checkout of logitree:\n")
+        print(f"docker build -f {_DOCKERFILE} -t {_IMAGE} .\n")
+    print(f"To start:\n\ncd {shlex.quote(str(folder.absolute()))} && docker compose up")
+
+
+def proxy_config(count: int) -> str:
+    """deploy/haproxy.cfg is this, for two replicas."""
+    # When all calls have one prefix, this leaves the last replica half of an even share.
+    factor = 100 + max(50 // max(count - 1, 1), 1)
+    return _render("haproxy.cfg", replicas=_names(count), factor=factor)
+
+
+def _names(count: int) -> list[str]:
+    return [f"replica-{number}" for number in range(1, count + 1)]
+
+
+def _serve(arguments: Namespace, mounts: dict[str, str]) -> list[str]:
+    """A replica's command. `mounts` gains the folders that it names."""
+    words = ["serve", *(_model(model, mounts) for model in arguments.models)]
+    flags = vars(arguments) | {"base": arguments.base and _inside(arguments.base, mounts)}
+    for name in "precision", "weights", "context", "base", "cache_mb":
+        if flags[name] is not None:
+            words.append(f"--{name.replace('_', '-')}={flags[name]}")
+    return [*words, "--host=0.0.0.0", "--device=cuda"]
+
+
+def _model(text: str, mounts: dict[str, str]) -> str:
+    name, model = ("", text) if Path(text).exists() else _NAMED.findall(text)[0]
+    return name + _inside(model, mounts)
+
+
+def _inside(model: str, mounts: dict[str, str]) -> str:
+    """As a container sees it. A folder keeps its last name, which is the model's."""
+    if not model or not (path := Path(model)).exists():
+        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@\S+)?", model) or model.endswith(".onnx"):
+            raise InvalidRequestError(f"{model!r} is not a path here, nor a Hugging Face id")
+        return model
+    folder = path = path.resolve()
+    if path.is_file():  # An export needs the tokenizer beside it, or beside its folder.
+        folder = path.parents[path.parent.name == "onnx"]
+    target = mounts.setdefault(str(folder), f"/mnt/{len(mounts) + 1}/{folder.name}")
+    return str(target / path.relative_to(folder))
+
+
+def _render(name: str, **values: object) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("logitree_cli"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters["text"] = _text
+    return templates.get_template(f"{name}.jinja").render(values)
+
+
+def _text(value: str, then: str = "") -> str:
+    """A YAML string, in which Compose expands the variables of `then` alone."""
+    if not value.isprintable():
+        raise InvalidRequestError(f"a compose file cannot hold the characters of {value!r}")
+    return json.dumps(value.replace("$", "$$") + then, ensure_ascii=False)
