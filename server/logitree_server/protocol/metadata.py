@@ -1,16 +1,29 @@
 """What the server says about itself and its models, in the fields that both protocols use."""
 
+import asyncio
 from importlib.metadata import version
 from typing import Any
+
+from tritonclient.grpc import service_pb2 as pb
 
 from logitree_server.host.catalog import Catalog
 from logitree_server.host.model import Model
 from logitree_server.host.tensor_spec import TensorSpec
 
+_EXTENSIONS = (
+    "binary_tensor_data",
+    "generate",
+    "model_configuration",
+    "model_repository",
+    "model_repository(unload_dependents)",
+    "parameters",
+    "sequence",
+    "statistics",
+)
+
 
 def server_metadata() -> dict[str, Any]:
-    extensions = ["binary_tensor_data", "generate", "model_configuration", "parameters", "sequence"]
-    return {"name": "logitree", "version": version("logitree"), "extensions": extensions}
+    return {"name": "logitree", "version": version("logitree"), "extensions": _EXTENSIONS}
 
 
 def model_metadata(model: Model) -> dict[str, Any]:
@@ -23,11 +36,13 @@ def model_metadata(model: Model) -> dict[str, Any]:
     }
 
 
-def repository_index(catalog: Catalog) -> list[dict[str, str]]:
-    return [
-        {"name": name, "version": model.version, "state": "READY"}
-        for name, model in sorted(catalog.models.items())
-    ]
+async def statistics(catalog: Catalog, name: str, model_version: str) -> Any:
+    """With no name, those of every model, under each name that it has."""
+    models = {name: catalog.find(name, model_version)} if name else dict(catalog.models)
+    found = await asyncio.gather(*(model.statistics() for model in models.values()))
+    for own, (key, model) in zip(found, models.items(), strict=True):
+        own.name, own.version = key, model.version
+    return pb.ModelStatisticsResponse(model_stats=sorted(found, key=lambda own: own.name))
 
 
 def _tensors(specs: dict[str, TensorSpec]) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -11,8 +12,9 @@ from logitree.core.errors import NotFoundError
 from logitree.core.offload import offload
 from logitree_server.host.catalog import Catalog
 from logitree_server.host.model import Model
-from logitree_server.protocol import generate, metadata, rest_messages
+from logitree_server.protocol import control, generate, metadata, rest_messages
 from logitree_server.protocol.bodies import (
+    decode_json,
     event_stream,
     json_response,
     limits_of,
@@ -20,6 +22,14 @@ from logitree_server.protocol.bodies import (
     respond,
     unless_abandoned,
 )
+
+
+class _Control(msgspec.Struct, forbid_unknown_fields=True):
+    ready: bool = False
+    parameters: dict[str, Any] | None = None
+
+
+_control_decoder = msgspec.json.Decoder(_Control)
 
 
 def kserve_routes(catalog: Catalog) -> list[Route]:
@@ -36,9 +46,6 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
         is_ready = await catalog.ready()
         return json_response({"ready": is_ready}, 200 if is_ready else 503)
 
-    async def index(_: Request) -> Response:
-        return json_response(metadata.repository_index(catalog))
-
     async def model_metadata(request: Request) -> Response:
         return json_response(metadata.model_metadata(find(request)))
 
@@ -51,6 +58,10 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
 
     async def model_config(request: Request) -> Response:
         return json_response(_plain(find(request).config))
+
+    async def statistics(request: Request) -> Response:
+        name, version = (request.path_params.get(key, "") for key in ("name", "version"))
+        return json_response(_plain(await metadata.statistics(catalog, name, version)))
 
     async def infer(request: Request) -> Response:
         model, body = find(request), await read_body(request)
@@ -80,15 +91,19 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
 
     routes = [
         Route("/v2", server),
+        Route("/v2/", server),
+        Route("/health", ready),
         Route("/v2/health/live", live),
         Route("/v2/health/ready", ready),
-        Route("/v2/repository/index", index, methods=["POST"]),
+        Route("/v2/models/stats", statistics),
+        *_control_routes(catalog),
     ]
     for path in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         routes += [
             Route(path, model_metadata),
             Route(f"{path}/ready", model_ready),
             Route(f"{path}/config", model_config),
+            Route(f"{path}/stats", statistics),
             Route(f"{path}/infer", infer, methods=["POST"]),
             Route(f"{path}/generate", generation, methods=["POST"]),
             Route(f"{path}/generate_stream", generation, methods=["POST"]),
@@ -96,8 +111,35 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
     return routes
 
 
+def _control_routes(catalog: Catalog) -> list[Route]:
+    async def read(request: Request) -> _Control:
+        body = (await read_body(request)).strip() or b"{}"
+        return await offload(
+            len(body), lambda: decode_json(body, _control_decoder, limits_of(request))
+        )
+
+    async def index(request: Request) -> Response:
+        return json_response(await control.index(catalog, ready=(await read(request)).ready))
+
+    async def load(request: Request) -> Response:
+        parameters = (await read(request)).parameters or {}
+        await control.load(catalog, request.path_params["name"], parameters)
+        return Response()
+
+    async def unload(request: Request) -> Response:
+        parameters = (await read(request)).parameters or {}
+        await control.unload(catalog, request.path_params["name"], parameters)
+        return Response()
+
+    return [
+        Route("/v2/repository/index", index, methods=["POST"]),
+        Route("/v2/repository/models/{name}/load", load, methods=["POST"]),
+        Route("/v2/repository/models/{name}/unload", unload, methods=["POST"]),
+    ]
+
+
 def _plain(message: Any) -> dict[str, Any]:
-    """As Triton writes a config. protobuf's own JSON would make strings of the dimensions."""
+    """As Triton writes a message. protobuf's own JSON would make strings of 64-bit integers."""
     fields: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         if field.has_presence and not message.HasField(field.name):
