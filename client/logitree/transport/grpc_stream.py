@@ -16,7 +16,7 @@ from logitree.core.errors import MOST_GRPC_BYTES, STREAM_STATUS, from_stream
 from logitree.core.host import Tensors
 
 
-def open_channel(address: str, secure: bool, ca_cert: str | None) -> Any:
+def open_channel(address: str, secure: bool, ca_cert: str | Path | None) -> Any:
     options = [(f"grpc.max_{way}_message_length", MOST_GRPC_BYTES) for way in ("send", "receive")]
     if not secure:
         return grpc.aio.insecure_channel(address, options)
