@@ -78,7 +78,9 @@ def statistics(kserve, *which):
 
 def states(kserve):
     index = as_json(kserve.client.get_model_repository_index())
-    return {x["name"]: x.get("state") for x in (index["models"] if "models" in index else index)}
+    return {
+        x["name"]: x.get("state") for x in (index if isinstance(index, list) else index["models"])
+    }
 
 
 def call(kserve, model, rows=1):

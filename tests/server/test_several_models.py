@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -24,12 +25,37 @@ BODIES = {
     "/tokenize": {"prompt": "The capital is"},
     "/detokenize": {"tokens": [290, 291, 292]},
 }
+WAITS = """
+import time
+
+class Waits(TritonPythonModel.node_class):
+    quick = False
+
+    def submit(self, request, reply):
+        if "text" in request.inputs and request.inputs["text"][0, 0] == b"Wait here":
+            (self.setup.folder.parents[2] / "waiting").touch()
+            while not (self.setup.folder.parents[2] / "open").exists():
+                time.sleep(0.01)
+        super().submit(request, reply)
+
+TritonPythonModel = triton_model(Waits)
+"""
 
 
 @pytest.fixture(scope="module")
-def both(llama, gpt2):
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("several")
+
+
+@pytest.fixture(scope="module")
+def both(llama, gpt2, root):
     """The model of the `server` fixture comes second, so no default can give its answers."""
-    with servers.embedded(f"first={gpt2}", f"second={llama}") as running:
+    wiring = shutil.copytree(servers.ROOT / "model_repository", root / "wiring")
+    with (wiring / "vocabulary/1/model.py").open("a") as source:
+        source.write(WAITS)
+    models = f"first={shutil.copytree(gpt2, root / 'first')}", f"second={llama}"
+    flags = "--model-repository", wiring, "--model-control=explicit"
+    with servers.embedded(*models, *flags) as running:
         yield running
 
 
@@ -69,7 +95,9 @@ def test_each_model_is_listed_and_described(both, server):
     assert get("/v1/models/second").json()["id"] == "second"
     alone = get("/tokenizer_info", server).json()
     assert get("/tokenizer_info?model=second").json() == alone != get("/tokenizer_info").json()
-    assert {get(x).status_code for x in ("/v1/models/third", "/tokenizer_info?model=third")} == {404}
+    assert {get(x).status_code for x in ("/v1/models/third", "/tokenizer_info?model=third")} == {
+        404
+    }
 
 
 @pytest.mark.parametrize("scheme", ["http", "grpc"])
@@ -94,7 +122,9 @@ def test_the_client_picks_its_model(both, server, llama, scheme):
 def test_metrics_count_a_model_with_two_names_once(both):
     def calls():
         own = both.metrics().items()
-        return sum(x for key, x in own if key[0] == "logitree_model_calls_total" and "_ids" in key[1])
+        return sum(
+            x for key, x in own if key[0] == "logitree_model_calls_total" and "_ids" in key[1]
+        )
 
     before = calls()
     for name in "first", "second", None:
@@ -105,17 +135,50 @@ def test_metrics_count_a_model_with_two_names_once(both):
     assert len(series) == len(set(series))
 
 
-WAITS = """
-import time
-from logitree_nodes import triton_model
+def test_an_unloaded_model_is_gone_from_every_route(both):
+    assert both.post("/v2/repository/models/second/unload").status_code == 200
+    try:
+        for path, body in BODIES.items():
+            assert both.post(path, json=body | {"model": "second"}).status_code == 404
+        assert [x["id"] for x in httpx.get(f"{both.url()}/v1/models").json()["data"]] == ["first"]
+        assert not [key for key in both.metrics() if key[-1].startswith("second.")]
+    finally:
+        assert both.post("/v2/repository/models/second/load").status_code == 200
+    assert both.metrics()["logitree_tokens_computed_total", "second.logits"] == 0
 
-class Waits(TritonPythonModel.node_class):
-    def submit(self, request, reply):
-        if "text" in request.inputs and request.inputs["text"][0, 0] == b"Wait here":
-            (self.setup.folder.parents[2] / "waiting").touch()
-            while not (self.setup.folder.parents[2] / "open").exists():
-                time.sleep(0.01)
-        super().submit(request, reply)
 
-TritonPythonModel = triton_model(Waits)
-"""
+def test_a_stream_ends_on_the_model_that_began_it(both, root, llama, gpt2):
+    """It has had the old model's card, and waits for its tokenizer while the swap is made."""
+
+    def streamed(model):
+        body = {"model": model, "prompt": "Wait here", "stream": True, "logprobs": 0, **GREEDY}
+        events = both.post("/v1/completions", json=body).text.split("\n\n")[:-2]
+        return [json.loads(event.removeprefix("data: "))["choices"] for event in events]
+
+    def described(model):
+        info = httpx.get(f"{both.url()}/tokenizer_info?model={model}").json()
+        return info, httpx.get(f"{both.url()}/v1/models/{model}").json()["max_model_len"]
+
+    def swap(checkpoint):
+        shutil.rmtree(root / "first")
+        shutil.copytree(checkpoint, root / "first")
+        assert both.post("/v2/repository/models/first/load").status_code == 200
+
+    (root / "open").touch()
+    old, new = streamed("first"), streamed("second")
+    assert old and old != new and described("first") != described("second")
+    for name in "open", "waiting":
+        (root / name).unlink()
+    with ThreadPoolExecutor() as pool, Client(both.url("grpc"), model="first") as client:
+        before = client.score_batch([IDS]).stats.model_fingerprint
+        running = pool.submit(streamed, "first")
+        try:
+            servers.wait(both.process, both.log, (root / "waiting").exists)
+            swap(llama)
+        finally:
+            (root / "open").touch()
+        assert (running.result(), streamed("first")) == (old, new)
+        assert described("first") == described("second")
+        assert client.score_batch([IDS]).stats.model_fingerprint not in (before, "")
+        swap(gpt2)
+        assert client.score_batch([IDS]).stats.model_fingerprint == before

@@ -13,9 +13,7 @@ class Named:
 
     def __init__(self, host: Host, name: str) -> None:
         if not name or _NOT_IN_A_URL.search(name):
-            raise ValueError(
-                f"with a URL, model is the NAME of a served model, not {name!r}"
-            )
+            raise ValueError(f"with a URL, model is the NAME of a served model, not {name!r}")
         self._host, self._name = host, name
 
     async def infer(
