@@ -235,7 +235,7 @@ class Logits(Monitored):
 
 def _scheduler(setup: Setup, card: Card) -> InTurn | Resizing | PaddedScheduler:
     device = choose_device(setup.parameters.get("device", "auto"), setup.integer("threads", 0))
-    device = replace(device, maps_files=not setup.swappable)
+    device = replace(device, swappable=setup.swappable)
     pass_tokens = setup.integer("pass_tokens", 0) or device.plan.pass_tokens
     scheduler = (
         PaddedScheduler(Export(setup.path("model_dir"), device), pass_tokens=pass_tokens)

@@ -11,7 +11,7 @@ class Device:
     index: int = 0
     threads: int = 1
     isa: str | None = None  # The instruction set of our kernels, if they are in use.
-    maps_files: bool = True  # Weights may stay in their files, which must then not be written to.
+    swappable: bool = False  # The model may be replaced, and its files written to, while it runs.
 
     def __str__(self) -> str:
         return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.index}"

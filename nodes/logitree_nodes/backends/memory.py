@@ -1,6 +1,7 @@
 """Tensors that stay on a device."""
 
 import math
+import mmap
 from collections.abc import Sequence
 from functools import cache, cached_property
 
@@ -28,7 +29,8 @@ class Memory:
 
     def filled(self, shape: Sequence[int], dtype: str, value: float) -> OrtValue:
         if self._device.kind == "cpu":  # Zeros take no memory until they are written.
-            array = np.full(shape, value, dtype) if value else np.zeros(shape, dtype)
+            zeros = _fresh_pages if self._device.swappable else np.zeros
+            array = np.full(shape, value, dtype) if value else zeros(shape, dtype)
             array = array.view("uint16") if dtype == "bfloat16" else array
             return OrtValue.ortvalue_from_numpy_with_onnx_type(array, ONNX_TYPES[dtype])
         if math.prod(shape) > MOST_NUMBERS:
@@ -65,6 +67,13 @@ def no_room(device: Device, size: int, error: Exception) -> ModelError:
         f"{device} has no room for the {size / 1e9:.1f} GB that the cache and one full context "
         f"take ({cause(error)}): lower --cache-mb or --context"
     )
+
+
+def _fresh_pages(shape: Sequence[int], dtype: str) -> np.ndarray:
+    """numpy's zeros may be in memory that an earlier model freed, and are then written at once."""
+    size = math.prod(shape)
+    pages = mmap.mmap(-1, max(size * np.dtype(dtype).itemsize, 1), access=mmap.ACCESS_COPY)
+    return np.frombuffer(pages, dtype, size).reshape(shape)
 
 
 def _filling(shape: Sequence[int], value: float) -> dict[str, np.ndarray]:

@@ -122,7 +122,7 @@ class Session:
             "cuda": [(provider, cuda.options(device.index, exact=exact))],
         }
         try:
-            if isinstance(graph, Path) and device.kind == "cpu" and not device.maps_files:
+            if isinstance(graph, Path) and device.kind == "cpu" and device.swappable:
                 self._weights = lend_copies(graph, options)
             self.runtime = ort.InferenceSession(
                 graph, options, providers.get(device.kind), enable_fallback=0

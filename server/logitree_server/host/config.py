@@ -1,6 +1,8 @@
 """Reads a config.pbtxt, and refuses what this host would otherwise ignore."""
 
 from collections.abc import Iterator
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +35,7 @@ def parse_config(folder: Path) -> ModelConfig:
     """With all that Triton may be told."""
     path = folder / "config.pbtxt"
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        config = text_format.Parse(text, model_config_pb2.ModelConfig())
+        config = deepcopy(_parsed(path.read_text(encoding="utf-8-sig")))
     except FileNotFoundError:
         raise ModelError(f"{folder} has no config.pbtxt: add one, or move the folder out") from None
     except OSError as error:
@@ -58,6 +59,12 @@ def read_config(folder: Path) -> ModelConfig:
     if any(group.kind == group.KIND_GPU for group in config.instance_group):
         raise ModelError("the embedded host does not implement instance_group.kind KIND_GPU")
     return config
+
+
+@lru_cache(maxsize=256)
+def _parsed(text: str) -> ModelConfig:
+    """The parser is in Python, and would be most of a small model's swap."""
+    return text_format.Parse(text, model_config_pb2.ModelConfig())
 
 
 def _unhonoured(message: Any, prefix: str = "") -> Iterator[str]:

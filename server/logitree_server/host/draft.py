@@ -27,7 +27,7 @@ def naming_model(name: str) -> Iterator[None]:
         yield
     except _LoadError:
         raise
-    except (Exception, SystemExit) as error:
+    except Exception as error:
         cause = error if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
         raise _LoadError(f"cannot load model {name!r}: {cause}") from error
 

@@ -121,8 +121,11 @@ class Repository(Catalog):
         try:
             return self._load_or_raise(name)
         except ModelError as error:
-            _log.error("%s", error)
-            cause = str(error).replace(f"{self._sources.folder}{os.sep}", "")
+            cause = str(error)
+        except SystemExit:
+            cause = f"cannot load model {name!r}: a node's code calls sys.exit"
+        _log.error("%s", cause)
+        cause = cause.replace(f"{self._sources.folder}{os.sep}", "")
         give_back_memory()  # Here, once the failure has let go of what was loaded so far.
         self._absent[name] = Entry(name, "", "UNAVAILABLE", cause)
         raise InvalidRequestError(cause)
@@ -171,6 +174,9 @@ class Repository(Catalog):
         for model in models.values():
             model.max_streams = self._max_streams
         with USERS:
+            for earlier in self._retirement.models:
+                if isinstance(earlier, Worker):
+                    earlier.keep_callees(retired)
             for name, old in retired.items():
                 if isinstance(old, Worker):
                     old.retire(retired, models.get(name))

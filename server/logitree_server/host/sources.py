@@ -61,7 +61,7 @@ class Folder:
         pass
 
     def source(self, config: ModelConfig, version: Path, **own: str) -> Source:
-        for name, value in (self._overrides | own).items():
+        for name, value in {**self._overrides, **own}.items():
             if name in config.parameters:
                 config.parameters[name].string_value = value
         paths = [config.parameters.get(name) for name in ("model_dir", "model_path")]

@@ -15,6 +15,7 @@ from logitree_nodes.runtime.turns import TakingTurns
 from logitree_server.host.config import ModelConfig
 from logitree_server.host.hosted import Hosted
 from logitree_server.host.model import OnPart
+from logitree_server.host.names import callees_of
 from logitree_server.host.sources import Source
 
 _log = logging.getLogger(__name__)
@@ -47,7 +48,8 @@ class Worker(Hosted):
     @property
     def healthy(self) -> bool:
         monitored = self._monitored
-        return self._runner.alive and (not monitored or monitored.healthy)
+        alive = self._runner.alive or self.successor is not None
+        return alive and (not monitored or monitored.healthy)
 
     def readings(self) -> dict[str, float]:
         monitored = self._monitored
@@ -72,6 +74,11 @@ class Worker(Hosted):
             if isinstance(heir, Worker) and heir._sequences:
                 each._replaced = True
                 heir._earlier.append(each)
+
+    def keep_callees(self, retired: Mapping[str, Hosted]) -> None:
+        """A model that it calls may be replaced later than it was."""
+        names = retired.keys() & callees_of(self.config).values()
+        self.peers.retired = {**{name: retired[name] for name in names}, **self.peers.retired}
 
     def set_parts(self, parts: int) -> None:
         if self._share.parts != parts:

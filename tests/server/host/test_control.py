@@ -69,10 +69,26 @@ async def test_a_running_call_ends_on_the_models_that_it_began_on(tmp_path, oute
             edit(tmp_path, "first" if outer == "ensemble" else "outer", f"x + {old}", f"x + {new}")
             edit(tmp_path, "last", f"x + {old}0", f"x + {new}0")
             await repository.load("last")  # And with it, all that read the same build.
-        assert threads("last") == 2
+        during = threads("last")
         (tmp_path / ".go").touch()
-        assert (await running, await value(repository, "outer")) == (11, 33)
+        assert (await running, await value(repository, "outer"), during) == (11, 33, 2)
         await until(lambda: threads("last") == 1)
+
+
+@on_a_loop
+async def test_an_unloaded_node_keeps_a_callee_that_is_swapped_later(tmp_path):
+    node(tmp_path, "inner")
+    callee = 'parameters { key: "inner_model" value { string_value: "inner" } }'
+    node(tmp_path, "outer", WAIT + 'return self.setup.call("inner", {"x": x}, ["y"])', callee)
+    with Repository(tmp_path, control=True) as repository:
+        running = asyncio.create_task(value(repository, "outer"))
+        await until((tmp_path / ".began").exists)
+        await repository.unload("outer")
+        edit(tmp_path, "inner", "x + 1", "x + 2")
+        await repository.load("inner")
+        during = await states(repository)
+        (tmp_path / ".go").touch()
+        assert (await running, during) == (1, {"inner": "READY", "outer": "UNLOADING"})
 
 
 @on_a_loop
@@ -122,7 +138,7 @@ async def test_a_load_that_fails_changes_nothing_and_leaves_nothing(tmp_path):
     with Repository(tmp_path, control=True) as repository:
         edit(tmp_path, "one", "x + 1", "x + 5")
         faults = {
-            "raise SystemExit": "'two': SystemExit",
+            "raise SystemExit": "calls sys.exit",
             "open(__file__, 'a').write('#')": "'two': its files changed meanwhile",
         }
         sound = (path := tmp_path / "two/1/model.py").read_text()

@@ -38,7 +38,8 @@ def build(*words, out):
 
 @pytest.fixture(scope="module")
 def two(llama, gpt2, tmp_path_factory):
-    assert build(f"a.1={llama}", f"b={gpt2}", out=(out := tmp_path_factory.mktemp("two"))) == 0
+    out = tmp_path_factory.mktemp("two")
+    assert build(f"a.1={llama}", f"b={gpt2}", out=out) == 0
     return out
 
 
@@ -152,7 +153,8 @@ def test_files_that_are_overwritten_or_half_replaced_leave_the_old_model(two, gp
 
 
 def test_an_update_replaces_adds_and_keeps_what_was_edited(llama, gpt2, tmp_path, capsys):
-    assert build(llama, out=(root := tmp_path / "root")) == 0
+    root = tmp_path / "root"
+    assert build(llama, out=root) == 0
     config = root / "logits/config.pbtxt"
     config.write_text(edited := config.read_text() + "# Mine.\n")
     with Repository(root, control=True) as repository:

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections import Counter
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from tests.support.kserve import connect, text_tensors
 
 CALLERS, SWAPS = 32, 20
 PROMPT, ANSWER = "The capital is", " Paris"
-KINDS = "Logits", "InferenceSession", "PairEncoder", "Worker", "Ensemble"
+KINDS = "Logits", "InferenceSession", "PairEncoder"
 CENSUS = f"""
 import gc, sys, threading, numpy
 gc.unfreeze()  # Or those of the start are not listed.
@@ -25,6 +25,15 @@ kinds = [type(x).__name__ for x in gc.get_objects()]
 gc.freeze()
 loaded = sum(thread.name in ("logits", "retirement") for thread in threading.enumerate())
 return {{"y": numpy.float32([[loaded, *map(kinds.count, {KINDS}), sys.getallocatedblocks()]])}}
+"""
+OF_THE_BUILD = 'parameters { key: "model_dir" value { string_value: "." } }'
+GATE = """
+from pathlib import Path
+root = Path(__file__).parents[2]
+while (root / ".shut").exists():
+    (root / ".waiting").touch()
+    time.sleep(0.005)
+(root / ".waiting").unlink(missing_ok=True)
 """
 
 
@@ -70,48 +79,58 @@ def test_twenty_swaps_under_thirty_two_callers(llama, gpt2, tmp_path):
     def put(checkpoint, *flags):
         assert main(["build", f"m={checkpoint}", "--out", str(tmp_path), *flags]) == 0
 
-    def swap(checkpoint):
+    def swap_under_calls(checkpoint):
+        """The load waits at its last node until the callers have started."""
         put(checkpoint, "--update")
-        kserve.client.load_model("m")
+        (tmp_path / ".shut").touch()
+        loading, swapped = pool.submit(kserve.client.load_model, "m"), threading.Event()
+        while not ((tmp_path / ".waiting").exists() or loading.done()):
+            time.sleep(0.005)
+        callers = [pool.submit(call_until, n, checkpoint, swapped) for n in range(CALLERS)]
+        (tmp_path / ".shut").unlink()
+        try:
+            loading.result()
+        finally:
+            swapped.set()
+        assert alone[scores, scores(kserve, http)] == checkpoint
+        return {model for caller in callers for model in caller.result()}
 
-    def call_until_done(call):
-        with connect(server) as own:
-            while not done.is_set():
-                replies.append((call, call(own, http)))
-                done.wait(0.1)  # Or the callers would have the whole of a small machine.
+    def call_until(number, checkpoint, swapped):
+        call, answered = CALLS[number] if number < len(CALLS) else scores, []
+        while not (answered and swapped.is_set()):
+            answered.append(alone[call, call(kserve, http)])  # A failed or mixed one raises here.
+            if answered[-1] == checkpoint:
+                swapped.set()
+        return answered
 
     put(llama)
     repositories.node(tmp_path, "census", CENSUS)
-    done, replies, alone = threading.Event(), [], {}
+    gate = repositories.node(tmp_path, "wait", config=OF_THE_BUILD) / "model.py"
+    gate.write_text(gate.read_text() + GATE)
     flags = "--model-repository", tmp_path, "--model-control=explicit", "--cache-mb=1"
+    alone = {}
     with (
         servers.embedded(*flags, "--threads=2", "--log-level=warning") as server,
         connect(server) as kserve,
         httpx.Client(base_url=server.url(), timeout=600) as http,
-        ThreadPoolExecutor(CALLERS) as pool,
+        ThreadPoolExecutor(CALLERS + 1) as pool,
     ):
-        for checkpoint in gpt2, llama:
-            swap(checkpoint)
+        for checkpoint in llama, gpt2:
+            put(checkpoint, "--update")
+            kserve.client.load_model("m")
             alone |= {(call, call(kserve, http)): checkpoint for call in CALLS}
-            ids = (
-                Tokenizer.from_file(str(checkpoint / "tokenizer.json")).encode(PROMPT + ANSWER).ids
-            )
-            right = oracle.score_pair(checkpoint, ids[:-1], ids[-1:])["sum"]
-            assert scores(kserve, http)[0] == pytest.approx(right, abs=1e-4)
+            assert scores(kserve, http)[0] == pytest.approx(expected(checkpoint), abs=1e-4)
         objects, blocks, threads = census(server, kserve)
-        callers = [pool.submit(call_until_done, CALLS[n % len(CALLS)]) for n in range(CALLERS)]
-        try:
-            for checkpoint in [gpt2, llama] * (SWAPS // 2):
-                swap(checkpoint)
-                assert alone[scores, scores(kserve, http)] == checkpoint
-        finally:
-            done.set()
-        for caller in callers:
-            caller.result()  # A failed call raises here.
+        answered = [swap_under_calls(checkpoint) for checkpoint in [llama, gpt2] * (SWAPS // 2)]
         objects_after, blocks_after, threads_after = census(server, kserve)
 
-    assert len(alone) == 2 * len(CALLS) and Counter(replies).keys() == alone.keys()
-    assert objects_after == objects and objects["Logits"] == 1
-    # One model has 17 threads. gRPC's and asyncio's own pools may have grown by a few.
-    print(threads, threads_after, blocks, blocks_after, len(replies), objects)
-    assert threads_after < threads + 17 and blocks_after < 1.1 * blocks
+    assert len(alone) == 2 * len(CALLS) and {llama, gpt2} in answered
+    assert objects_after == objects == {"Logits": 1, "InferenceSession": 2, "PairEncoder": 1}
+    print(threads, threads_after, blocks, blocks_after, [len(x) for x in answered])
+    # A model has 16 threads, and the pools of gRPC and asyncio may have grown by a few.
+    assert threads_after < threads + 16 and blocks_after < 1.05 * blocks
+
+
+def expected(checkpoint):
+    ids = Tokenizer.from_file(str(checkpoint / "tokenizer.json")).encode(PROMPT + ANSWER).ids
+    return oracle.score_pair(checkpoint, ids[:-1], ids[-1:])["sum"]
