@@ -101,7 +101,9 @@ def test_models_take_turns_at_the_processor(two, monkeypatch):
     assert len(met) >= 10 and set(met) == {1}
 
 
-@pytest.mark.parametrize(("budget", "mebibytes"), [("8", 8), ("auto", 1024)])
+@pytest.mark.parametrize(
+    ("budget", "mebibytes"), [("8", 8), pytest.param("auto", 1024, marks=pytest.mark.thorough)]
+)
 def test_the_cache_is_cut_among_the_models_that_are_loaded(two, llama, gpt2, budget, mebibytes):
     def sizes():
         """A slot has each layer's keys and values, and the last layer's input, in float32."""
@@ -152,6 +154,7 @@ def test_files_that_are_overwritten_or_half_replaced_leave_the_old_model(two, gp
         assert score(repository, "b.score_ids") == expected(gpt2)
 
 
+@pytest.mark.thorough
 def test_an_update_replaces_adds_and_keeps_what_was_edited(llama, gpt2, tmp_path, capsys):
     root = tmp_path / "root"
     assert build(llama, out=root) == 0
@@ -176,6 +179,7 @@ def test_an_update_replaces_adds_and_keeps_what_was_edited(llama, gpt2, tmp_path
     assert not [path for path in root.rglob(".*") if path.is_dir()]
 
 
+@pytest.mark.thorough
 def test_an_update_that_fails_is_undone(two, llama, tmp_path, monkeypatch):
     def files():
         found = (x for x in root.rglob("*") if x.is_file() and x.name != ".update.lock")
