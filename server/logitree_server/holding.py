@@ -68,6 +68,10 @@ def hold_all(request: Request, catalog: Catalog) -> list[Held]:
 
 def _take(request: Request, catalog: Catalog, name: str | None) -> Held:
     own = request.scope[_HOLDS].enter_context(catalog.hold(name))
+    if not own.models:
+        others = ", ".join(catalog.names)
+        remedy = f"load it, or set model to one of {others}" if others else "load it"
+        raise NotFoundError(f"the default model is not loaded: {remedy}")
     owners = language_models(model.name for model in own.models.values())
     host = InProcess(own)
     return Held(host, lenient(host.infer), owners[0] if owners else _first(catalog))

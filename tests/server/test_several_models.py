@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from logitree import Client, NotFoundError
+from logitree_cli.main import main
 from tests.support import oracle, servers
 
 IDS = {"prompt_ids": [1, 30, 31], "continuation_ids": [40, 41]}
@@ -145,6 +146,33 @@ def test_an_unloaded_model_is_gone_from_every_route(both):
     finally:
         assert both.post("/v2/repository/models/second/load").status_code == 200
     assert both.metrics()["logitree_tokens_computed_total", "second.logits"] == 0
+
+
+def test_no_other_model_stands_in_for_the_default(both):
+    assert both.post("/v2/repository/models/first/unload").status_code == 200
+    try:
+        for path, body in BODIES.items():
+            reply = both.post(path, json=body)
+            assert reply.status_code == 404 and "set model to one of second" in reply.text
+        with Client(both.url()) as client, pytest.raises(NotFoundError) as raised:
+            client.perplexity("Hi")
+        assert "too old" not in str(raised.value)
+    finally:
+        assert both.post("/v2/repository/models/first/load").status_code == 200
+
+
+def test_a_lone_model_keeps_its_id_when_another_joins_it(repository, llama, gpt2, tmp_path):
+    folder = shutil.copytree(repository, tmp_path / "repository")
+    assert main(["build", f"later={gpt2}", "--out", str(folder), "--update"]) == 0
+    with servers.embedded("--model-repository", folder) as both:
+        listed = [x["id"] for x in httpx.get(f"{both.url()}/v1/models").json()["data"]]
+        assert listed == [llama.name, "later"]
+        plain, *named, unknown = (
+            both.post("/v1/completions", json=BODIES["/v1/completions"] | {"model": name})
+            for name in (None, *listed, "third")
+        )
+    assert [reply.json()["model"] for reply in (plain, *named)] == [llama.name, *listed]
+    assert content(plain) == content(named[0]) != content(named[1]) and unknown.status_code == 404
 
 
 def test_a_stream_ends_on_the_model_that_began_it(both, root, llama, gpt2):
