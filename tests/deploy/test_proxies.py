@@ -236,6 +236,23 @@ def test_a_replica_that_is_killed_loses_no_row(kind, repository, server, tmp_pat
     ]
 
 
+def test_many_callers_outlive_a_replica(repository, server, tmp_path):
+    """If HAProxy sends gRPC calls again itself, some hang."""
+
+    async def call(scheme, number):
+        async with AsyncClient(proxy.url(scheme), retries=2, timeout=60) as client:
+            for turn in range(12):
+                if (scheme, number, turn) == ("grpc", 0, 4):
+                    doomed.process.kill()
+                assert (await client.score([3 + number, 3 + turn], [2])).logprobs
+
+    async def call_all():
+        await asyncio.gather(*(call(x, n) for x in ("http", "grpc") for n in range(30)))
+
+    with replica(repository) as doomed, proxies.haproxy([server, doomed], tmp_path) as proxy:
+        asyncio.run(call_all())
+
+
 def test_a_replica_is_followed_to_its_new_address_and_by_its_health(server, repository, tmp_path):
     ports = (f"--{x}-port={getattr(server, x).split(':')[1]}" for x in ("http", "grpc"))
     addresses = {}

@@ -45,6 +45,8 @@ def haproxy(replicas, folder, addresses=None, edit=str):
         for usual, own in (8000, replica.http), (8001, replica.grpc):
             addresses[name := f"replica-{number}"], port = own.split(":")
             config = config.replace(f"{name}:{usual} ", f"{name}:{port} ")
+        line = rf"(?m)^(    server {name} .* check port) 8000"
+        config = re.sub(line, rf"\1 {replica.http.split(':')[1]}", config)
     for usual, port in zip((8000, 8001), ports, strict=True):
         config = config.replace(f"bind :{usual}", f"bind 127.0.0.1:{port}")
     with _name_server(addresses) as names:

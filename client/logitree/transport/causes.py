@@ -3,6 +3,10 @@
 import re
 
 NOT_OURS = "does not answer as a KServe server does: check the URL's port and path"
+# A proxy ends a call so when its replica dies in mid-reply. gRPC's status for it is of no use.
+CUT_OFF = re.compile(
+    r"Stream removed \((Data frame with END_STREAM|RST_STREAM)|Received RST_STREAM"
+)
 
 _SILENCES = {
     "Bad status line": "this port does not speak HTTP: if it is the gRPC port, use grpc://",
@@ -23,6 +27,7 @@ _SILENCES = {
     "Server disconnected|Connection reset|Socket closed|End of TCP|payload is not completed": (
         "it closed the connection: check that it still runs, or use https:// or grpcs:// for TLS"
     ),
+    CUT_OFF.pattern: "the call was cut off: check that the server behind the proxy still runs",
 }
 # tritonclient's words for a body that is not an error in JSON, as a proxy's page is not.
 _PAGE = re.compile(r"an exception occurred in the client.*?\nresponse: |client received an empty.*")

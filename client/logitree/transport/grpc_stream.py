@@ -36,6 +36,7 @@ async def infer_stream(
     method = channel.unary_stream("/inference.GRPCInferenceService/ModelStreamInfer")
     metadata = (*headers.items(), (STREAM_STATUS, "true"))
     call = method(request.SerializeToString(), metadata=metadata)
+    is_whole = False
     try:
         async for message in call:
             streamed = service_pb2.ModelStreamInferResponse.FromString(message)
@@ -43,5 +44,9 @@ async def infer_stream(
                 raise from_stream(streamed.error_message)
             result = InferResult(response := streamed.infer_response)
             yield {output.name: result.as_numpy(output.name) for output in response.outputs}
+            is_whole = response.parameters["triton_final_response"].bool_param
+    except grpc.RpcError:
+        if not is_whole:  # A server may die between its last response and its status.
+            raise
     finally:
         call.cancel()

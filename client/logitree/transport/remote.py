@@ -137,6 +137,8 @@ class Transport:
             raise ServerError(f"{self._url} {causes.NOT_OURS}") from None
 
     def _failure(self, status: str, message: str) -> LogitreeError:
+        if causes.CUT_OFF.match(message):
+            status, self._retries.reached = "UNAVAILABLE", True
         status = status.removeprefix("StatusCode.")
         error = from_status(status, causes.of_refusal(self._url, status, message))
         return self._unreachable(str(error)) if isinstance(error, UnavailableError) else error
