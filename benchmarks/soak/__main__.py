@@ -92,7 +92,12 @@ class _Soak:
             ("Swaps on each replica", f"{cluster.swaps}", f"{wanted}", swapped),
             ("Calls to the killed replica once it is back", f"{served:,.0f}", "over 100", back),
             ("Server errors at the replicas", f"{errors or 0}", "0", not errors),
-            ("Calls sent again by our client, but at the kill", f"{again}", "0", not again),
+            (
+                "Calls that our client sent again, but for the kill or a reset",
+                f"{again}",
+                "0",
+                not again,
+            ),
             (
                 "Calls that failed, or got a wrong status",
                 f"{counts['failed']}",
@@ -117,7 +122,7 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make soak", description=soak.__doc__)
     for flag, default, about in (
         ("--requests", 1_000_000, "each row of a batch is one"),
-        ("--rows", 4, "in each batch; with 1, each request is a call of its own"),
+        ("--rows", 16, "in each batch; with 1, each request is a call of its own"),
         ("--clients", 100, "callers"),
         ("--swaps", 20, "on each replica"),
     ):

@@ -18,7 +18,7 @@ import aiohttp
 
 from benchmarks.soak.cluster import BODY_MB
 from logitree import AsyncClient, InvalidRequestError, Span, TooLargeError
-from logitree.transport.retries import Retries
+from logitree.transport.retries import ResetError, Retries
 from tests.support import servers, tokenizers
 
 Call = tuple[str, tuple[Any, ...], dict[str, Any]]  # A client's method, and its arguments.
@@ -96,7 +96,8 @@ class Callers:
         async def counted(retries: Retries, error: Any, failures: int) -> None:
             await pause_or_raise(retries, error, failures)
             at_kill = time.monotonic() < self.killed_at + _KILL_SECONDS
-            self.counts["sent again at the kill" if at_kill else "sent again"] += 1
+            why = " at the kill" if at_kill else " for a reset" * isinstance(error, ResetError)
+            self.counts[f"sent again{why}"] += 1
 
         return patch.object(Retries, "pause_or_raise", counted)
 
@@ -135,7 +136,7 @@ class Callers:
     async def _oversized(self, draw: random.Random, client: AsyncClient, session: Any) -> None:
         if draw.random() < 0.5:
             return await self._refused(session, *draw.choice(_OVERSIZED))
-        with suppress(TooLargeError):
+        with suppress(TooLargeError, ResetError):  # HAProxy may lose gRPC's status for it.
             await client.perplexity("a" * ((BODY_MB << 20) + 1))
             raise AssertionError("a message past the limit was taken")
 

@@ -1,6 +1,7 @@
 """`logitree compose`"""
 
 import json
+import os
 import re
 import shlex
 from argparse import Namespace
@@ -9,11 +10,11 @@ from pathlib import Path
 import jinja2
 
 from logitree import InvalidRequestError
+from logitree_server.host import launch
 
 _CHECKOUT = Path(__file__).resolve().parents[2]
 _DOCKERFILE = "deploy/Dockerfile"
 _IMAGE = "logitree:gpu"
-_NAMED = re.compile(r"([\w.-]+=)?(.*)", re.DOTALL)
 
 
 def run(arguments: Namespace) -> None:
@@ -56,7 +57,9 @@ def _names(count: int) -> list[str]:
 
 def _serve(arguments: Namespace, mounts: dict[str, str]) -> list[str]:
     """A replica's command. `mounts` gains the folders that it names."""
-    words = ["serve", *(_model(model, mounts) for model in arguments.models)]
+    words = ["serve"]
+    for name, model in launch.named(arguments.models).items():
+        words.append(f"{name}=" * bool(name) + _inside(model, mounts))
     flags = vars(arguments) | {"base": arguments.base and _inside(arguments.base, mounts)}
     for name in "precision", "weights", "context", "base", "cache_mb":
         if flags[name] is not None:
@@ -64,14 +67,9 @@ def _serve(arguments: Namespace, mounts: dict[str, str]) -> list[str]:
     return [*words, "--host=0.0.0.0", "--device=cuda"]
 
 
-def _model(text: str, mounts: dict[str, str]) -> str:
-    name, model = ("", text) if Path(text).exists() else _NAMED.findall(text)[0]
-    return name + _inside(model, mounts)
-
-
 def _inside(model: str, mounts: dict[str, str]) -> str:
     """As a container sees it. A folder keeps its last name, which is the model's."""
-    if not model or not (path := Path(model)).exists():
+    if not model or not (path := Path(os.path.expanduser(model))).exists():  # noqa: PTH111
         if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@\S+)?", model) or model.endswith(".onnx"):
             raise InvalidRequestError(f"{model!r} is not a path here, nor a Hugging Face id")
         return model

@@ -107,11 +107,11 @@ def test_models_and_flags_arrive_as_they_were_given(tmp_path):
     service = json.loads(json.dumps(service).replace("$$", "$"))
     assert service["command"][:4] == [
         "serve",
-        "org/name@v1",
+        "name-v1=org/name@v1",
         f"tuned=/mnt/1/{odd.name}",
-        "/mnt/2/exported/onnx/model.onnx",
+        "exported=/mnt/2/exported/onnx/model.onnx",
     ]
-    arguments = parse(["serve", *service["command"][4:]])
+    arguments = parse(service["command"])
     assert (arguments.precision, arguments.cache_mb, arguments.threads) == ("bfloat16", 0, 2)
     assert [(own["source"], own["target"], own["read_only"]) for own in service["volumes"][1:]] == [
         (str(odd), f"/mnt/1/{odd.name}", True),
@@ -127,10 +127,15 @@ def test_what_is_no_gpu_is_refused(gpus, capsys):
     assert "is not a GPU's index or UUID" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("model", ["./absent", "a=", "a b", "absent.onnx", "x\ny"])
+@pytest.mark.parametrize("model", ["./absent", "a b", "absent.onnx", "x\ny"])
 def test_what_is_no_model_is_refused(model, tmp_path, capsys):
     assert main(["compose", model, "--gpus=0", f"--out={tmp_path}"]) == 1
     assert "is not a path here" in capsys.readouterr().err and not any(tmp_path.iterdir())
+
+
+def test_two_models_of_one_name_are_refused_before_any_container_is(tmp_path, capsys):
+    assert main(["compose", "a/model", "b/model", "--gpus=0", f"--out={tmp_path}"]) == 1
+    assert "two models are named" in capsys.readouterr().err
 
 
 def test_files_are_replaced_only_on_request(tmp_path, capsys):

@@ -15,7 +15,7 @@ from tritonclient.grpc import service_pb2
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 from tritonclient.utils import InferenceServerException
 
-from logitree import AsyncClient, Client, UnavailableError
+from logitree import AsyncClient, Client, LogitreeError, UnavailableError
 from tests.support import proxies, servers
 
 pytestmark = pytest.mark.deploy
@@ -127,13 +127,14 @@ def test_a_large_call_ends_with_its_caller(proxy, replicas, scheme):
     assert sum(readings(replicas, "tokens_computed_total")) - sum(before) < 250_000
 
 
-def test_a_header_with_underscores_arrives(proxy):
+def test_a_header_with_underscores_arrives(proxy, haproxy):
     """Without it, the error would be a text on a stream that ends well."""
     with grpc.insecure_channel(proxy.grpc) as channel, pytest.raises(grpc.RpcError) as refusal:
         messages = iter([service_pb2.ModelInferRequest(model_name="absent")])
         stub = GRPCInferenceServiceStub(channel)
         list(stub.ModelStreamInfer(messages, metadata=[("triton_grpc_error", "true")]))
-    assert refusal.value.code() == grpc.StatusCode.NOT_FOUND
+    # HAProxy loses a status that comes before the caller's end of the stream.
+    assert refusal.value.code().name in ["NOT_FOUND", *["CANCELLED"] * (proxy is haproxy)]
 
 
 def test_one_connection_holds_many_streams(proxy):
@@ -258,7 +259,7 @@ def test_a_replica_is_followed_to_its_new_address_and_by_its_health(server, repo
     addresses = {}
     with (
         proxies.haproxy([server, server], tmp_path, addresses) as proxy,
-        replica(repository, "--host=127.0.0.2", *ports) as moved,
+        replica(repository, "--host=127.0.0.2", "--max-body-mb=1", *ports) as moved,
         Client(proxy.url("grpc"), retries=0) as client,
     ):
         addresses.update(dict.fromkeys(addresses, "127.0.0.2"))
@@ -266,6 +267,8 @@ def test_a_replica_is_followed_to_its_new_address_and_by_its_health(server, repo
         assert client.score([1], [2]).logprobs
         assert proxy.score({"prompt_ids": [1], "continuation_ids": [2]})["results"]
         assert readings([moved]) == [2]
+        with pytest.raises(LogitreeError, match="--max-body-mb"):
+            client.perplexity("a" * 9_000_000)
         moved.process.kill()
         until(lambda: "backend 'grpc' has no server available" in proxy.output)
         health = httpx.get(f"{proxy.url()}/v2/health/ready")

@@ -11,7 +11,7 @@ import trustme
 from tritonclient.utils import InferenceServerException
 
 from logitree_cli.main import main
-from tests.support import repositories, servers
+from tests.support import oracle, repositories, servers
 
 on_triton = pytest.mark.triton
 
@@ -78,6 +78,12 @@ def infer(server, model, name="x", **options):
 def result(response):
     assert response.status_code == 200, response.text
     return response.json()["outputs"][0]["data"]
+
+
+def listed(gateway):
+    """Of the models that it serves itself. Its index may be Triton's."""
+    stats = httpx.get(f"{gateway.url()}/v2/models/stats").json()["model_stats"]
+    return [own["name"] for own in stats]
 
 
 def until(condition):
@@ -160,6 +166,27 @@ def test_loads_and_unloads_are_forwarded(controlling, upstream, folder, api):
             client.load_model("absent")
         with pytest.raises(InferenceServerException, match="takes no parameter"):
             client.load_model(name, config="{}")
+
+
+@on_triton
+def test_a_language_model_that_comes_and_goes(controlling, upstream, folder, llama, gpt2, tmp_path):
+    assert main(["build", f"a={llama}", f"b={gpt2}", f"--out={tmp_path / 'built'}"]) == 0
+    shutil.copytree(tmp_path / "built", folder, dirs_exist_ok=True)
+    body = {"requests": [{"prompt_ids": [5, 6], "continuation_ids": [7]}]}
+
+    def score(**fields):
+        return controlling.post("/score", json=body | fields)
+
+    with tritonclient.http.InferenceServerClient(upstream.http) as triton:
+        for name in "a.logits", "a.score_ids", "b.score_ids":
+            triton.load_model(name)
+        until(lambda: "b.score_ids" in listed(controlling))
+        for fields, model in ({}, llama), ({"model": "a"}, llama), ({"model": "b"}, gpt2):
+            expected = oracle.score_pair(model, [5, 6], [7])["sum"]
+            assert score(**fields).json()["results"][0]["sum"] == pytest.approx(expected, abs=1e-4)
+        triton.unload_model("b.score_ids", unload_dependents=True)
+        until(lambda: "b.logits" not in listed(controlling))
+        assert (score(model="b").status_code, score(model="a").status_code) == (404, 200)
 
 
 @on_triton

@@ -7,6 +7,11 @@ NOT_OURS = "does not answer as a KServe server does: check the URL's port and pa
 CUT_OFF = re.compile(
     r"Stream removed \((Data frame with END_STREAM|RST_STREAM)|Received RST_STREAM"
 )
+RESET = re.compile(r".*Received RST_STREAM with error code 8\b")
+REFUSED_EARLY = (
+    "reset the call, as HAProxy does when a server refuses a gRPC message that is still arriving: "
+    "check the API key and the server's --max-body-mb, or use http:// to see the cause"
+)
 
 _SILENCES = {
     "Bad status line": "this port does not speak HTTP: if it is the gRPC port, use grpc://",

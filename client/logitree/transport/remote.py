@@ -13,7 +13,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from logitree.core.errors import LogitreeError, ServerError, UnavailableError, from_status
 from logitree.core.host import Tensors
 from logitree.transport import address, causes, routing
-from logitree.transport.retries import RETRIES, DeadlineError, Retries
+from logitree.transport.retries import RETRIES, DeadlineError, ResetError, Retries
 
 _Headers = dict[str, str]
 
@@ -137,6 +137,8 @@ class Transport:
             raise ServerError(f"{self._url} {causes.NOT_OURS}") from None
 
     def _failure(self, status: str, message: str) -> LogitreeError:
+        if causes.RESET.match(message):
+            return ResetError(f"{self._url} {causes.REFUSED_EARLY}")
         if causes.CUT_OFF.match(message):
             status, self._retries.reached = "UNAVAILABLE", True
         status = status.removeprefix("StatusCode.")

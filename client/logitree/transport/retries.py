@@ -15,6 +15,10 @@ class DeadlineError(UnavailableError):
     http_status, grpc_status = 504, "DEADLINE_EXCEEDED"
 
 
+class ResetError(UnavailableError):
+    """A proxy hid a replica's death or its refusal. Only a refusal is likely to come again."""
+
+
 class Retries:
     def __init__(self, most: int) -> None:
         if most < 0:
@@ -24,6 +28,7 @@ class Retries:
 
     async def pause_or_raise(self, error: LogitreeError, failures: int) -> None:
         gone = type(error) is UnavailableError and self.reached
+        gone |= isinstance(error, ResetError) and failures == 1
         if failures > self._most or not (gone or isinstance(error, OverloadedError)):
             raise error
         pause = min(_FIRST_PAUSE * 2 ** (failures - 1), _LONGEST_PAUSE)

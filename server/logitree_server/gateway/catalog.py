@@ -16,6 +16,7 @@ from logitree_server.gateway.link import Link
 from logitree_server.gateway.model import ASKING_SECONDS, Remote, is_gone
 from logitree_server.host.catalog import Catalog, Entry
 from logitree_server.host.model import Model
+from logitree_server.host.names import language_models
 
 _log = logging.getLogger(__name__)
 
@@ -71,6 +72,7 @@ class _Upstream(Catalog):
             newest = {entry.name: entry.version for entry in by_age}
             found = {name: await self._model(name, version) for name, version in newest.items()}
             self.models = {name: model for name, model in found.items() if model}
+            self._known |= set(language_models(self.models))
 
     async def _model(self, name: str, version: str) -> Model | None:
         """A swap may change a config and keep its version."""

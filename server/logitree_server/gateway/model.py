@@ -29,12 +29,13 @@ from logitree_server.protocol import grpc_messages
 _log = logging.getLogger(__name__)
 
 ASKING_SECONDS = 5
+_GONE = re.compile(r"Request for unknown model|requested model .*is not available")
 _ID = re.compile(r"\[request id: [^\]]*\] ")  # Triton's, in an error. Callers have a header for it.
 
 
 def is_gone(message: str | None) -> bool:
     """Triton's status for a model that it has unloaded is that of a server that is down."""
-    return (message or "").startswith("Request for unknown model")
+    return bool(_GONE.match(message or ""))
 
 
 class Remote(Model):
