@@ -39,8 +39,8 @@ def _update(arguments: Namespace, models: Mapping[str, str], out: Path) -> None:
     with writing(out, "pick another --out"):
         updating.check(out, models)
         try_writing(out / "logits")
-        updating.update(out, _builds(arguments, models))
-    names = ", ".join(name or "logits" for name in models)
+        changed = updating.update(out, _builds(arguments, models))
+    names = ", ".join(name or "logits" for name in changed)
     _tell(f"A server with --model-control explicit takes this up when you load: {names}")
 
 

@@ -34,9 +34,11 @@ def check(repository: Path, names: Collection[str]) -> None:
             raise ModelError(f"{repository} has a folder named {name}: give another NAME")
 
 
-def update(repository: Path, builds: Mapping[str, Path]) -> None:
+def update(repository: Path, builds: Mapping[str, Path]) -> list[str]:
+    """Returns the names that are new or changed."""
     with FileLock(repository / _LOCK):
         check(repository, builds)
+        before = _owners(repository)
         shutil.rmtree(aside := _aside(repository), ignore_errors=True)  # Of a killed update.
         try:
             if "" not in builds:
@@ -46,6 +48,7 @@ def update(repository: Path, builds: Mapping[str, Path]) -> None:
             _move(moves, aside)
         finally:
             shutil.rmtree(aside, ignore_errors=True)
+        return sorted({*builds, *_owners(repository)} - (set(before) - builds.keys()))
 
 
 def _aside(repository: Path) -> Path:

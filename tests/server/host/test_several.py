@@ -198,7 +198,7 @@ def test_an_update_that_fails_is_undone(two, llama, tmp_path, monkeypatch):
 
 @pytest.mark.triton
 def test_triton_serves_them_with_the_firsts_weights_once(two, llama, gpt2):
-    models = "a.1.score_ids", "b.score_ids", "b.perplexity"
+    models = "a.1.score_ids", "a.1.logits", "b.score_ids", "b.perplexity"
     flags = ["--model-control-mode=explicit", *(f"--load-model={name}" for name in models)]
     with servers.triton(two, flags=flags) as server, connect(server) as kserve:
         for prefix, checkpoint in ("", llama), ("a.1.", llama), ("b.", gpt2):
@@ -206,7 +206,6 @@ def test_triton_serves_them_with_the_firsts_weights_once(two, llama, gpt2):
         with Repository(two) as repository:
             own = asyncio.run(repository.infer("b.perplexity", TEXT, ["sum"]))["sum"]
         assert kserve.infer("b.perplexity", TEXT, "sum")["sum"] == own
-        kserve.client.load_model("a.1.logits")
         stubs = [x for x in Path("/proc").glob("[0-9]*") if _is_in_session(x, server.process.pid)]
         assert sum("trunk.onnx.data" in (x / "maps").read_text() for x in stubs) == 2
 
