@@ -19,6 +19,7 @@ from logitree_server.app import http_app
 from logitree_server.host.catalog import Catalog
 from logitree_server.metrics import Metrics
 from logitree_server.protocol.connections import limited_protocol
+from logitree_server.protocol.grpc_guard import Guard
 from logitree_server.protocol.grpc_service import grpc_server
 from logitree_server.settings import Settings
 
@@ -61,9 +62,9 @@ async def serve(catalog: Catalog, settings: Settings, ready: Callable[[str, str]
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # The usual 1,024 open files would be the lowest limit of all.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    for model in catalog.models.values():
-        model.max_streams = limits.max_streams
-    http, rpc = _http_server(catalog, settings, metrics), grpc_server(catalog, settings, metrics)
+    _limit_streams(catalog, limits.max_streams)
+    guard = Guard(settings, metrics)
+    http, rpc = _http_server(catalog, settings, metrics), grpc_server(catalog, limits, guard)
     listening = _bind(settings.host, settings.http_port, "HTTP")
     # gRPC cannot take a socket over.
     with _bind(settings.host, settings.grpc_port, "gRPC") as free:
@@ -79,6 +80,7 @@ async def serve(catalog: Catalog, settings: Settings, ready: Callable[[str, str]
             os._exit(130)
         _log.info("Stopping: running calls get %d s. Ctrl-C stops at once.", limits.grace_seconds)
         http.should_exit = True
+        guard.stop()
         stopping.append(asyncio.create_task(rpc.stop(limits.grace_seconds)))
 
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -86,6 +88,12 @@ async def serve(catalog: Catalog, settings: Settings, ready: Callable[[str, str]
     ready(f"http{secure}://{_address(listening)}", f"grpc{secure}://{grpc_address}")
     await http.serve([listening])
     await asyncio.gather(*stopping, *http.server_state.tasks)
+
+
+def _limit_streams(catalog: Catalog, most: int) -> None:
+    """Apart from `serve`, whose variables would keep a model that has been swapped out."""
+    for model in catalog.models.values():
+        model.max_streams = most
 
 
 def _add_port(rpc: grpc.aio.Server, address: str, tls: tuple[Path, Path] | None) -> None:

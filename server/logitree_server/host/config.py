@@ -1,6 +1,8 @@
 """Reads a config.pbtxt, and refuses what this host would otherwise ignore."""
 
 from collections.abc import Iterator
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +31,11 @@ _HONOURED = {
 }
 
 
-def read_config(folder: Path) -> ModelConfig:
+def parse_config(folder: Path) -> ModelConfig:
+    """With all that Triton may be told."""
     path = folder / "config.pbtxt"
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        config = text_format.Parse(text, model_config_pb2.ModelConfig())
+        config = deepcopy(_parsed(path.read_text(encoding="utf-8-sig")))
     except FileNotFoundError:
         raise ModelError(f"{folder} has no config.pbtxt: add one, or move the folder out") from None
     except OSError as error:
@@ -45,6 +47,11 @@ def read_config(folder: Path) -> ModelConfig:
     if config.name not in ("", folder.name):
         raise ModelError(f"its name is {config.name!r}, which is not its folder's")
     config.name = folder.name
+    return config
+
+
+def read_config(folder: Path) -> ModelConfig:
+    config = parse_config(folder)
     if unknown := list(_unhonoured(config)):
         raise ModelError(f"the embedded host does not implement {', '.join(unknown)}")
     if sum(group.count or 1 for group in config.instance_group) > 1:
@@ -52,6 +59,12 @@ def read_config(folder: Path) -> ModelConfig:
     if any(group.kind == group.KIND_GPU for group in config.instance_group):
         raise ModelError("the embedded host does not implement instance_group.kind KIND_GPU")
     return config
+
+
+@lru_cache(maxsize=256)
+def _parsed(text: str) -> ModelConfig:
+    """The parser is in Python, and would be most of a small model's swap."""
+    return text_format.Parse(text, model_config_pb2.ModelConfig())
 
 
 def _unhonoured(message: Any, prefix: str = "") -> Iterator[str]:
