@@ -26,6 +26,10 @@ def begin_request(given: str) -> str:
     return name
 
 
+def request_id() -> str:
+    return _request_id.get() or ""
+
+
 @contextmanager
 def structured(level: str) -> Iterator[None]:
     root, handler = logging.getLogger(), _Handler(with_messages=level == "debug")

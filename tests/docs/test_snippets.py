@@ -185,7 +185,7 @@ def check_pip(words):
     for word in words[1:]:
         if ours := re.fullmatch(r"\.(?:\[(.+)\])?", word):
             assert not ours[1] or set(ours[1].split(",")) <= set(EXTRAS)
-        else:
+        elif not word.startswith("perf-analyzer"):  # Its wheel needs a newer glibc than CI has.
             assert word in MAKEFILE, "make installs no such package"
 
 
@@ -196,7 +196,19 @@ def check_lm_eval(words):
     assert all("=" in argument for argument in flags["--model_args"].split(","))
 
 
-CHECKS = {"make": check_make, "docker": check_docker, "pip": check_pip, "lm_eval": check_lm_eval}
+def check_perf_analyzer(words):
+    flags = dict(zip(words[::2], words[1::2], strict=True))
+    data = ROOT / flags["--input-data"]
+    assert data.exists() and data.stem == flags["-m"]
+
+
+CHECKS = {
+    "perf_analyzer": check_perf_analyzer,
+    "make": check_make,
+    "docker": check_docker,
+    "pip": check_pip,
+    "lm_eval": check_lm_eval,
+}
 
 
 @pytest.fixture(scope="module")

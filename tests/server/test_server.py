@@ -56,6 +56,19 @@ def test_health_answers_while_the_model_is_busy(gated):
     assert not call.done()
 
 
+def test_the_wait_for_a_busy_node_is_queue_time(gated):
+    server, folder, _ = gated
+    with connect(server) as kserve, ThreadPoolExecutor() as pool:
+        waiting = pool.submit(kserve.infer, "gate", X)
+        active = "logitree_model_calls_active", "gate"
+        servers.wait(server.process, server.log, lambda: server.metrics()[active] == 2)
+        time.sleep(0.2)
+        (folder / "open").touch()
+        waiting.result()
+        own = kserve.client.get_inference_statistics("gate").model_stats[0].inference_stats
+    assert own.queue.ns >= 0.2e9 and own.queue.ns + own.compute_infer.ns <= own.success.ns
+
+
 def test_work_for_callers_that_left_is_dropped(gated):
     server, folder, _ = gated
     body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [2]}]}

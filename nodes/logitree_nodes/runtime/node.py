@@ -1,5 +1,6 @@
 """What a node is, and all that a host may ask of one."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -105,6 +106,7 @@ class Reply(Future[Tensors]):
     ) -> None:
         super().__init__()
         self._on_part, self._caller_left = on_part, caller_left
+        self.made_ns, self.waited_ns = time.monotonic_ns(), 0  # Until the node took its request.
 
     def awaited(self) -> bool:
         if not self.done() and self._caller_left():
@@ -167,6 +169,7 @@ class Monitored(Node):
 
 def offer(node: Node, request: Request, reply: Reply) -> None:
     """Submit a request, so that whatever is wrong with it reaches its own caller alone."""
+    reply.waited_ns = time.monotonic_ns() - reply.made_ns
     try:
         node.submit(request, reply)
     except BaseException as error:

@@ -53,7 +53,7 @@ class Remote(Model):
     async def _run(self, request: Request, on_part: OnPart | None) -> Tensors:
         size = sum(array.size for array in request.inputs.values())
         message = await offload(size, lambda: grpc_messages.encode_request(self.name, request))
-        message.id = logs._request_id.get() or ""  # Triton logs this, and a proxy the header.
+        message.id = logs.request_id()  # Triton logs this, and a proxy the header.
         headers = [("x-request-id", message.id)]
         with self._translating_errors():
             if not self.decoupled:

@@ -99,5 +99,11 @@ def computing(timing: Timing, began: int) -> Iterator[None]:
         timing.compute_infer = time.monotonic_ns() - started - timing.queue
 
 
+def count_wait(ns: int) -> None:
+    """Of the running call's time, this much was spent in a queue."""
+    if timing := _running.get():
+        timing.queue += ns
+
+
 def _fields(durations: _Durations) -> dict[str, dict[str, int]]:
     return {kind: {"count": own.count, "ns": own.ns} for kind, own in durations.items()}

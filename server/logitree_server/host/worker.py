@@ -17,6 +17,7 @@ from logitree_server.host.hosted import Hosted
 from logitree_server.host.model import OnPart
 from logitree_server.host.names import callees_of
 from logitree_server.host.sources import Source
+from logitree_server.host.statistics import count_wait
 
 _log = logging.getLogger(__name__)
 
@@ -113,11 +114,12 @@ class Worker(Hosted):
         reply = Reply(on_part and (lambda part: loop.call_soon_threadsafe(on_part, part)))
         if self._quick and _is_small(request.inputs) and self._runner.run_here(request, reply):
             await asyncio.sleep(0)  # Or a caller with many small calls would hold the loop.
-            if reply.done():
-                return reply.result()
         else:
             self._runner.put(request, reply)
-        return await asyncio.wrap_future(reply)  # Cancelling this cancels the reply.
+        # Cancelling the wait cancels the reply.
+        outputs = reply.result() if reply.done() else await asyncio.wrap_future(reply)
+        count_wait(reply.waited_ns)
+        return outputs
 
     def _began_on(self, request: Request) -> "Worker | None":
         name = request.parameters.get("sequence_id")
