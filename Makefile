@@ -22,7 +22,7 @@ PROJECT := pyproject.toml constraints.txt nodes/logitree_nodes/kernels/compiler.
 test test-thorough test-triton test-native: export OPENBLAS_NUM_THREADS = 1
 
 .PHONY: serve test lint test-reference test-triton test-install test-browser test-deploy test-gpu
-.PHONY: test-thorough test-native test-webgpu generated bench gpu-report soak fuzz clean
+.PHONY: test-thorough test-native test-webgpu test-corpus generated bench gpu-report soak fuzz clean
 
 serve: $(VENV)/ready
 	@$(VENV)/bin/logitree serve $(if $(MODEL),"$$MODEL") $(DEVICE_FLAG) $(ARGS)
@@ -43,9 +43,13 @@ lint: .venv/ready
 generated: .venv/ready
 	.venv/bin/python -m tools.write_options
 	.venv/bin/python -m tools.write_tables
+	.venv/bin/python -m tools.write_proxy
 
 test-reference: .venv-reference/ready
 	.venv-reference/bin/pytest -m 'reference or clients' tests/reference tests/clients/test_rerankers.py $(ARGS)
+
+test-corpus: .venv-reference/ready
+	.venv-reference/bin/pytest -m corpus tests/corpus $(ARGS)
 
 # Triton's environment has numpy 1.26, so the nodes' own tests run there too.
 test-triton: .venv/ready .venv-triton/ready
@@ -107,7 +111,7 @@ clean:
 
 .venv-reference/ready: $(PROJECT)
 	$(NEW_VENV)
-	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[clients,test,reference]'
+	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[clients,corpus,test,reference]'
 	@touch $@
 
 # Only the server's binaries are wanted of nvidia-pytriton, so it comes without its dependencies.

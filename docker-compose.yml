@@ -1,8 +1,8 @@
 # docker compose up                        one server on a GPU
 # docker compose --profile cpu up          one server on a CPU
 # docker compose --profile triton up       NVIDIA's Triton, behind `logitree gateway`
-# docker compose --profile replicas up     a server on each of two GPUs, behind HAProxy
-# docker compose --profile nginx up        the same behind nginx, which never spills a prefix
+# docker compose --profile haproxy up      a server on each of two GPUs, behind HAProxy
+# docker compose --profile replicas up     the same behind nginx, which never spills a prefix
 # docs/deployment.md lists the variables.
 name: logitree
 
@@ -76,12 +76,12 @@ services:
 
   replica-1:
     <<: *logitree
-    profiles: [replicas, nginx]
+    profiles: [haproxy, replicas]
     deploy: *first-gpu
 
   replica-2:
     <<: *logitree
-    profiles: [replicas, nginx]
+    profiles: [haproxy, replicas]
     image: logitree:gpu-2  # The same layers. Two builds cannot write one name at once.
     deploy:
       resources:
@@ -90,7 +90,7 @@ services:
 
   proxy:
     <<: *confined
-    profiles: [replicas]
+    profiles: [haproxy]
     image: haproxy:2.6-alpine
     volumes: [./deploy/haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro]
     depends_on:
@@ -102,7 +102,7 @@ services:
 
   nginx:
     <<: *confined
-    profiles: [nginx]
+    profiles: [replicas]
     image: nginxinc/nginx-unprivileged:1.28.0-alpine
     volumes: [./deploy/nginx.conf:/etc/nginx/nginx.conf:ro]
     depends_on:

@@ -17,7 +17,7 @@ from logitree_nodes.scoring.windows import Window, windows
 from logitree_nodes.tensors.pairs import PaddedPairs
 from logitree_nodes.tensors.rows import columns, decode_text, naming_request, to_column
 from logitree_nodes.text.boundary import PairEncoder
-from logitree_nodes.text.encoding import ID, pieces
+from logitree_nodes.text.word_cache import WordCache
 
 _CALL_TOKENS = 4096
 _THREADS = 16  # For a host whose calls only wait.
@@ -82,6 +82,7 @@ class Perplexity(Node):
         super().__init__(setup)
         self._card = Card.read(setup.path("model_dir"))
         self._encoder = PairEncoder.load(setup.path("model_dir"))
+        self._words = WordCache(self._encoder.tokenizer)
         threads = ThreadPoolExecutor(_THREADS)
         self._start = setup.start or (lambda *call: threads.submit(setup.call, *call))
         self._score_model = setup.parameters.get("score_model", "score_ids")
@@ -130,8 +131,8 @@ class Perplexity(Node):
             raise InputError(f"stride must be from 1 to the window, {size}, not {stride}")
         if start_id is None:
             raise InputError("this model has no BOS or EOS for a text to start from")
-        cut = pieces(self._encoder.tokenizer, decode_text(raw, "text", limit=len(raw)))
-        ids = chain.from_iterable(piece[:, ID].tolist() for piece in cut)
+        pieces = self._words.ids(decode_text(raw, "text", limit=len(raw)))
+        ids = chain.from_iterable(piece.tolist() for piece in pieces)
         restart = self._encoder.adds_bos
         return windows(ids, size, stride, start_id=start_id, restart=restart)
 

@@ -40,8 +40,8 @@ def gpu(service):
         ([], {"logitree"}),
         (["--profile=cpu"], {"cpu"}),
         (["--profile=triton"], {"triton", "gateway"}),
-        (["--profile=replicas"], {"proxy", "replica-1", "replica-2"}),
-        (["--profile=nginx"], {"nginx", "replica-1", "replica-2"}),
+        (["--profile=haproxy"], {"proxy", "replica-1", "replica-2"}),
+        (["--profile=replicas"], {"nginx", "replica-1", "replica-2"}),
     ],
 )
 def test_each_profile_has_commands_that_parse_and_two_ports_on_loopback(profile, names):
@@ -61,9 +61,9 @@ def test_the_variables():
     assert service["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
 
 
-def test_the_replicas_profile_is_what_the_command_writes_for_two(tmp_path):
+def test_the_haproxy_profile_is_what_the_command_writes_for_two(tmp_path):
     variables = {"HTTP_PORT": "9000", "BIND": "127.0.0.2", "LOGITREE_API_KEY": "k"}
-    shipped = services("--profile=replicas", GPU="2", SECOND_GPU="5", **variables)
+    shipped = services("--profile=haproxy", GPU="2", SECOND_GPU="5", **variables)
     ours = written(tmp_path, "--gpus=2,5", **variables)
     assert shipped.keys() == ours.keys()
     for name in ours:

@@ -187,7 +187,7 @@ def test_the_embedded_host_follows_the_generate_specification(server):
     events = server.post(f"{PATH}/generate_stream", json=body).text.split("\n\n")[:-1]
     details = [json.loads(event.removeprefix("data: "))["details"] for event in events]
     assert [own["token"] for own in details] == whole["details"]["logprobs"]
-    assert [own.get("finish_reason", "none") for own in details] == [*["none"] * 2, "stop_sequence"]
+    assert [own["finish_reason"] for own in details] == [None, None, "stop_sequence"]
     at_the_top = server.post(f"{PATH}/generate", json={"text_input": "Hi", **parameters}).json()
     assert at_the_top["details"]["logprobs"] == whole["details"]["logprobs"]
     for bad in {"stream": True, "stop": "!"}, {"max_tokens": "5"}, {"stop": [1]}, {"other": []}:

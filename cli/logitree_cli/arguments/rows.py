@@ -49,9 +49,9 @@ def add_compare_options(command: argparse.ArgumentParser) -> None:
 
 
 def _add_host_options(command: argparse.ArgumentParser) -> None:
-    where = command.add_mutually_exclusive_group(required=True)
-    where.add_argument("--model", help=f"{MODEL_HELP}; needs no server")
-    where.add_argument("--url", help="a running server, as http://HOST:PORT or grpc://HOST:PORT")
+    about = f"{MODEL_HELP}, which needs no server; or with --url, the name of one of its models"
+    command.add_argument("--model", help=about)
+    command.add_argument("--url", help="a running server, as http://HOST:PORT or grpc://HOST:PORT")
     command.add_argument("--api-key", metavar="KEY", help="for --url (default: $LOGITREE_API_KEY)")
     command.add_argument("--ca-cert", type=Path, metavar="PEM", help="to trust for --url")
     command.add_argument(

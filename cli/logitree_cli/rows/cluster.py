@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 from argparse import Namespace
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -23,6 +24,7 @@ from logitree_cli.rows.worker import Finished, Worker
 
 _OPTIONS = "precision", "weights", "context", "base", "device", "cache_mb", "threads"
 _CORES = 8  # Of one actor. A pass has too little work for many more.
+_CONNECT_SECONDS = 10
 
 
 class _Report(msgspec.Struct):
@@ -154,9 +156,12 @@ def _join(address: str) -> None:
     import ray.data
 
     own = {"include_dashboard": False} if address == "local" else {}
+    host, _, port = address.rpartition(":")
     try:
+        if port.isdecimal() and "/" not in host:  # Ray would wait a quarter of an hour for it.
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
-    except (ConnectionError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise UnavailableError(f"cannot join the Ray cluster at {address}: {error}") from None
     ray.data.DataContext.get_current().enable_progress_bars = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)

@@ -58,9 +58,7 @@ def encode(head: dict[str, Any], outputs: Tensors) -> bytes:
         values = tensors.to_json(array)
         fields[name] = values[0] if len(values) == 1 else values
     if isinstance(details := fields.get("details"), str) and details.startswith("{"):
-        fields["details"] = own = msgspec.json.decode(details)  # KServe specifies an object.
-        if own.get("finish_reason", "") is None:  # And no null here.
-            del own["finish_reason"]
+        fields["details"] = msgspec.json.decode(details)  # KServe specifies an object.
     return msgspec.json.encode(fields)
 
 
