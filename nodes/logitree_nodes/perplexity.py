@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from itertools import chain
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from logitree_nodes.tensors.rows import columns, decode_text, naming_request, to
 from logitree_nodes.text.boundary import PairEncoder
 from logitree_nodes.text.word_cache import WordCache
 
-_CALL_TOKENS = 4096
+_CALL_TOKENS, _CALL_CELLS = 1 << 14, 1 << 19  # The second counts padding too.
 _THREADS = 16  # For a host whose calls only wait.
 _COUNTS = "tokens_requested", "tokens_computed"
 
@@ -41,14 +40,19 @@ class _Caller:
         self.texts, self.reply, self.passes = texts, reply, 0
         self.sent: list[tuple[_Text, Window]] = []
         self._left = texts[::-1]
+        self._next: Window | None = None  # One that the last call had no room for.
         self._started = time.perf_counter()
 
     def take_windows(self) -> Steps[None]:
-        self.sent, size = [], 0
+        self.sent, size, widest = [], 0, 0
         while size < _CALL_TOKENS and self._left:
-            if window := next(self._left[-1].windows, None):
+            if window := self._next or next(self._left[-1].windows, None):
+                widest = max(widest, length := sum(map(len, window)))
+                self._next = window if len(self.sent) * widest > _CALL_CELLS else None
+                if self._next:
+                    return
                 self.sent.append((self._left[-1], window))
-                size += sum(map(len, window))
+                size += length
             else:
                 self._left.pop()
             yield
@@ -132,14 +136,12 @@ class Perplexity(Node):
         if start_id is None:
             raise InputError("this model has no BOS or EOS for a text to start from")
         pieces = self._words.ids(decode_text(raw, "text", limit=len(raw)))
-        ids = chain.from_iterable(piece.tolist() for piece in pieces)
         restart = self._encoder.adds_bos
-        return windows(ids, size, stride, start_id=start_id, restart=restart)
+        return windows(pieces, size, stride, start_id=start_id, restart=restart)
 
     def _score(self, rows: list[tuple[_Text, Window]]) -> Future[Tensors]:
-        for text, window in rows:  # Here, since score_ids would name the window's row.
+        for text, (prompt, ids) in rows:  # Here, since score_ids would name the window's row.
             with naming_request(text.row):
-                prompt, ids = map(np.array, window)
                 self._encoder.check(ids)
                 rules.check(prompt, ids, self._card.vocabulary, self._card.state_tokens)
         inputs = PaddedPairs.write(window for _, window in rows) | {

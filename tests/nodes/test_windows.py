@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 
 from logitree_nodes.scoring.windows import windows
@@ -11,7 +12,9 @@ def test_each_id_is_scored_once_after_all_that_fits(seed):
     ids, size = list(range(1, draw.randint(1, 40))), draw.randint(1, 9)
     stride, restart = draw.randint(1, size), draw.random() < 0.5
     own_start = [0] * (draw.random() < 0.3)
-    cut = list(windows(own_start + ids, size, stride, start_id=0, restart=restart))
+    pieces = np.split(np.array(own_start + ids, int), sorted(draw.choices(range(20), k=3)))
+    made = windows(pieces, size, stride, start_id=0, restart=restart)
+    cut = [(prompt.tolist(), scored.tolist()) for prompt, scored in made]
     assert [token for _, scored in cut for token in scored] == ids
     assert [len(scored) for _, scored in cut[1:-1]] == [stride] * (len(cut) - 2)
     for prompt, scored in cut:

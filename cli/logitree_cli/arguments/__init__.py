@@ -33,7 +33,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if getattr(arguments, "url", None) is not None:
         for name in ("precision", "weights", "context", "base", "device", "cache_mb", "threads"):
             if getattr(arguments, name) is not None:
-                parser.error(f"--{name.replace('_', '-')} needs --model, and no --url: a server has its own")
+                parser.error(
+                    f"--{name.replace('_', '-')} needs --model, and no --url: a server has its own"
+                )
     elif hasattr(arguments, "url"):
         if arguments.model is None:
             parser.error("one of the arguments --model --url is required")

@@ -28,7 +28,7 @@ PIECE = 1 << 15  # In characters.
 OPEN = 1024  # So many tokens before a join are kept at hand.
 
 _LONGEST_RUN = 1 << 15  # A longer word, or run of white space, may have a join inside it.
-WORD_END = re.compile(r"(?<=\S) ")
+WORD_END = re.compile(r" (?<=\S )")  # With the space first, it is found faster.
 _BACK, _AGREEING = 48, 8
 # How many tokens back to start, and what to put first. A line break takes the dummy space, which
 # would shift every token of an endless word.

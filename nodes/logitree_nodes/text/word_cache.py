@@ -7,10 +7,11 @@ before it. So each word, with the white space before it, has the same ids wherev
 
 import json
 import re
-from array import array
+import sys
 from collections.abc import Iterator
-from itertools import pairwise
-from typing import Any
+from itertools import compress, count, pairwise
+from operator import not_
+from typing import Any, cast
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -36,7 +37,8 @@ class WordCache:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._is_sure = tokenizer, has_independent_words(tokenizer)
-        self._known: dict[str, bytes] = {}  # From a word without its first space, to its ids.
+        # From a word without its first space to its ids, as characters, which join the fastest.
+        self._known: dict[str, str] = {}
 
     def ids(self, text: str) -> Iterator[Ints]:
         """In pieces, so that a long text holds up no other."""
@@ -45,24 +47,26 @@ class WordCache:
         return (self._piece(text[start:stop]) for start, stop in pairwise(cuts))
 
     def _piece(self, text: str) -> Ints:
-        if len(known := self._known) > _MOST_WORDS:
-            known.clear()  # The common words are soon back.
         first, *words = WORD_END.split(text)
-        new = list(set(words).difference(known))
+        found = list(map(self._known.get, words))
+        places = list(compress(count(), map(not_, found)))
+        new = list({words[at] for at in places})
         start, *encoded = self._encoded([first, *(f" {word}" for word in new)])
-        known.update(zip(new, encoded, strict=True))
-        ids = np.frombuffer(start + b"".join(map(known.__getitem__, words)), np.int64)
-        for word in new:
-            if len(word) > _LONGEST_WORD:
-                del known[word]
-        return ids
+        learnt = dict(zip(new, encoded, strict=True))
+        for at in places:
+            found[at] = learnt[words[at]]
+        if len(self._known) > _MOST_WORDS:
+            self._known.clear()  # The common words are soon back.
+        self._known.update((word, x) for word, x in learnt.items() if len(word) <= _LONGEST_WORD)
+        ids = (start + "".join(cast(list[str], found))).encode("utf-32-le", "surrogatepass")
+        return np.frombuffer(ids, "<u4").astype(np.int64)
 
-    def _encoded(self, texts: list[str]) -> Iterator[bytes]:
+    def _encoded(self, texts: list[str]) -> Iterator[str]:
         try:
             found = self._tokenizer.encode_batch_fast(texts)
         except Exception as error:  # The library raises nothing more specific.
             raise InputError(f"this model's tokenizer cannot encode the text: {error}") from None
-        return (array("q", encoding.ids).tobytes() for encoding in found)
+        return ("".join(map(chr, encoding.ids)) for encoding in found)
 
 
 def _cuts(text: str) -> list[int] | None:
@@ -78,6 +82,8 @@ def _cuts(text: str) -> list[int] | None:
 def has_independent_words(tokenizer: Tokenizer) -> bool:
     added = tokenizer.get_added_tokens_decoder().values()
     if any(x.rstrip or x.single_word or WORD_END.search(x.content) for x in added):
+        return False
+    if tokenizer.get_vocab_size() > sys.maxunicode:
         return False
     if _steps(tokenizer.normalizer, "normalizers") not in ([], [{"type": "NFC"}]):
         return False
