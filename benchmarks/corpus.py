@@ -49,13 +49,15 @@ def main() -> bool:
     parser = ArgumentParser(prog="python -m benchmarks.corpus", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=["share", "stand-in"])
     parser.add_argument("--text", type=Path, help="to draw sentences from (default: random words)")
+    about = "the share of words that are new, and that the tokenizer must work out (default: 0.03)"
+    parser.add_argument("--rare", type=float, default=0.03, help=about)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[200, 2000])
     parser.add_argument("--repeats", type=int, default=3, help="of share; the best counts")
     flags = parser.parse_args()
     print(f"On {processor.NAME}\n\n{HEADER}")
     with tempfile.TemporaryDirectory() as folder:
         subject = Subject("cpu", Path(folder), wide=False)
-        text = _texts(subject, flags.text)
+        text = _texts(subject, flags.text, flags.rare)
         parts = {"share": _share, "stand-in": _stand_in}
         return all([parts[name](subject, text, flags) for name in flags.only or parts])  # noqa: C419
 
@@ -99,7 +101,7 @@ def _stand_in(subject: Subject, text: Text, flags: Namespace) -> bool:
     return growth <= _MOST_GROWTH and all(run.rate >= _LEAST_RATE for run in runs)
 
 
-def _texts(subject: Subject, path: Path | None) -> Text:
+def _texts(subject: Subject, path: Path | None, rare: float) -> Text:
     """Documents of 1,000 to 8,000 characters, of which no two start alike."""
     draw = random.Random(0)
     if path:
@@ -111,14 +113,20 @@ def _texts(subject: Subject, path: Path | None) -> Text:
         drawn = draw.choices(words, weights, k=400_000)
         pieces = ["".join(drawn[at : at + 20]) + "." for at in range(0, len(drawn), 20)]
     usual = sum(map(len, pieces)) / len(pieces)
-    return lambda: (
-        f"{draw.getrandbits(30)}"
-        + "".join(draw.choices(pieces, k=1 + int(draw.randint(1000, 8000) / usual)))
-    )
+
+    def text() -> str:
+        words = "".join(draw.choices(pieces, k=1 + int(draw.randint(1000, 8000) / usual))).split(
+            " "
+        )
+        for at in [0, *draw.sample(range(len(words)), round(rare * len(words)))]:
+            words[at] = "".join(draw.choices("etaoinshrdlu", k=7))
+        return " ".join(words)
+
+    return text
 
 
 def _fill(folder: Path, text: Text, size: int) -> None:
-    """Beyond three, shards are links to those. Each is far larger than the cache."""
+    """Beyond three, shards are links to those. Each is far larger than any cache."""
 
     def rows(left: int) -> Iterator[dict[str, object]]:
         while left > 0:
