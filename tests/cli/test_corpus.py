@@ -174,6 +174,7 @@ def test_globs_and_several_inputs(folder, corpus, out, monkeypatch, inputs, name
 def test_what_a_folder_holds_beside_its_shards(folder, tmp_path):
     for name in "README.md", "state.json", "dataset_info.json", "_SUCCESS", ".x.jsonl", "a.zip":
         write(tmp_path / "in [1]" / name, b"{}")
+    write(tmp_path / "in [1]/cache-f6c37b68d8df6ccd.arrow", documents(1))  # From `Dataset.map`.
     write(tmp_path / "in [1]/story.TXT.gz", b"Once upon a time")
     write(tmp_path / "in [1]/sheet.csv", b"Text;n\nHi;1\n")
     for _ in range(2):  # The output is inside, and is no input the second time.
@@ -230,11 +231,77 @@ def test_refusals(folder, corpus, monkeypatch, flags, cause):
 
 def test_a_summary_may_be_written_again_but_replaces_nothing_else(server, corpus, out, tmp_path):
     command = "perplexity", corpus, "-o", out, "--url", server.url(), "--summary"
-    assert [run(*command, tmp_path / "s.json")[0] for _ in range(2)] == [0, 0]
-    assert json.loads((tmp_path / "s.json").read_text())["shards"] == 5
+    assert [run(*command, corpus / "s.json")[0] for _ in range(2)] == [0, 0]
+    assert json.loads((corpus / "s.json").read_text())["shards"] == 5
     assert "exists" in run(*command, write(tmp_path / "mine.json", b"{}"))[1]
 
 
 def test_a_name_that_is_not_utf_8_is_refused_by_name(folder, tmp_path, out):
     write(tmp_path / "in" / os.fsdecode(b"caf\xe9.jsonl"), documents(1))
     assert "caf" in folder.refusal("perplexity", tmp_path / "in", "-o", out)
+
+
+def test_links_lose_and_double_no_rows(server, folder, tmp_path, out):
+    far = write(tmp_path / "far.jsonl", documents(1))
+    top = write(tmp_path / "in/v2/a.jsonl", documents(2)).parent.parent
+    for name, target in {"b.jsonl": far, "latest": "v2", "v2/up": "..", "v2/top": top}.items():
+        (top / name).symlink_to(target)
+    assert folder.run("perplexity", top, "-o", out).summary["rows"] == 3
+    far.unlink()
+    far.symlink_to(far)
+    assert folder.run("perplexity", top, "-o", out).summary["rows"] == 3
+    assert len(read(out / "b.jsonl")) == 1
+    for inputs in top, top / "*.jsonl":
+        assert "b.jsonl: Too many levels" in folder.refusal("perplexity", inputs)
+    status, said = run("perplexity", top, "-o", f"{out}2", "--url", server.url(), "--on-error=skip")
+    assert status == 1 and "shards that could not be read: 1" in said
+
+
+def test_the_results_of_another_input_are_kept(folder, tmp_path, out):
+    write(tmp_path / "first/0.jsonl", documents(2))
+    write(tmp_path / "second/0.jsonl", documents(3, 5))
+    folder.run("perplexity", tmp_path / "first", "-o", out)
+    assert "first/0.jsonl, not" in folder.refusal("perplexity", tmp_path / "second", "-o", out)
+    moved = (tmp_path / "first").rename(tmp_path / "moved")
+    assert "has already: 1 of 1" in folder.run("perplexity", moved, "-o", out).said
+    (moved / "0.jsonl").rename(moved / "1.jsonl")
+    assert "not in this summary: ['0.jsonl']" in folder.run("perplexity", moved, "-o", out).said
+    assert [row["id"] for row in read(out / "0.jsonl")] == [0, 1]
+
+
+def test_blank_rows_of_parquet_are_not_lost(folder, tmp_path, out):
+    file = write(tmp_path / "in/a.parquet", pa.table({"text": ["Hi", None, "", "yes"]}))
+    assert "Blank rows are left out" in folder.run("perplexity", file).said
+    assert "row 2: text must be" in folder.refusal("perplexity", file.parent, "-o", out)
+    ran = folder.run("perplexity", file, "--on-error=skip", "--rejects", tmp_path / "bad")
+    assert [row["i"] for row in ran.rows] == [0, 2, 3] and ran.summary["rejected"] == 1
+
+
+def test_a_cell_that_python_cannot_hold_spoils_no_shard(folder, tmp_path, out):
+    nanoseconds, days = pa.timestamp("ns"), pa.date32()
+    source = pa.table(
+        {
+            "text": pa.array([b"Hi", b"\xff"]).view(pa.string()),
+            "day": pa.array([-719528, 0], days),  # The first of the year 0.
+            "deep": pa.array([{"on": [2**31 - 1]}, None], pa.struct({"on": pa.list_(days)})),
+            "map": pa.array([[("at", 1)], None], pa.map_(pa.string(), nanoseconds)),
+            "one": pa.array([[1], [2]], pa.list_(nanoseconds, 1)),
+        }
+    )
+    file = write(tmp_path / "in/a.arrow", source)
+    folder.run("perplexity", file.parent, "-o", out, "--keep-input", "--on-error=skip")
+    assert corpora.table(out / "a.arrow").select(source.column_names).equals(source[:1])
+    [bad] = read(out / ".logitree/a.arrow.rejects")
+    assert (bad["cause"], bad["row"]["text"]) == ("the column 'text' is not UTF-8", "\\xff")
+    [row] = folder.run("perplexity", write(file, source[:1])).rows
+    assert (row["day"], row["map"]) == ("0000-01-01", [["at", "1970-01-01 00:00:00.000000001"]])
+
+
+def test_shards_of_other_types_into_one_file(folder, tmp_path):
+    command = "perplexity", tmp_path / "in", "-o", tmp_path / "all.parquet", "--keep-input"
+    write(tmp_path / "in/a.arrow", pa.table({"text": ["a"], "at": pa.array([1], "timestamp[ns]")}))
+    write(tmp_path / "in/b.arrow", [{"text": "b", "at": "noon"}])
+    folder.run(*command)
+    assert [row["at"] for row in read(command[3])] == ["1970-01-01 00:00:00.000000001", "noon"]
+    write(tmp_path / "in/b.arrow", [{"text": "b", "span": pa.MonthDayNano([1, 2, 3])}])
+    assert "Parquet cannot hold a column" in folder.refusal(*command, "--overwrite")

@@ -1,5 +1,6 @@
 """A corpus into a folder, shard for shard: in this process, or on Ray."""
 
+import reprlib
 import sys
 from argparse import Namespace
 from collections.abc import Generator, Iterator, Sequence
@@ -53,6 +54,11 @@ class Job:
             _say(f"Shards that {self._folder.location} has already: {count} of {len(self._own)}")
         if plan.changed:
             _say(f"Shards whose input or output has changed, and are done again: {plan.changed}")
+        if plan.strays:
+            self._notices(
+                f"Shards that {self._folder.location} has from other inputs, and that are not in "
+                f"this summary: {reprlib.repr(plan.strays)}"
+            )
         with self._workers() as workers:
             self._folder.begin(plan, workers.model)
             try:

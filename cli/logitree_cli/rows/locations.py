@@ -1,5 +1,6 @@
 """A file or a folder: on this machine, or on any file system that pyarrow has a URI for."""
 
+import glob
 import io
 import os
 import re
@@ -66,18 +67,39 @@ class Location:
         return self.info().type.name == "Directory" if self.remote else os.path.isdir(self.path)  # noqa: PTH112
 
     def info(self) -> Any:
-        with utf_8_names():
+        with _utf_8_names():
             return self.system.get_file_info(self.path)
 
     def files(self) -> list[str]:
         """The paths from a folder to all the files below it."""
         from pyarrow.fs import FileSelector
 
-        with utf_8_names():
+        if not self.remote:  # pyarrow would hide a link that leads nowhere, and go round a loop.
+            return list(_walk(self.path)) if self.is_folder() else []
+        with _utf_8_names():
             below = FileSelector(self.path, allow_not_found=True, recursive=True)
-            found = self.system.get_file_info(below)
-            paths = [x.path for x in found if x.type.name != "Directory"]
+            paths = [x.path for x in self.remote.get_file_info(below) if x.type.name != "Directory"]
         return [path.removeprefix(self.path).lstrip("/") for path in paths]
+
+    def glob(self, pattern: str) -> dict[str, bool]:
+        """The paths from a folder that match, and whether each is a folder."""
+        if not self.remote:
+            names = glob.iglob(pattern, root_dir=self.path, recursive=True)  # noqa: PTH207
+            return {os.path.normpath(name): (self / name).is_folder() for name in names}
+        from fsspec.implementations.arrow import ArrowFSWrapper
+
+        whole = f"{glob.escape(self.path.rstrip('/'))}/{pattern}"
+        with _utf_8_names():
+            found = ArrowFSWrapper(self.remote).glob(whole, detail=True)
+        return {os.path.relpath(x, self.path): y["type"] == "directory" for x, y in found.items()}
+
+    def real(self) -> str:
+        """The same for every way to one file."""
+        return os.path.normpath(self.path) if self.remote else os.path.realpath(self.path)
+
+    def check_name(self) -> None:
+        with _utf_8_names():
+            self.path.encode()
 
     def open(self) -> io.BufferedReader:
         if self.remote:
@@ -100,8 +122,18 @@ class Location:
             self.remote.delete_file(self.path)
 
 
+def _walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
+    if (real := os.path.realpath(folder)) in above:
+        return
+    for entry in list(os.scandir(folder)):
+        if os.path.isdir(entry):  # noqa: PTH112
+            yield from (f"{entry.name}/{x}" for x in _walk(entry.path, above | {real}))
+        else:
+            yield entry.name
+
+
 @contextmanager
-def utf_8_names() -> Iterator[None]:
+def _utf_8_names() -> Iterator[None]:
     """pyarrow takes no others."""
     try:
         yield

@@ -17,7 +17,7 @@ from logitree_cli.rows.notices import Notices
 from logitree_cli.rows.outputs.drafts import WriteError
 from logitree_cli.rows.outputs.opening import local_files, names_a_folder, open_output
 from logitree_cli.rows.outputs.stream import Output
-from logitree_cli.rows.outputs.summary_file import SummaryFile
+from logitree_cli.rows.outputs.summary_file import SummaryFile, is_summary
 from logitree_cli.rows.scorer import connected
 from logitree_cli.rows.summary import report
 from logitree_cli.rows.summary.tally import Tally
@@ -27,7 +27,7 @@ _CHECKED_BYTES = 1 << 26
 
 def run(arguments: Namespace) -> None:
     _check_flags(arguments, notices := Notices())
-    corpus = shards.find(arguments, notices)
+    corpus = _without_summary(shards.find(arguments, notices), arguments.summary)
     others = *local_files(corpus), arguments.output and Path(arguments.output)
     if names_a_folder(arguments.output, corpus):
         job = corpora.Job(arguments, corpus, notices)
@@ -46,6 +46,15 @@ def run(arguments: Namespace) -> None:
         summary = SummaryFile(arguments.summary, *others, overwrite=may_replace)
         _run(arguments, items, output, check_first=_is_checked_first(arguments, corpus, items))
     _report(arguments, summary, notices, output.tally, output.model, output.rejects_name, {})
+
+
+def _without_summary(corpus: shards.Corpus, summary: Path | None) -> shards.Corpus:
+    """The same command may have written it into the input's folder."""
+    if corpus.is_one_file or not (summary and is_summary(summary)):
+        return corpus
+    path = str(summary.resolve())
+    others = [shard for shard in corpus.shards if shard.location.real() != path]
+    return corpus._replace(shards=others or corpus.shards)
 
 
 def _check_flags(arguments: Namespace, notice: Notices) -> None:

@@ -6,8 +6,9 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
+from logitree.files.arrow_values import NotUtf8, values
 from logitree.files.rows import Bad, Reading, Row, Stored
-from logitree.files.table import is_header, no_header, read_table
+from logitree.files.table import is_blank, is_header, no_header, read_table
 
 _ROWS = 256
 
@@ -34,31 +35,23 @@ def _rows(schema: Any, batches: Iterator[Any], reading: Reading) -> Iterator[Row
     if not (is_header(schema.names, reading) or reading.filled):
         raise no_header(reading, ", ".join(schema.names), can_be_named=False)
     reading.on_schema(schema)
-    latest = None
+    latest, wrong = None, None
 
     def records() -> Iterator[tuple[str, Any]]:
-        nonlocal latest
+        nonlocal latest, wrong
         yield "the schema", schema.names
         number = 0
         for batch in batches:
-            for at, cells in enumerate(zip(*map(_values, batch.columns), strict=True)):
+            for at, cells in enumerate(zip(*map(values, batch.columns), strict=True)):
                 latest, number = Stored(batch, at), number + 1
-                yield f"row {number}", cells
+                wrong = next((n for n, x in enumerate(cells) if isinstance(x, NotUtf8)), None)
+                if reading.keeps_blank or not is_blank(cells):
+                    yield f"row {number}", cells
+                else:
+                    reading.notice("Blank rows are left out, and `i` does not count them")
 
-    for row in read_table(records(), reading):
-        yield row if isinstance(row, Bad) else row._replace(stored=latest)
-
-
-def _values(column: Any) -> Any:
-    kind = _without_nanoseconds(column.type)
-    return (column if kind == column.type else column.cast(kind)).to_pylist()
-
-
-def _without_nanoseconds(kind: Any) -> Any:
-    """Python has none, and pandas stores its times in them. They are read as text."""
-    if pa.types.is_struct(kind):
-        return pa.struct([x.with_type(_without_nanoseconds(x.type)) for x in kind])
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        item = _without_nanoseconds(kind.value_type)
-        return kind if item == kind.value_type else pa.large_list(item)
-    return pa.string() if getattr(kind, "unit", None) == "ns" else kind
+    for row in read_table(records(), reading, keeps_blank=True):
+        if isinstance(row, Row) and wrong is not None:
+            yield Bad(row.place, f"the column {schema.names[wrong]!r} is not UTF-8", row.columns)
+        else:
+            yield row if isinstance(row, Bad) else row._replace(stored=latest)

@@ -54,6 +54,7 @@ class Reading:
     quoting: bool = True
     header: Sequence[str] = ()  # Of a table that has none.
     skipping: bool = False  # A line with a wrong byte is then a bad row, and not the file's fault.
+    keeps_blank: bool = False  # Rows of Parquet and Arrow.
     on_schema: Callable[[Any], object] = lambda _: None
     notice: Callable[[str], object] = lambda _: None
 

@@ -74,7 +74,7 @@ def under_header(records: Records, reading: Reading) -> Records:
         raise InvalidRequestError(f"--columns must name {reading.needs}")
     yield "--columns", reading.header
     for place, cells in records:
-        if _is_blank(cells):
+        if is_blank(cells):
             continue
         if (width := max(n for n, x in enumerate(cells, 1) if x.strip())) > len(reading.header):
             raise InvalidRequestError(
@@ -88,7 +88,7 @@ def under_header(records: Records, reading: Reading) -> Records:
 
 
 def read_table(
-    records: Records, reading: Reading, *, semicolons: bool = False
+    records: Records, reading: Reading, *, semicolons: bool = False, keeps_blank: bool = False
 ) -> Iterator[Row | Bad]:
     """The records come with their places, and the header is the first."""
     place, header = next(records)
@@ -106,7 +106,7 @@ def read_table(
     if any(own in _TEXTS and name.startswith(" ") for name, own in columns):
         reading.notice("The header has spaces before names. In a row, such a space is scored")
     for place, cells in records:
-        if _is_blank(cells):
+        if not keeps_blank and is_blank(cells):
             continue
         try:
             if list(cells) == list(header) and len(header) > 1:
@@ -128,7 +128,7 @@ def read_cell(field: str, cell: Any, *, semicolons: bool = False) -> Any:
     return None if cell == "" else cell
 
 
-def _is_blank(cells: Sequence[Any]) -> bool:
+def is_blank(cells: Sequence[Any]) -> bool:
     return all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells)
 
 

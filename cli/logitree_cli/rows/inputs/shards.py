@@ -1,6 +1,5 @@
 """Which files a command reads: those that it names, and those of its folders and globs."""
 
-import glob
 import os
 import re
 import reprlib
@@ -12,7 +11,7 @@ from typing import NamedTuple
 from logitree import InvalidRequestError
 from logitree.files import BY_SUFFIX
 from logitree.files.compression import suffixes
-from logitree_cli.rows.locations import Location, utf_8_names
+from logitree_cli.rows.locations import Location
 from logitree_cli.rows.notices import Notices
 
 _WILDCARD = re.compile(r"[*?[]")
@@ -23,6 +22,7 @@ _FILE_NAME = re.compile(
 _BOOKKEEPING = re.compile(
     r"(^|/)(\.|~\$|_(SUCCESS|temporary|delta_log|(common_)?metadata)(/|$))"
     r"|(^|/)(dataset_infos?|dataset_dict|state)\.json$|\.rejects$"
+    r"|(^|/)cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow$"
 )
 
 
@@ -51,9 +51,12 @@ def find(arguments: Namespace, notice: Notices) -> Corpus:
     if len({root.remote and root.remote.type_name for root in roots}) > 1:
         raise InvalidRequestError("the inputs must all be on one file system")
     top = os.path.commonpath([os.path.normpath(root.path) for root in roots])
-    shards = {(name := os.path.relpath(x.path, top)): Shard(x, name) for x in found}
-    if len(shards) < len(found):
-        notice(f"Files that are named more than once, and read once: {len(found) - len(shards)}")
+    shards: dict[str, Shard] = {}
+    for location in found:
+        location.check_name()
+        shards.setdefault(location.real(), Shard(location, os.path.relpath(location.path, top)))
+    if repeats := len(found) - len(shards):
+        notice(f"Files that are named more than once, or linked to, and read once: {repeats}")
     return Corpus(list(shards.values()), is_one_file=False)
 
 
@@ -115,15 +118,9 @@ def _below(location: Location, root: Location) -> Iterator[tuple[str, bool]]:
     if location == root:
         yield from ((name, False) for name in root.files())
         return
-    from fsspec.implementations.arrow import ArrowFSWrapper
-
     pattern = location.path.removeprefix(root.path).lstrip("/")
-    whole = f"{glob.escape(root.path.rstrip('/'))}/{pattern}"
-    with utf_8_names():
-        found = ArrowFSWrapper(root.system).glob(whole, detail=True)
-    for path, info in found.items():
-        name = os.path.relpath(path, root.path)
-        if info["type"] != "directory":
+    for name, is_folder in root.glob(pattern).items():
+        if not is_folder:
             yield name, not pattern.endswith("*")
         else:
             yield from ((os.path.normpath(f"{name}/{x}"), False) for x in (root / name).files())

@@ -117,6 +117,7 @@ class Source:
             sheet=arguments.sheet,
             header=arguments.columns or (),
             skipping=arguments.on_error == "skip",
+            keeps_blank=self._names_files or arguments.on_error == "skip",
             quoting=not arguments.no_quoting,
             notice=self._notice,
         )

@@ -26,7 +26,7 @@ def check_target(path: Path, flag: str, *others: Path | None, overwrite: bool) -
     with writing(path, elsewhere := f"pick another file with {flag}", WriteError):
         if is_stream(path):
             return
-        if path.resolve() in [other.resolve() for other in others if other]:
+        if os.path.realpath(path) in [os.path.realpath(other) for other in others if other]:
             raise FileExistsError(f"{path} is another of the command's files: {elsewhere}")
         if path.exists() and not overwrite:
             raise FileExistsError(f"{path} exists: pass --overwrite to replace it")

@@ -43,6 +43,7 @@ class Record(msgspec.Struct, frozen=True):
     source: tuple[int, int]  # The input's size, and when it was changed.
     size: int
     tally: Tally
+    origin: str  # The input's path.
 
 
 class _Versioned(msgspec.Struct):
@@ -54,6 +55,7 @@ class Plan(NamedTuple):
     changed: int  # Of those, how many have an output, but another input by now.
     tally: Tally  # Of the others.
     models: set[Identity]
+    strays: list[str]  # Outputs of files that are not among the inputs.
 
 
 class Folder:
@@ -69,7 +71,11 @@ class Folder:
     def plan(self, own: Sequence[Shard], others: Sequence[Shard]) -> Plan:
         """Raises if going on would mix two runs, or destroy a file. `others` are other tasks'."""
         self._check_names([*own, *others])
-        found = set() if self._arguments.overwrite else set(self.location.files())
+        found = set(self.location.files())
+        ours = {name for name in found if f"{_RECORDS}/{name}.done" in found}
+        strays = sorted(ours.difference(map(_name, [*own, *others])))
+        if self._arguments.overwrite:
+            return Plan(list(own), 0, Tally(), set(), strays)
         sample = [shard for shard in others if _name(shard) in found][:1]
         models = {self._record(shard).model for shard in sample}
         present, done, tally = [x for x in own if _name(x) in found], set(), Tally()
@@ -79,7 +85,8 @@ class Folder:
                 if is_current:
                     done.add(shard.name)
                     tally += record.tally
-        return Plan([x for x in own if x.name not in done], len(present) - len(done), tally, models)
+        missing = [shard for shard in own if shard.name not in done]
+        return Plan(missing, len(present) - len(done), tally, models, strays)
 
     def begin(self, plan: Plan, model: Identity) -> None:
         """Removes what is about to be replaced, so that a run that is killed leaves no mixture."""
@@ -95,9 +102,8 @@ class Folder:
 
     def open(self, shard: Shard, source: tuple[int, int]) -> Whole:
         def store(output: Whole, size: int) -> None:
-            record = Record(
-                FORMAT_VERSION, self._settings, output.model, source, size, output.tally
-            )
+            run = FORMAT_VERSION, self._settings, output.model
+            record = Record(*run, source, size, output.tally, os.path.normpath(shard.location.path))
             with closing(draft := Draft(self._record_at(shard))):
                 draft.file.write(msgspec.json.encode(record))
                 draft.seal()
@@ -118,9 +124,9 @@ class Folder:
         if self.location.exists() and not self.location.is_folder():
             raise NotADirectoryError(f"{self.location} is a file, and -o must name a folder")
         taken: dict[str, Shard] = {}
-        inputs = {os.path.realpath(shard.location.path) for shard in shards}
+        inputs = {shard.location.real() for shard in shards}
         for shard in shards:
-            if os.path.realpath((target := self.location / _name(shard)).path) in inputs:
+            if (target := self.location / _name(shard)).real() in inputs:
                 raise FileExistsError(f"{target} is an input file: {ELSEWHERE}")
             if (first := taken.setdefault(target.path, shard)) is not shard:
                 raise FileExistsError(
@@ -128,8 +134,15 @@ class Folder:
                 )
 
     def _state(self, shard: Shard) -> tuple[Shard, Record, bool]:
-        record, size = self._record(shard), (self.location / _name(shard)).info().size
-        return shard, record, (record.source, record.size) == (stamp(shard), size)
+        """An input that is out of reach, such as behind a broken link, has not changed."""
+        record, target = self._record(shard), self.location / _name(shard)
+        is_same = stamp(shard) == record.source or not shard.location.exists()
+        if not is_same and record.origin != os.path.normpath(shard.location.path):
+            raise FileExistsError(
+                f"{target} was made from {record.origin}, not {shard.location}: {ELSEWHERE}, "
+                f"or {AFRESH}"
+            )
+        return shard, record, is_same and record.size == target.info().size
 
     def _record(self, shard: Shard) -> Record:
         """Of a shard that has an output."""

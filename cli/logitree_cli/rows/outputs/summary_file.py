@@ -22,7 +22,7 @@ class SummaryFile:
         """With `again`, it may replace a summary: a folder's command may be run many times."""
         self._path = path
         if path:
-            may_replace = overwrite or (again and _is_summary(path))
+            may_replace = overwrite or (again and is_summary(path))
             check_target(path, "--summary", *others, overwrite=may_replace)
 
     def write(self, summary: Mapping[str, Any]) -> None:
@@ -32,7 +32,7 @@ class SummaryFile:
                 write_whole(self._path, msgspec.json.format(data) + b"\n")
 
 
-def _is_summary(path: Path) -> bool:
+def is_summary(path: Path) -> bool:
     with suppress(OSError, msgspec.DecodeError):
         found = msgspec.json.decode(path.read_bytes() if path.is_file() else b"", type=dict)
         return found.keys() >= {"format_version", "measures", "shards"}

@@ -9,15 +9,20 @@ import msgspec
 import pyarrow as pa
 from pyarrow.parquet import ParquetWriter
 
+from logitree.files import arrow_values
 from logitree_cli.rows.outputs.drafts import WriteError
 
 _GROUP_BYTES = 1 << 24
-FAILURES = pa.ArrowException, OverflowError, msgspec.DecodeError
+FAILURES = pa.ArrowException, OverflowError, ValueError, msgspec.DecodeError
 
 
 def convert(waiting: Path, file: BinaryIO, *, as_parquet: bool) -> None:
     schema = _unified(list(dict.fromkeys(table.schema for table in _tables(waiting))))
-    with ParquetWriter(file, schema) if as_parquet else pa.ipc.new_stream(file, schema) as writer:
+    try:
+        writer = ParquetWriter(file, schema) if as_parquet else pa.ipc.new_stream(file, schema)
+    except pa.ArrowNotImplementedError as error:
+        raise WriteError(f"Parquet cannot hold a column ({error}): write .arrow") from None
+    with writer:
         for group in _groups(_conformed(table, schema) for table in _tables(waiting)):
             writer.write_table(group)
 
@@ -60,9 +65,9 @@ def _conformed(table: Any, schema: Any) -> Any:
         if (own := table.column(name)).type == kind:
             return own
         try:
-            return (
-                as_text(own.to_pylist()) if kind == pa.string() else pa.array(own.to_pylist(), kind)
-            )
+            if kind == pa.string():
+                return as_text(arrow_values.values(own))
+            return pa.array(own.to_pylist(), kind)
         except FAILURES as error:
             raise WriteError(
                 f"the column {name!r} has no one type ({error}): write .jsonl"

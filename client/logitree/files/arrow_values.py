@@ -1,0 +1,50 @@
+"""An Arrow column as Python's values. A time that Python cannot hold is read as text."""
+
+from typing import Any
+
+import pyarrow as pa
+
+
+class NotUtf8(str):
+    """In place of a cell that has such a text in it."""
+
+    __slots__ = ()
+
+
+def values(column: Any) -> list[Any]:
+    if (kind := _without_nanoseconds(column.type)) != column.type:
+        column = column.cast(kind)
+    try:
+        return list(column.to_pylist())
+    except (OverflowError, ValueError):
+        return list(map(_cell, column))
+
+
+def _cell(scalar: Any) -> Any:
+    try:
+        return _value(scalar)
+    except UnicodeDecodeError as error:
+        return NotUtf8(error.object.decode(errors="backslashreplace"))
+
+
+def _value(scalar: Any) -> Any:
+    try:
+        return scalar.as_py()
+    except OverflowError:  # Such as the year 0, or a database's `infinity`.
+        if isinstance(scalar, pa.StructScalar):
+            return {name: _value(x) for name, x in scalar.items()}
+        if isinstance(scalar, pa.ListScalar):
+            return list(map(_value, scalar.values))
+        return scalar.cast(pa.string()).as_py()
+
+
+def _without_nanoseconds(kind: Any) -> Any:
+    """Python has none, and pandas stores its times in them."""
+    if isinstance(kind, pa.StructType):
+        return pa.struct([x.with_type(_without_nanoseconds(x.type)) for x in kind])
+    if isinstance(kind, pa.MapType):
+        return pa.map_(*map(_without_nanoseconds, (kind.key_type, kind.item_type)))
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        item = _without_nanoseconds(kind.value_type)
+        return kind if item == kind.value_type else pa.large_list(item)
+    return pa.string() if getattr(kind, "unit", None) == "ns" else kind
