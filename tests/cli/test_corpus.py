@@ -305,3 +305,12 @@ def test_shards_of_other_types_into_one_file(folder, tmp_path):
     assert [row["at"] for row in read(command[3])] == ["1970-01-01 00:00:00.000000001", "noon"]
     write(tmp_path / "in/b.arrow", [{"text": "b", "span": pa.MonthDayNano([1, 2, 3])}])
     assert "Parquet cannot hold a column" in folder.refusal(*command, "--overwrite")
+
+
+def test_a_row_of_views_is_stored_without_the_rest_of_its_batch(folder, tmp_path, out):
+    view, pages = pa.string_view(), ["x" * 20, "y" * 100_000]
+    inside = pa.array([[page] for page in pages], pa.list_(view))
+    source = pa.table({"text": ["Hi", None], "page": pa.array(pages, view), "pages": inside})
+    folder.run("perplexity", write(tmp_path / "a.arrow", source), f"-o{out}/", "--on-error=skip")
+    assert corpora.table(out / "a.arrow").select(["page", "pages"]) == source.select([1, 2])[:1]
+    assert (out / "a.arrow").stat().st_size < 10_000

@@ -1,5 +1,6 @@
 """An Arrow column as Python's values. A time that Python cannot hold is read as text."""
 
+from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
@@ -12,8 +13,7 @@ class NotUtf8(str):
 
 
 def values(column: Any) -> list[Any]:
-    if (kind := _without_nanoseconds(column.type)) != column.type:
-        column = column.cast(kind)
+    column = retyped(column, _without_nanoseconds)
     try:
         return list(column.to_pylist())
     except (OverflowError, ValueError):
@@ -40,11 +40,20 @@ def _value(scalar: Any) -> Any:
 
 def _without_nanoseconds(kind: Any) -> Any:
     """Python has none, and pandas stores its times in them."""
-    if isinstance(kind, pa.StructType):
-        return pa.struct([x.with_type(_without_nanoseconds(x.type)) for x in kind])
-    if isinstance(kind, pa.MapType):
-        return pa.map_(*map(_without_nanoseconds, (kind.key_type, kind.item_type)))
-    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
-        item = _without_nanoseconds(kind.value_type)
-        return kind if item == kind.value_type else pa.large_list(item)
     return pa.string() if getattr(kind, "unit", None) == "ns" else kind
+
+
+def retyped(column: Any, change: Callable[[Any], Any]) -> Any:
+    """With other types, at any depth."""
+
+    def changed(kind: Any) -> Any:
+        if isinstance(kind, pa.StructType):
+            return pa.struct([x.with_type(changed(x.type)) for x in kind])
+        if isinstance(kind, pa.MapType):
+            return pa.map_(changed(kind.key_type), changed(kind.item_type), kind.keys_sorted)
+        if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+            item = changed(kind.value_type)
+            return kind if item == kind.value_type else pa.large_list(item)
+        return change(kind)
+
+    return column if (kind := changed(column.type)) == column.type else column.cast(kind)

@@ -10,6 +10,7 @@ import msgspec
 import pyarrow as pa
 
 from logitree.core import arrow
+from logitree.files.arrow_values import retyped
 from logitree_cli.rows.outputs.layout import FORMAT_VERSION, Cell, Layout, Line
 from logitree_cli.rows.outputs.typed_files import FAILURES, as_text
 
@@ -43,7 +44,7 @@ def _table(lines: Sequence[Line], layout: Layout) -> Any:
     for name in dict.fromkeys([*first, *examples]):
         values = [line.row.get(name) for line in kept]
         if source is not None and isinstance(cell := examples.get(name), Cell):
-            columns[name] = source.column(cell.column)
+            columns[name] = _compact(source.column(cell.column))
         elif name in own:
             columns[name] = pa.array(msgspec.to_builtins(values), own[name])
         else:
@@ -58,6 +59,15 @@ def _stored_rows(lines: Sequence[Line], batch: Any) -> Any:
     runs = (list(run) for _, run in groupby(enumerate(places), lambda x: x[1] - x[0]))
     slices = [batch.slice(run[0][1], len(run)) for run in runs]
     return pa.Table.from_batches(slices, batch.schema).combine_chunks()
+
+
+def _compact(column: Any) -> Any:
+    """A slice of views, as Polars writes them, would be stored with all of its batch's text."""
+    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    own = retyped(column, lambda kind: next((y for x, y in plain.items() if x == kind), kind))
+    if own is column or not own.chunks:
+        return column
+    return pa.concat_arrays(own.chunks).cast(column.type)  # Which copies only what is in use.
 
 
 def _inferred(values: Sequence[Any]) -> Any:
