@@ -1,7 +1,6 @@
 """Tensors that stay on a device."""
 
 import math
-import mmap
 from collections.abc import Sequence
 from functools import cache, cached_property
 
@@ -13,6 +12,7 @@ from logitree_nodes.backends import cuda
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.session import ONNX_TYPES, Call, Session, cause
 from logitree_nodes.runtime.node import ModelError
+from logitree_nodes.runtime.pages import untouched_zeros
 
 MOST_NUMBERS = (1 << 31) - 1  # Some of CUDA's kernels count in 32 bits.
 
@@ -29,7 +29,7 @@ class Memory:
 
     def filled(self, shape: Sequence[int], dtype: str, value: float) -> OrtValue:
         if self._device.kind == "cpu":  # Zeros take no memory until they are written.
-            zeros = _fresh_pages if self._device.swappable else np.zeros
+            zeros = untouched_zeros if self._device.swappable else np.zeros
             array = np.full(shape, value, dtype) if value else zeros(shape, dtype)
             array = array.view("uint16") if dtype == "bfloat16" else array
             return OrtValue.ortvalue_from_numpy_with_onnx_type(array, ONNX_TYPES[dtype])
@@ -67,13 +67,6 @@ def no_room(device: Device, size: int, error: Exception) -> ModelError:
         f"{device} has no room for the {size / 1e9:.1f} GB that the cache and one full context "
         f"take ({cause(error)}): lower --cache-mb or --context"
     )
-
-
-def _fresh_pages(shape: Sequence[int], dtype: str) -> np.ndarray:
-    """numpy's zeros may be in memory that an earlier model freed, and are then written at once."""
-    size = math.prod(shape)
-    pages = mmap.mmap(-1, max(size * np.dtype(dtype).itemsize, 1), access=mmap.ACCESS_COPY)
-    return np.frombuffer(pages, dtype, size).reshape(shape)
 
 
 def _filling(shape: Sequence[int], value: float) -> dict[str, np.ndarray]:

@@ -7,6 +7,7 @@ import numpy as np
 from logitree_nodes.engine.job import Question
 from logitree_nodes.engine.states import States
 from logitree_nodes.runtime.arrays import Bools, Ints
+from logitree_nodes.runtime.pages import untouched_zeros
 from logitree_nodes.scoring.summary import EXTRAS, Summary
 
 _KEPT_TOP = 8
@@ -15,13 +16,13 @@ _KEPT_TOP = 8
 class Ledger:
     def __init__(self, slots: int, states: States | None = None) -> None:
         self.states = states
-        self.filled = np.zeros(slots, bool)  # Along a path, the filled slots come first.
+        self.filled = untouched_zeros([slots], bool)  # Along a path, filled slots come first.
         self.summaries = Summary.reserved(slots, _KEPT_TOP)
-        self._targets = np.zeros(slots, np.int64)
-        self._temperatures = np.zeros(slots, np.float64)
-        self._tops = np.zeros(slots, np.int64)  # 0 where no summary is kept.
-        self._extras = np.zeros(slots, np.uint8)  # As `Extras.bits`.
-        self._cleared_at = np.zeros(slots, np.int64)
+        self._targets = untouched_zeros([slots], np.int64)
+        self._temperatures = untouched_zeros([slots], np.float64)
+        self._tops = untouched_zeros([slots], np.int64)  # 0 where no summary is kept.
+        self._extras = untouched_zeros([slots], np.uint8)  # As `Extras.bits`.
+        self._cleared_at = untouched_zeros([slots], np.int64)
         self.clock = 0
 
     def clear(self, slots: Ints) -> None:

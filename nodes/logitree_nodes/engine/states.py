@@ -16,6 +16,7 @@ from logitree_nodes.engine.blocks import counting
 from logitree_nodes.engine.job import Job
 from logitree_nodes.engine.leases import SECONDS
 from logitree_nodes.runtime.arrays import Ints
+from logitree_nodes.runtime.pages import untouched_zeros
 
 _WORKING = 8  # Rows beside those of the cache.
 _NEEDED = 3  # By one job in a pass, at most: to start from, at its fork, and to go on from.
@@ -36,7 +37,7 @@ class States:
     def __init__(self, slots: int, cached: int, interval: int) -> None:
         self.rows = 1 + _WORKING + cached  # Row 0 is the state before any token.
         self.interval = max(interval, _LEAST_INTERVAL)
-        self.row_of = np.zeros(slots, np.int64)
+        self.row_of: Ints = untouched_zeros([slots], np.int64)
         self.slot_of: OrderedDict[int, int | None] = OrderedDict.fromkeys(range(1, self.rows))
         # Of jobs that a pass has left unfinished. Or they might take each other's for ever.
         self.pinned: dict[Job, int] = {}

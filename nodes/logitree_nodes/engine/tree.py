@@ -61,8 +61,8 @@ class Tree:
     def __init__(self, capacity: int, on_evict: Callable[[Ints], None] = lambda _: None) -> None:
         self._capacity, self._on_evict = capacity, on_evict
         self._root = _Edge(b"", array("q"), Scope(), None)
-        # A stack from `used` on, so that the pool's pages are touched only as far as needed.
-        self._free = array("q", np.arange(capacity, dtype=_INT64).tobytes())
+        # A stack from `used` on, so that it and the pool's pages grow only as far as needed.
+        self._free = array("q")
         self.used = 0
         # Edges that nobody holds, oldest first. Release walks from tip to root, so an edge comes
         # after all of its children, and the first edge is always a leaf.
@@ -121,6 +121,8 @@ class Tree:
             self._evict(self._unwanted, limit)
             self._evict(self._kept, limit)
         self.used += count
+        if self.used > (known := len(self._free)):
+            self._free.frombytes(np.arange(known, self.used, dtype=_INT64).tobytes())
         return self._free[self.used - count : self.used]
 
     def _idle(self, edge: _Edge) -> OrderedDict[_Edge, None]:
@@ -178,7 +180,7 @@ class Tree:
             self._owned_count -= count if idle is self._unwanted else 0
             evicted = _view(self._free)[self.used : before]
             evicted.sort()  # Or in time every path would be scattered over the whole pool.
-            self._on_evict(evicted)
+            self._on_evict(evicted.copy())  # The stack cannot grow while a view of it lives.
 
 
 def _path(edges: list[_Edge], matched: int) -> Path:

@@ -1,6 +1,9 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
+from logitree_nodes.engine.ledger import Ledger
 from logitree_nodes.engine.tree import Scope, Tree
 
 SHARED = Scope()
@@ -65,3 +68,16 @@ def test_a_sequence_that_grows_by_single_tokens_stays_one_edge():
         held, before = tree.acquire(np.arange(length), SHARED), held
         tree.release(before)
     assert len(held.tip.slots) == 99
+
+
+def test_a_large_cache_takes_no_memory_from_the_heap_before_it_is_used():
+    """Where an earlier model has been, the heap's zeros are written at once."""
+    tracemalloc.start()
+    try:
+        tree, ledger = Tree(slots := 1 << 20), Ledger(slots)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    unwritten = sum(array.nbytes for array in ledger.summaries.arrays)
+    assert peak - unwritten < slots // 10
+    assert tree.acquire(np.arange(3), Scope()).slots.tolist() == [0, 1, 2]
