@@ -1,6 +1,7 @@
 """Answers a list of requests on any host. The client, the routes and the command are all this."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ import numpy as np
 
 from logitree.core.call import Call, read_stats
 from logitree.core.errors import InvalidRequestError, TooLargeError
-from logitree.core.fingerprints import of_one_model
+from logitree.core.fingerprints import TwoModelsError, of_one_model
 from logitree.core.host import Infer, Tensors
 from logitree.core.offload import offload, while_awaited
 from logitree.core.requests import Continued, Request
@@ -18,6 +19,8 @@ from logitree.core.results import Reply, Stats, Verification
 from logitree.core.routes import cut
 
 T = TypeVar("T", bound=Reply[Any])
+
+_RESTARTS = 2  # A swap takes one. Behind replicas that differ, no number would do.
 
 
 async def answer(
@@ -42,6 +45,14 @@ async def check(infer: Infer, requests: Sequence[Request]) -> None:
 
 
 async def run(infer: Infer, requests: Sequence[Request]) -> tuple[list[Any], Stats]:
+    """One model gives all the results: if it is swapped between two calls, they start over."""
+    for _ in range(_RESTARTS):
+        with suppress(TwoModelsError):
+            return await _run_once(infer, requests)
+    return await _run_once(infer, requests)
+
+
+async def _run_once(infer: Infer, requests: Sequence[Request]) -> tuple[list[Any], Stats]:
     calls = await _calls(requests)
     for call in calls if len(calls) > 1 else ():  # A single call is checked as it starts anyway.
         await _send(infer, call, dry_run=True)
@@ -50,25 +61,23 @@ async def run(infer: Infer, requests: Sequence[Request]) -> tuple[list[Any], Sta
     if again := [at for at in asked if not results[at].over_ctx]:
         calls = await _calls([requests[at] for at in again])
         ordinary, more = await _results(infer, calls, isolate=False)
+        stats = of_one_model([stats, more])
         for at, result in zip(again, ordinary, strict=True):
             results[at] = _verified(results[at], result)
-        stats += more
-    return results, of_one_model(stats)
+    return results, stats
 
 
 async def _calls(requests: Sequence[Request]) -> list[Call[Any]]:
     return await offload(512 * len(requests), lambda: list(cut(requests)))
 
 
-async def _results(
-    infer: Infer, calls: list[Call[Any]], **flags: bool
-) -> tuple[list[Any], list[Stats]]:
-    results, stats = [], []
+async def _results(infer: Infer, calls: list[Call[Any]], **flags: bool) -> tuple[list[Any], Stats]:
+    results, stats = [], list[Stats]()
     for call in calls:
         for part, outputs in await _send(infer, call, **flags):
             results += await offload(part.size, partial(part.results, outputs))
-            stats.append(read_stats(outputs))
-    return results, stats
+            stats = [of_one_model([*stats, read_stats(outputs)])]  # So that it stops early.
+    return results, of_one_model(stats)
 
 
 async def _send(infer: Infer, call: Call[Any], **flags: bool) -> list[tuple[Call[Any], Tensors]]:

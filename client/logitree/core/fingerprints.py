@@ -12,6 +12,10 @@ FINGERPRINT = "model_fingerprint"
 _PATIENCE = 60  # Seconds until a model that lacked the output is asked again. It may be rebuilt.
 
 
+class TwoModelsError(UnavailableError):
+    """The calls of one reply were answered by different models."""
+
+
 def lenient(infer: Infer) -> Infer:
     """Does without the fingerprint where a config has no such output, as in formats 1 to 3."""
     lacking_until: dict[str, float] = {}
@@ -35,7 +39,7 @@ def of_one_model(parts: Sequence[Stats]) -> Stats:
     """Their sum. A server may restart between two calls, and replicas may differ."""
     first, *others = dict.fromkeys(part.model_fingerprint for part in parts) or [""]
     if others:
-        raise UnavailableError(
+        raise TwoModelsError(
             f"two models answered, with the fingerprints {first or '(none)'} and "
             f"{others[0] or '(none)'}: "
             "try again once a swap is over, and every replica serves the same one"
