@@ -57,9 +57,16 @@ def write_second_names(target: Path, repository: Path, owner: str) -> None:
 
 
 def write_version(target: Path, old: Path, plain: str, build: Path) -> None:
-    """A version folder with another build, and all else that the old one has."""
-    others = [x for x in _names(old) if not _is_read(x, plain) and x != digests.DIGESTS_FILE]
-    _copy(old, others, target)
+    """A version folder with another build, and all else that the old one has, as it has it."""
+
+    def is_replaced(path: str) -> bool:
+        return path == digests.DIGESTS_FILE or _is_read(path, plain) or _is_read(f"{path}/", plain)
+
+    def left_out(folder: str, names: list[str]) -> list[str]:
+        within = Path(folder).relative_to(old)
+        return ["__pycache__", *(x for x in names if is_replaced((within / x).as_posix()))]
+
+    shutil.copytree(old, target, symlinks=True, ignore=left_out)
     _fill(target, build, plain)
 
 
