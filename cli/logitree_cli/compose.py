@@ -59,6 +59,7 @@ def _serve(arguments: Namespace, mounts: dict[str, str]) -> list[str]:
     """A replica's command. `mounts` gains the folders that it names."""
     words = ["serve"]
     for name, model in launch.named(arguments.models).items():
+        launch.recipe_for(vars(arguments), model)  # Or each replica would refuse it for ever.
         words.append(f"{name}=" * bool(name) + _inside(model, mounts))
     flags = vars(arguments) | {"base": arguments.base and _inside(arguments.base, mounts)}
     for name in "precision", "weights", "context", "base", "cache_mb":
@@ -76,8 +77,20 @@ def _inside(model: str, mounts: dict[str, str]) -> str:
     folder = path = path.resolve()
     if path.is_file():  # An export needs the tokenizer beside it, or beside its folder.
         folder = path.parents[path.parent.name == "onnx"]
+    _check_links(folder, path)
     target = mounts.setdefault(str(folder), f"/mnt/{len(mounts) + 1}/{folder.name}")
     return str(target / path.relative_to(folder))
+
+
+def _check_links(folder: Path, model: Path) -> None:
+    """A container has the folder alone, at another path. The Hub's cache is made of such links."""
+    for link in filter(Path.is_symlink, (model if model.is_dir() else model.parent).iterdir()):
+        inside = Path(os.path.realpath(link)).is_relative_to(folder)
+        if link.is_file() and (link.readlink().is_absolute() or not inside):
+            raise InvalidRequestError(
+                f"{link} is a link that a container could not follow: "
+                "name a copy of the folder that `cp -rL` has made, or a Hugging Face id"
+            )
 
 
 def _render(name: str, **values: object) -> str:

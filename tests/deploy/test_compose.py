@@ -133,6 +133,15 @@ def test_what_is_no_model_is_refused(model, tmp_path, capsys):
     assert "is not a path here" in capsys.readouterr().err and not any(tmp_path.iterdir())
 
 
+def test_what_no_replica_could_load_is_refused(tmp_path, capsys):
+    (snapshot := tmp_path / "snapshot").mkdir()
+    (tmp_path / "blob").touch()
+    (snapshot / "config.json").symlink_to("../blob")
+    for model, cause in (snapshot, "cp -rL"), (servers.ROOT / "model_repository", "a repository"):
+        assert main(["compose", str(model), "--gpus=0", f"--out={tmp_path / 'out'}"]) == 1
+        assert cause in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
 def test_two_models_of_one_name_are_refused_before_any_container_is(tmp_path, capsys):
     assert main(["compose", "a/model", "b/model", "--gpus=0", f"--out={tmp_path}"]) == 1
     assert "two models are named" in capsys.readouterr().err
