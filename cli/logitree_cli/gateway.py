@@ -15,7 +15,7 @@ def run(arguments: Namespace) -> None:
     link, control = Link(arguments.upstream, *files), arguments.model_control == "explicit"
 
     async def serve() -> None:
-        async with upstream(link, settings.limits.max_streams, control=control) as catalog:
+        async with upstream(link, control=control) as catalog:
             await serving.serve(catalog, settings, arguments.upstream, arguments.log_level)
 
     uvloop.run(serve())

@@ -1,5 +1,6 @@
 """`logitree serve`"""
 
+import os
 from argparse import Namespace
 
 import uvloop
@@ -17,3 +18,5 @@ def run(arguments: Namespace) -> None:
     control = arguments.model_control == "explicit"
     with launch.load_all(vars(arguments), models, folder, control=control) as repository:
         uvloop.run(serving.serve(repository, settings, title or folder, arguments.log_level))
+        if repository.changing:  # A load cannot be stopped, and may take minutes more.
+            os._exit(0)

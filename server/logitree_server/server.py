@@ -62,7 +62,7 @@ async def serve(catalog: Catalog, settings: Settings, ready: Callable[[str, str]
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # The usual 1,024 open files would be the lowest limit of all.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    _limit_streams(catalog, limits.max_streams)
+    catalog.limit_streams(limits.max_streams)
     guard = Guard(settings, metrics)
     http, rpc = _http_server(catalog, settings, metrics), grpc_server(catalog, limits, guard)
     listening = _bind(settings.host, settings.http_port, "HTTP")
@@ -88,12 +88,6 @@ async def serve(catalog: Catalog, settings: Settings, ready: Callable[[str, str]
     ready(f"http{secure}://{_address(listening)}", f"grpc{secure}://{grpc_address}")
     await http.serve([listening])
     await asyncio.gather(*stopping, *http.server_state.tasks)
-
-
-def _limit_streams(catalog: Catalog, most: int) -> None:
-    """Apart from `serve`, whose variables would keep a model that has been swapped out."""
-    for model in catalog.models.values():
-        model.max_streams = most
 
 
 def _add_port(rpc: grpc.aio.Server, address: str, tls: tuple[Path, Path] | None) -> None:

@@ -16,7 +16,6 @@ from logitree_server.gateway.link import Link
 from logitree_server.gateway.model import ASKING_SECONDS, Remote, is_gone
 from logitree_server.host.catalog import Catalog, Entry
 from logitree_server.host.model import Model
-from logitree_server.host.names import language_models
 
 _log = logging.getLogger(__name__)
 
@@ -24,10 +23,10 @@ _PAUSE_SECONDS = 2  # Triton tells nobody of a change.
 
 
 @asynccontextmanager
-async def upstream(link: Link, max_streams: int, *, control: bool) -> AsyncIterator[Catalog]:
+async def upstream(link: Link, *, control: bool) -> AsyncIterator[Catalog]:
     async with link.channel() as channel:
         kind = _Controlled if control else _Upstream
-        catalog = kind(GRPCInferenceServiceStub(channel), max_streams)
+        catalog = kind(GRPCInferenceServiceStub(channel))
         try:
             await catalog.refresh()
         except grpc.RpcError as error:
@@ -44,9 +43,9 @@ async def upstream(link: Link, max_streams: int, *, control: bool) -> AsyncItera
 
 
 class _Upstream(Catalog):
-    def __init__(self, stub: Any, max_streams: int) -> None:
+    def __init__(self, stub: Any) -> None:
         super().__init__()
-        self._stub, self._max_streams = stub, max_streams
+        self._stub = stub
         self._refreshing = asyncio.Lock()  # So that an older list never replaces a newer one.
         self._unusable = set[str]()
 
@@ -71,8 +70,7 @@ class _Upstream(Catalog):
             by_age = sorted(index.models, key=lambda entry: (entry.name, int(entry.version)))
             newest = {entry.name: entry.version for entry in by_age}
             found = {name: await self._model(name, version) for name, version in newest.items()}
-            self.models = {name: model for name, model in found.items() if model}
-            self._known |= set(language_models(self.models))
+            self._offer({name: model for name, model in found.items() if model})
 
     async def _model(self, name: str, version: str) -> Model | None:
         """A swap may change a config and keep its version."""
@@ -86,14 +84,12 @@ class _Upstream(Catalog):
         if (known := self.models.get(name)) and (known.version, known.config) == (version, config):
             return known
         try:
-            model = Remote(config, version, self._stub)
+            return Remote(config, version, self._stub)
         except ModelError as error:
             if name not in self._unusable:
                 self._unusable.add(name)
                 _log.warning("Model %r is left out, since %s", name, error)
             return None
-        model.max_streams = self._max_streams
-        return model
 
 
 class _Controlled(_Upstream):

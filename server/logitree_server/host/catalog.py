@@ -1,6 +1,7 @@
 """The models that a server offers, wherever they run."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple, Self
 
@@ -25,6 +26,7 @@ class Catalog:
     def __init__(self) -> None:
         self.models: dict[str, Model] = {}
         self._known: set[str] = set()  # A call for a model that has gone must reach no other.
+        self._max_streams = math.inf
 
     @property
     def names(self) -> list[str]:
@@ -68,11 +70,32 @@ class Catalog:
 
     def find(self, name: str, version: str = "") -> Model:
         if not (model := self.models.get(name)):
-            there = ", ".join(self.models) or "none"
-            raise NotFoundError(f"unknown model {name[:100]!r}: there are {there}")
+            raise NotFoundError(f"unknown model {name[:100]!r}: {self._instead_of(name)}")
         if version not in ("", model.version):
             raise NotFoundError(f"model {name!r} is served at version {model.version} only")
         return model
+
+    def _instead_of(self, name: str) -> str:
+        """Each language model has many parts, so those of one at most are listed."""
+        owners, owner = self.names, name.rpartition(".")[0]
+        if owner and owner not in owners and (owners or LOGITS in self.models):
+            there = f"only {', '.join(owners)}" if owners else "and the one that is has no name"
+            return f"no language model {owner[:100]!r} is loaded, {there}"
+        own = [x for x in self.models if owner_of(x, owners) == owner_of(name, owners)]
+        return f"there are {', '.join(own or [f'{x}.*' for x in owners]) or 'none'}"
+
+    def limit_streams(self, most: int) -> None:
+        """For each model, and for those that come later."""
+        self._max_streams = most
+        for model in self.models.values():
+            model.max_streams = most
+
+    def _offer(self, models: Mapping[str, Model]) -> None:
+        """`models` is replaced as a whole and never changed, so a reader sees no half of a swap."""
+        for model in models.values():
+            model.max_streams = self._max_streams
+        self._known |= set(language_models(models))
+        self.models = dict(sorted(models.items()))
 
     @property
     def live(self) -> bool:

@@ -35,7 +35,8 @@ class Load:
         self._read: dict[str, Source] = {}
         if name not in self._names and name not in language_models(self._names):
             raise NotFoundError(f"cannot load model {name[:100]!r}: it is not in the repository")
-        sources.refresh(name)
+        with naming_model(name):
+            sources.refresh(name)
         self.asked = [name] if name in self._names else self._of_language_model(name)
         self._needed = self._with_needs(self.asked)
         self.families = Families(self._names, {**loaded, **self._needed})

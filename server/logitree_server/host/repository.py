@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import cast
@@ -18,20 +18,18 @@ from logitree_server.host.catalog import Catalog, Entry
 from logitree_server.host.draft import Draft, Workshop, cache_parts, naming_model
 from logitree_server.host.hosted import USERS, Hosted
 from logitree_server.host.lineup import Lineup
-from logitree_server.host.names import language_models
 from logitree_server.host.retirement import Retirement, give_back_memory
 from logitree_server.host.sources import Folder, Source, Sources
 from logitree_server.host.worker import Worker
 
 _log = logging.getLogger(__name__)
 
+_FOLDERS = re.compile(r"(?<![\w./])/(?:[^\s/]+/)+")  # Of an absolute path. They are for the log.
+
 
 class Repository(Catalog):
     """`overrides` replace the value of a parameter in every model that declares it. `builders`
-    give language models by name, in place of the folder's own.
-
-    `models` is replaced as a whole and never changed, so a reader sees no half of a swap.
-    """
+    give language models by name, in place of the folder's own."""
 
     def __init__(
         self,
@@ -50,7 +48,7 @@ class Repository(Catalog):
         self._asked_for = set(self._sources.names())  # And not only for the sake of another.
         self._waiting: dict[str, Source] = {}  # For a model that they call to be loaded again.
         self._absent: dict[str, Entry] = {}
-        self._max_streams = math.inf
+        self._changes = set[Future[None]]()
         try:
             self._start({*(overrides or ()), *(["model_dir"] if builders else ())})
         except BaseException:
@@ -78,12 +76,19 @@ class Repository(Catalog):
         return list((entries | {entry.name: entry for entry in await super().index()}).values())
 
     async def load(self, name: str) -> None:
-        await (self._in_turn(self._load, name) if self._control else super().load(name))
+        if not self._control:
+            return await super().load(name)
+        return await self._wait_for(self._control.submit(self._load, name))
 
     async def unload(self, name: str, dependents: bool = False) -> None:
         if not self._control:
             return await super().unload(name, dependents)
-        return await self._in_turn(lambda name: self._unload(name, dependents), name)
+        return await self._wait_for(self._control.submit(self._unload, name, dependents))
+
+    @property
+    def changing(self) -> bool:
+        """A load or an unload is under way, which `close` would wait for."""
+        return bool(self._changes)
 
     def close(self) -> None:
         if self._control:
@@ -101,11 +106,11 @@ class Repository(Catalog):
     def _loaded(self) -> dict[str, Source]:
         return {name: model.source for name, model in self._hosted.items()}
 
-    async def _in_turn(self, change: Callable[[str], None], name: str) -> None:
-        """One at a time, off the event loop. One that has begun ends even if its caller leaves."""
-        if not name or name.startswith(".") or {"/", "\\", "\0"} & set(name):
-            raise InvalidRequestError(f"{name[:100]!r} is not a model's name: a name is no path")
-        await asyncio.get_running_loop().run_in_executor(self._control, change, name)
+    async def _wait_for(self, change: Future[None]) -> None:
+        """Changes run one at a time. One that has begun ends even if its caller leaves."""
+        self._changes.add(change)
+        change.add_done_callback(self._changes.discard)
+        await asyncio.wrap_future(change)
 
     def _start(self, parameters: set[str]) -> None:
         sources = {}
@@ -125,7 +130,7 @@ class Repository(Catalog):
         except SystemExit:
             cause = f"cannot load model {name!r}: a node's code calls sys.exit"
         _log.error("%s", cause)
-        cause = cause.replace(f"{self._sources.folder}{os.sep}", "")
+        cause = _FOLDERS.sub("", cause.replace(f"{self._sources.folder}{os.sep}", ""))
         give_back_memory()  # Here, once the failure has let go of what was loaded so far.
         self._absent[name] = Entry(name, "", "UNAVAILABLE", cause)
         raise InvalidRequestError(cause)
@@ -168,11 +173,7 @@ class Repository(Catalog):
         _log.info("Unloaded %s", ", ".join(sorted({*gone, *lacking} & loaded.keys())) or "nothing")
 
     def _serve(self, models: dict[str, Hosted]) -> None:
-        before = self._hosted
-        retired = {name: old for name, old in before.items() if models.get(name) is not old}
-        self._max_streams = min([self._max_streams, *(x.max_streams for x in before.values())])
-        for model in models.values():
-            model.max_streams = self._max_streams
+        retired = {name: old for name, old in self._hosted.items() if models.get(name) is not old}
         with USERS:
             for earlier in self._retirement.models:
                 if isinstance(earlier, Worker):
@@ -180,8 +181,7 @@ class Repository(Catalog):
             for name, old in retired.items():
                 if isinstance(old, Worker):
                     old.retire(retired, models.get(name))
-            self.models = dict(sorted(models.items()))
-            self._known |= set(language_models(models))
+            self._offer(models)
         parts = cache_parts(self._loaded)
         for name, model in models.items():
             if isinstance(model, Worker) and name in parts:
