@@ -4,7 +4,6 @@ import json
 import time
 from contextlib import ExitStack
 
-import httpx
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
@@ -148,7 +147,7 @@ def test_statistics_of_all_models_of_one_and_of_a_version(kserve):
 
 
 def test_statistics_over_rest_have_tritons_fields_as_numbers(operated):
-    [own] = httpx.get(f"{operated[0].url()}/v2/models/refuse/stats").json()["model_stats"]
+    [own] = operated[0].get("/v2/models/refuse/stats").json()["model_stats"]
     own["inference_stats"].pop("fail")
     kinds = "success", "queue", *COMPUTE, "cache_hit", "cache_miss"
     assert own == {

@@ -3,7 +3,6 @@
 import math
 import shutil
 
-import httpx
 import numpy as np
 import pytest
 import tritonclient.grpc as grpcclient
@@ -164,7 +163,7 @@ def test_coheres_and_jinas_request(front, llama, expected, path):
     total = sum(count(f"{LEAD}{x}\n\nQuestion: {QUERY}") for x in DOCUMENTS)
     assert (reply["model"], reply["usage"]) == (llama.name, {"total_tokens": total})
     assert reply["ignored_fields"] == ["priority"]
-    assert path in httpx.get(f"{front.url()}/openapi.json").json()["paths"]
+    assert path in front.get("/openapi.json").json()["paths"]
 
 
 def test_documents_as_objects(front, llama):

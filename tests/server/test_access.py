@@ -146,8 +146,8 @@ def test_a_failure_shows_its_stack_in_the_log_and_the_prompt_nowhere(tmp_path):
         assert "model.py" in log_line(server, request_id="mine-1", level="error")["stack"]
         stray = server.post(f"/{SECRET}", headers={"x-request-id": 'not "plain"'})
         assert log_line(server, request_id=stray.headers["x-request-id"])["route"] == "none"
-        assert "secret" not in server.output + httpx.get(f"{server.url()}/metrics").text
-        assert httpx.get(f"{server.url()}/v2/health/ready").status_code == 200
+        assert "secret" not in server.output + server.get("/metrics").text
+        assert server.get("/v2/health/ready").status_code == 200
 
 
 def test_metrics_count_what_the_replies_say(server):

@@ -1,9 +1,13 @@
 """The gateway's link to real Triton: TLS, ids, statistics, and models that come and go."""
 
+import asyncio
+import os
 import shutil
 import time
+from contextlib import suppress
+from pathlib import Path
 
-import httpx
+import numpy as np
 import pytest
 import tritonclient.grpc
 import tritonclient.http
@@ -11,7 +15,10 @@ import trustme
 from tritonclient.utils import InferenceServerException
 
 from logitree_cli.main import main
+from logitree_server.host.names import qualified
+from logitree_server.host.repository import Repository
 from tests.support import oracle, repositories, servers
+from tests.support.kserve import connect
 
 on_triton = pytest.mark.triton
 
@@ -82,7 +89,7 @@ def result(response):
 
 def listed(gateway):
     """Of the models that it serves itself. Its index may be Triton's."""
-    stats = httpx.get(f"{gateway.url()}/v2/models/stats").json()["model_stats"]
+    stats = gateway.get("/v2/models/stats").json()["model_stats"]
     return [own["name"] for own in stats]
 
 
@@ -143,7 +150,7 @@ def test_statistics_are_tritons_own(controlling, upstream):
     result(infer(controlling, "outer")), result(infer(upstream, "outer"))
     for name in "outer", "echo_id":
         [ours], [theirs] = (
-            httpx.get(f"{own.url()}/v2/models/{name}/stats").json()["model_stats"]
+            own.get(f"/v2/models/{name}/stats").json()["model_stats"]
             for own in (controlling, upstream)
         )
         assert ours["inference_count"] == theirs["inference_count"] >= 2
@@ -169,24 +176,40 @@ def test_loads_and_unloads_are_forwarded(controlling, upstream, folder, api):
 
 
 @on_triton
-def test_a_language_model_that_comes_and_goes(controlling, upstream, folder, llama, gpt2, tmp_path):
-    assert main(["build", f"a={llama}", f"b={gpt2}", f"--out={tmp_path / 'built'}"]) == 0
+def test_language_models_that_come_and_go(controlling, upstream, folder, llama, gpt2, tmp_path):
+    """Triton serves them itself too, with the first's weights once."""
+    assert main(["build", f"a.1={llama}", f"b={gpt2}", f"--out={tmp_path / 'built'}"]) == 0
     shutil.copytree(tmp_path / "built", folder, dirs_exist_ok=True)
-    body = {"requests": [{"prompt_ids": [5, 6], "continuation_ids": [7]}]}
+    pair = {"prompt_ids": [5, 6, 7], "continuation_ids": [8, 9]}
+    ids = {name: np.array([row]) for name, row in pair.items()}
+    text = {"text": np.array([[b"The capital is"]], object)}
 
-    def score(**fields):
-        return controlling.post("/score", json=body | fields)
+    def score(name):
+        return controlling.post("/score", json={"requests": [pair], "model": name})
 
-    with tritonclient.http.InferenceServerClient(upstream.http) as triton:
-        for name in "a.logits", "a.score_ids", "b.score_ids":
-            triton.load_model(name)
+    with connect(upstream, "http") as triton, Repository(tmp_path / "built") as embedded:
+        for name in "a.1.logits", "a.1.score_ids", "b.score_ids", "b.perplexity":
+            triton.client.load_model(name)
         until(lambda: "b.score_ids" in listed(controlling))
-        for fields, model in ({}, llama), ({"model": "a"}, llama), ({"model": "b"}, gpt2):
-            expected = oracle.score_pair(model, [5, 6], [7])["sum"]
-            assert score(**fields).json()["results"][0]["sum"] == pytest.approx(expected, abs=1e-4)
-        triton.unload_model("b.score_ids", unload_dependents=True)
+        for name, model in (None, llama), ("a.1", llama), ("b", gpt2):
+            expected = pytest.approx(oracle.score_pair(model, *pair.values())["sum"], abs=1e-4)
+            assert score(name).json()["results"][0]["sum"] == expected
+            assert triton.infer(qualified(name, "score_ids"), ids)["sum"].item() == expected
+        own = asyncio.run(embedded.infer("b.perplexity", text, ["sum"]))["sum"]
+        assert triton.infer("b.perplexity", text, "sum")["sum"] == own
+        assert sum("trunk.onnx.data" in maps for maps in mappings(upstream)) == 2
+
+        triton.client.unload_model("b.score_ids", unload_dependents=True)
         until(lambda: "b.logits" not in listed(controlling))
-        assert (score(model="b").status_code, score(model="a").status_code) == (404, 200)
+        assert (score("b").status_code, score("a.1").status_code) == (404, 200)
+
+
+def mappings(server):
+    """Of each of its processes."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(ProcessLookupError):
+            if os.getsid(int(process.name)) == server.process.pid:
+                yield (process / "maps").read_text()
 
 
 @on_triton

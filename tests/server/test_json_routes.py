@@ -1,7 +1,6 @@
 import gzip
 import json
 
-import httpx
 import numpy as np
 import pytest
 
@@ -209,5 +208,5 @@ def test_non_finite_numbers_are_null(tmp_path):
 def test_a_column_with_an_options_name_is_ignored_as_the_description_says(front, name):
     row = {"prompt": "Hi", "choices": [" a"], name: [1]}
     assert front.post("/choose", json={"requests": [row]}).json()["ignored_fields"] == [name]
-    schemas = httpx.get(f"{front.url()}/openapi.json").json()["components"]["schemas"]
+    schemas = front.get("/openapi.json").json()["components"]["schemas"]
     assert not {"type", "anyOf"} & schemas["ChoiceRequest"]["properties"][name].keys()

@@ -4,7 +4,6 @@ import json
 import random
 import socket
 
-import httpx
 import numpy as np
 import pytest
 
@@ -146,7 +145,7 @@ def test_silent_connections_are_closed_and_keep_nobody_out(tight):
     silent[-1].sendall(b"GET / HTTP/1.1\r\nhalf: a head")
     stalled.sendall(b"POST /score HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{")
     endless.sendall(b"GET / HTTP/1.1\r\nlong: " + b"a" * 70_000)
-    assert httpx.get(f"{tight.url()}/v2/health/ready").status_code == 200
+    assert tight.get("/v2/health/ready").status_code == 200
     assert [own.recv(12) for own in (stalled, endless)] == [b"HTTP/1.1 408", b"HTTP/1.1 431"]
     assert {own.recv(1) for own in silent} == {b""}
 

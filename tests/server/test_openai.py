@@ -2,7 +2,6 @@
 
 import random
 
-import httpx
 import numpy as np
 import openai
 import pytest
@@ -192,7 +191,7 @@ def test_the_tokenizer_routes(front, tokenizer):
         reply = front.post("/tokenize", json={"prompt": text, "add_special_tokens": special}).json()
         assert reply["tokens"] == tokenizer.encode(text, add_special_tokens=special).ids
     assert front.post("/detokenize", json={"tokens": reply["tokens"]}).json() == {"prompt": text}
-    info = httpx.get(f"{front.url()}/tokenizer_info").json()
+    info = front.get("/tokenizer_info").json()
     assert (info["eos_token"], info["chat_template"]) == ("</s>", checkpoints.TEMPLATE)
 
 

@@ -145,7 +145,7 @@ def test_a_node_that_has_failed_for_good_makes_the_server_unready(tmp_path):
             kserve.infer("sick", X)
         assert not (kserve.client.is_server_ready() or kserve.client.is_server_live())
         for path in "/v2/health/ready", "/health":
-            assert httpx.get(server.url() + path).status_code == 503
+            assert server.get(path).status_code == 503
 
 
 def test_reflection(server):

@@ -1,15 +1,18 @@
 """Two models on every route and in the clients, and a swap in the middle of a reply."""
 
+import asyncio
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, cycle, repeat
 
-import httpx
 import pytest
 
-from logitree import Client, NotFoundError
+from logitree import AsyncClient, Client, NotFoundError, UnavailableError
+from logitree.transport.remote import Transport
 from logitree_cli.main import main
 from tests.support import oracle, servers
+from tests.support.commands import run
 
 IDS = {"prompt_ids": [1, 30, 31], "continuation_ids": [40, 41]}
 TEXTS = {"prompt": "The capital is", "continuation": " Paris"}
@@ -90,7 +93,7 @@ def test_a_server_of_one_model_takes_any_name(server):
 
 def test_each_model_is_listed_and_described(both, server):
     def get(path, of=both):
-        return httpx.get(of.url() + path)
+        return of.get(path)
 
     assert [card["id"] for card in get("/v1/models").json()["data"]] == ["first", "second"]
     assert get("/v1/models/second").json()["id"] == "second"
@@ -120,6 +123,37 @@ def test_the_client_picks_its_model(both, server, llama, scheme):
         Client(both.url(scheme), model="org/name")
 
 
+def test_a_command_picks_its_model(both, server, llama, tmp_path):
+    def score(name, of=both):
+        return run("score", "--url", of.url(), "--model", name, "-o", tmp_path / name, rows=[IDS])
+
+    assert score("second")[0] == 0
+    expected = oracle.score_pair(llama, *IDS.values())["sum"]
+    assert json.loads((tmp_path / "second").read_text())["sum"] == pytest.approx(expected, abs=2e-4)
+    for of, there in (both, "only first, second"), (server, "and the one that is has no name"):
+        status, said = score("third", of)
+        assert status == 1 and f"no language model 'third' is loaded, {there}\n" in said
+
+
+def test_a_batch_that_meets_a_swap_starts_over(both, llama):
+    class Swapped(Transport):
+        """Each call goes to the next of `names`."""
+
+        async def infer(self, model, inputs, outputs):
+            return await super().infer(f"{next(self.names)}.{model}", inputs, outputs)
+
+    async def score(names):
+        (host := Swapped(both.url())).names = names
+        async with AsyncClient.over(host) as client:
+            return await client.score_batch([IDS, TEXTS])
+
+    swapped = asyncio.run(score(chain(["first"] * 3, repeat("second"))))  # Two only check it.
+    assert swapped[0].sum == pytest.approx(oracle.score_pair(llama, *IDS.values())["sum"], abs=2e-4)
+    assert swapped.results == asyncio.run(score(repeat("second"))).results
+    with pytest.raises(UnavailableError, match="two models answered"):
+        asyncio.run(score(cycle(["first", "second"])))
+
+
 def test_metrics_count_a_model_with_two_names_once(both):
     def calls():
         own = both.metrics().items()
@@ -131,7 +165,7 @@ def test_metrics_count_a_model_with_two_names_once(both):
     for name in "first", "second", None:
         both.post("/score", json={"requests": [IDS], "model": name})
     assert calls() - before == 3
-    lines = httpx.get(f"{both.url()}/metrics").text.splitlines()
+    lines = both.get("/metrics").text.splitlines()
     series = [line.rpartition(" ")[0] for line in lines if not line.startswith("#")]
     assert len(series) == len(set(series))
 
@@ -141,7 +175,7 @@ def test_an_unloaded_model_is_gone_from_every_route(both):
     try:
         for path, body in BODIES.items():
             assert both.post(path, json=body | {"model": "second"}).status_code == 404
-        assert [x["id"] for x in httpx.get(f"{both.url()}/v1/models").json()["data"]] == ["first"]
+        assert [x["id"] for x in both.get("/v1/models").json()["data"]] == ["first"]
         assert not [key for key in both.metrics() if key[-1].startswith("second.")]
     finally:
         assert both.post("/v2/repository/models/second/load").status_code == 200
@@ -165,7 +199,7 @@ def test_a_lone_model_keeps_its_id_when_another_joins_it(repository, llama, gpt2
     folder = shutil.copytree(repository, tmp_path / "repository")
     assert main(["build", f"later={gpt2}", "--out", str(folder), "--update"]) == 0
     with servers.embedded("--model-repository", folder) as both:
-        listed = [x["id"] for x in httpx.get(f"{both.url()}/v1/models").json()["data"]]
+        listed = [x["id"] for x in both.get("/v1/models").json()["data"]]
         assert listed == [llama.name, "later"]
         plain, *named, unknown = (
             both.post("/v1/completions", json=BODIES["/v1/completions"] | {"model": name})
@@ -184,8 +218,8 @@ def test_a_stream_ends_on_the_model_that_began_it(both, root, llama, gpt2):
         return [json.loads(event.removeprefix("data: "))["choices"] for event in events]
 
     def described(model):
-        info = httpx.get(f"{both.url()}/tokenizer_info?model={model}").json()
-        return info, httpx.get(f"{both.url()}/v1/models/{model}").json()["max_model_len"]
+        info = both.get(f"/tokenizer_info?model={model}").json()
+        return info, both.get(f"/v1/models/{model}").json()["max_model_len"]
 
     def swap(checkpoint):
         shutil.rmtree(root / "first")

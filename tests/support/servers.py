@@ -18,6 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 ROOT = Path(__file__).parents[2]
 LOGITREE = str(Path(sys.executable).parent / "logitree")
 TRITON_VENV = ROOT / ".venv-triton"
+# These calls have no TLS, and reading the authorities' certificates would be most of their work.
+_PLAIN = {"timeout": 600, "verify": False}
 
 
 @dataclass
@@ -34,12 +36,15 @@ class Server:
     def url(self, scheme="http"):
         return f"{scheme}://{getattr(self, scheme[:4])}"
 
+    def get(self, path, **options):
+        return httpx.get(self.url() + path, **_PLAIN | options)
+
     def post(self, path, **options):
-        return httpx.post(self.url() + path, timeout=600, **options)
+        return httpx.post(self.url() + path, **_PLAIN | options)
 
     def metrics(self):
         """By name, and then the labels' values."""
-        families = text_string_to_metric_families(httpx.get(f"{self.url()}/metrics").text)
+        families = text_string_to_metric_families(self.get("/metrics").text)
         return {(x.name, *x.labels.values()): x.value for own in families for x in own.samples}
 
     def score(self, *requests, path="/score"):

@@ -96,7 +96,7 @@ async def test_a_hold_keeps_its_models_and_a_stale_name_reaches_the_new_one(tmp_
     node(tmp_path, "add")
     with Repository(tmp_path, control=True) as repository:
         found = repository.find("add")
-        found.max_streams = 7
+        repository.limit_streams(7)
         with repository.hold(None) as held:
             edit(tmp_path, "add", "x + 1", "x + 2")
             await repository.load("add")
@@ -218,6 +218,6 @@ async def test_a_name_is_never_a_path(tmp_path):
         ensemble(root, "steps", ("../outside", "x", "y"))
         paths = "", "..", "../outside", str(tmp_path / "outside"), "add/link", "add\0", ".hidden"
         for name in *paths, "x" * 5000, "steps":
-            with pytest.raises((InvalidRequestError, NotFoundError), match=r"no path|not in the"):
+            with pytest.raises((InvalidRequestError, NotFoundError), match="not in the"):
                 await repository.load(name)
         assert list(repository.models) == ["add"]

@@ -1,10 +1,8 @@
 """Several language models in one host, and the repositories that hold them."""
 
 import asyncio
-import os
 import shutil
 import threading
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +15,6 @@ from logitree_nodes.engine.scheduler import Scheduler
 from logitree_server.host import launch
 from logitree_server.host.repository import Repository
 from tests.support import oracle, servers
-from tests.support.kserve import connect
 
 PAIR = [5, 6, 7], [8, 9]
 IDS = {"prompt_ids": np.array([PAIR[0]]), "continuation_ids": np.array([PAIR[1]])}
@@ -137,8 +134,8 @@ def test_a_model_of_the_command_line_is_built_again_and_the_old_gives_up_its_cac
             assert (old, score(repository)) == (expected(llama), expected(gpt2))
             assert held.find("logits").readings()["cache_capacity_tokens"] == 0
         (checkpoint / "model.safetensors").write_bytes(b"")
-        with pytest.raises(InvalidRequestError, match=r"model\.safetensors"):
-            asyncio.run(repository.load("m"))
+        with pytest.raises(InvalidRequestError, match=r"'m': cannot read model\.safetensors"):
+            asyncio.run(repository.load("m"))  # With no path of the server's.
         assert score(repository, "m.score_ids") == expected(gpt2)
 
 
@@ -179,37 +176,56 @@ def test_an_update_replaces_adds_and_keeps_what_was_edited(llama, gpt2, tmp_path
     assert not [path for path in root.rglob(".*") if path.is_dir()]
 
 
-@pytest.mark.thorough
-def test_an_update_that_fails_is_undone(two, llama, tmp_path, monkeypatch):
-    def files():
-        found = (x for x in root.rglob("*") if x.is_file() and x.name != ".update.lock")
-        return {path: path.read_bytes() for path in found}
+def files(root):
+    found = (x for x in root.rglob("*") if x.is_file() and x.name != ".update.lock")
+    return {path.relative_to(root): path.read_bytes() for path in found}
 
+
+def fail_renames(monkeypatch, fails):
     def rename(path, target):
-        if path.name == "b.logits":
+        if fails(target):
             raise OSError(28, "No space left on device")
         return real(path, target)
 
-    root, real = shutil.copytree(two, tmp_path / "root"), Path.rename
-    before = files()
+    real = Path.rename
     monkeypatch.setattr(Path, "rename", rename)
-    assert (build(f"b={llama}", "--update", out=root), files()) == (1, before)
 
 
-@pytest.mark.triton
-def test_triton_serves_them_with_the_firsts_weights_once(two, llama, gpt2):
-    models = "a.1.score_ids", "a.1.logits", "b.score_ids", "b.perplexity"
-    flags = ["--model-control-mode=explicit", *(f"--load-model={name}" for name in models)]
-    with servers.triton(two, flags=flags) as server, connect(server) as kserve:
-        for prefix, checkpoint in ("", llama), ("a.1.", llama), ("b.", gpt2):
-            assert kserve.infer(f"{prefix}score_ids", IDS)["sum"].item() == expected(checkpoint)
-        with Repository(two) as repository:
-            own = asyncio.run(repository.infer("b.perplexity", TEXT, ["sum"]))["sum"]
-        assert kserve.infer("b.perplexity", TEXT, "sum")["sum"] == own
-        stubs = [x for x in Path("/proc").glob("[0-9]*") if _is_in_session(x, server.process.pid)]
-        assert sum("trunk.onnx.data" in (x / "maps").read_text() for x in stubs) == 2
+@pytest.mark.parametrize(("stored", "at"), [("two", "b.scorer/1"), ("repository", "b.scorer")])
+def test_an_update_that_fails_is_undone(request, llama, tmp_path, monkeypatch, stored, at):
+    root = shutil.copytree(request.getfixturevalue(stored), tmp_path / "root")
+    before, once = files(root), iter([True])
+    fail_renames(monkeypatch, lambda target: target == root / at and next(once, False))
+    assert (build(f"b={llama}", "--update", out=root), files(root)) == (1, before)
 
 
-def _is_in_session(process, leader):
-    with suppress(ProcessLookupError):
-        return os.getsid(int(process.name)) == leader
+@pytest.mark.parametrize("at", ["b.scorer/1", "c.scorer"])
+def test_an_update_that_is_killed_is_finished_by_the_next(two, llama, tmp_path, monkeypatch, at):
+    """From one move on, every move fails, so nothing is undone."""
+    words, moves = (f"{at[0]}={llama}", "--update"), []
+    whole, root = (shutil.copytree(two, tmp_path / name) for name in ("whole", "root"))
+    with monkeypatch.context() as patch:
+        fail_renames(patch, lambda target: moves.append(target) or root / at in moves)
+        assert build(*words, out=root) == 1 and not (root / at).exists()
+    assert build(*words, out=root) == build(*words, out=whole) == 0
+    assert files(root) == files(whole)
+
+
+def test_an_update_takes_nothing_of_the_users(two, llama, tmp_path, capsys):
+    root = shutil.copytree(two, tmp_path / "root")
+    (link := root / "b.scorer/1/mine").symlink_to(tmp_path)
+    (root / "c.tokenizer").mkdir()
+    assert build(f"b={llama}", "--update", out=root) == 0 and link.readlink() == tmp_path
+    assert build(f"c={llama}", "--update", out=root) == 1
+    assert "has a folder named c.tokenizer" in capsys.readouterr().err
+
+
+@pytest.mark.thorough
+def test_a_repository_of_the_first_format_is_updated_as_it_serves(gpt2, tmp_path):
+    shutil.unpack_archive(servers.ROOT / "tests/formats/v1.zip", tmp_path)
+    root, old = tmp_path / "packed/repository", expected(tmp_path / "packed/checkpoint")
+    with Repository(root, control=True) as repository:
+        for name, first in ("b", old), ("model", expected(gpt2)):
+            assert build(f"{name}={gpt2}", "--update", out=root) == 0
+            asyncio.run(repository.load(name))
+            assert (score(repository), score(repository, "b.score_ids")) == (first, expected(gpt2))

@@ -75,17 +75,21 @@ def census(server, kserve):
     return dict(zip(KINDS, counts[1:-1], strict=True)), counts[-1], threads
 
 
-def test_twenty_swaps_under_thirty_two_callers(llama, gpt2, tmp_path):
+def test_twenty_swaps_under_thirty_two_callers_and_sigterm_during_another(llama, gpt2, tmp_path):
     def put(checkpoint, *flags):
         assert main(["build", f"m={checkpoint}", "--out", str(tmp_path), *flags]) == 0
 
-    def swap_under_calls(checkpoint):
-        """The load waits at its last node until the callers have started."""
+    def begin_load(checkpoint):
+        """It waits at its last node."""
         put(checkpoint, "--update")
         (tmp_path / ".shut").touch()
-        loading, swapped = pool.submit(kserve.client.load_model, "m"), threading.Event()
+        loading = pool.submit(kserve.client.load_model, "m")
         while not ((tmp_path / ".waiting").exists() or loading.done()):
             time.sleep(0.005)
+        return loading
+
+    def swap_under_calls(checkpoint):
+        loading, swapped = begin_load(checkpoint), threading.Event()
         callers = [pool.submit(call_until, n, checkpoint, swapped) for n in range(CALLERS)]
         (tmp_path / ".shut").unlink()
         try:
@@ -108,11 +112,12 @@ def test_twenty_swaps_under_thirty_two_callers(llama, gpt2, tmp_path):
     gate = repositories.node(tmp_path, "wait", config=OF_THE_BUILD) / "model.py"
     gate.write_text(gate.read_text() + GATE)
     flags = "--model-repository", tmp_path, "--model-control=explicit", "--cache-mb=1"
+    flags += ("--grace-seconds=1",)
     alone = {}
     with (
         servers.embedded(*flags, "--threads=2", "--log-level=warning") as server,
         connect(server) as kserve,
-        httpx.Client(base_url=server.url(), timeout=600) as http,
+        httpx.Client(base_url=server.url(), timeout=600, verify=False) as http,
         ThreadPoolExecutor(CALLERS + 1) as pool,
     ):
         for checkpoint in llama, gpt2:
@@ -124,6 +129,10 @@ def test_twenty_swaps_under_thirty_two_callers(llama, gpt2, tmp_path):
         objects, blocks, threads = census(server, kserve)
         answered += map(swap_under_calls, [llama, gpt2] * (SWAPS // 2 - 1))
         objects_after, blocks_after, threads_after = census(server, kserve)
+
+        endless = begin_load(llama)
+        server.process.terminate()
+        assert server.process.wait(60) == 0 and endless.exception()
 
     assert len(alone) == 2 * len(CALLS) and {llama, gpt2} in answered
     assert objects_after == objects == {"Logits": 1, "InferenceSession": 2, "PairEncoder": 1}
