@@ -7,7 +7,6 @@ import subprocess
 import time
 
 import grpc
-import httpx
 import pytest
 import tritonclient.grpc
 import tritonclient.http
@@ -17,6 +16,7 @@ from tritonclient.utils import InferenceServerException
 
 from logitree import AsyncClient, Client, LogitreeError, UnavailableError
 from tests.support import proxies, servers
+from tests.support.commands import run
 
 pytestmark = pytest.mark.deploy
 
@@ -147,7 +147,7 @@ def test_one_connection_holds_many_streams(proxy):
 
 
 def test_large_headers_arrive(proxy):
-    assert httpx.get(f"{proxy.url()}/v2", headers={"x-large": "a" * 60_000}).status_code == 200
+    assert proxy.get("/v2", headers={"x-large": "a" * 60_000}).status_code == 200
 
 
 @each_scheme
@@ -176,12 +176,15 @@ def test_a_load_is_refused_since_it_would_reach_one_replica(haproxy, api):
 
 @each_scheme
 def test_one_file_with_one_prefix_uses_both(haproxy, replicas, tmp_path, scheme):
-    prompts = (f"{scheme} " + "the same start " * 20 + str(n) for n in range(1500))
-    file, before = write_rows(tmp_path / "rows.jsonl", prompts), readings(replicas)
-    run = servers.logitree("score", file, "--url", haproxy.url(scheme))
-    assert [json.loads(row)["key"] for row in run.stdout.splitlines()] == list(range(1500))
-    calls = [now - then for now, then in zip(readings(replicas), before, strict=True)]
-    assert min(calls) > sum(calls) / 10
+    """By tokens, since the calls that check the file come one at a time, and score nothing."""
+    prompts = (f"{scheme} " + "the same start " * 20 + str(n) for n in range(2000))
+    file, out = write_rows(tmp_path / "rows.jsonl", prompts), tmp_path / "out.jsonl"
+    before = readings(replicas, "tokens_requested_total")
+    assert run("score", file, "--url", haproxy.url(scheme), "-o", out)[0] == 0
+    assert [json.loads(row)["key"] for row in out.read_text().splitlines()] == list(range(2000))
+    after = readings(replicas, "tokens_requested_total")
+    tokens = [now - then for now, then in zip(after, before, strict=True)]
+    assert min(tokens) > sum(tokens) / 10
 
 
 def cache_hits(url, seed):
@@ -224,11 +227,11 @@ def test_a_replica_that_is_killed_loses_no_row(kind, repository, server, tmp_pat
     file, out = write_rows(tmp_path / "rows.jsonl", prompts), tmp_path / "out.jsonl"
     with replica(repository) as doomed, kind([server, doomed], tmp_path) as proxy:
         command = [servers.LOGITREE, "score", file, "--url", proxy.url(scheme), "-o", out]
-        with subprocess.Popen(command) as run:
+        with subprocess.Popen(command) as job:
             # Until the client has had an answer, and this replica has more in hand.
             until(lambda: out.exists() and readings([doomed], "queued_tokens")[0])
             doomed.process.kill()
-        assert run.returncode == 0
+        assert job.returncode == 0
         for _ in range(4):  # Callers that do not try again themselves.
             assert proxy.score({"prompt_ids": [1], "continuation_ids": [2]})["results"]
     alone = server.score(*map(json.loads, file.read_text().splitlines()), path="/score/text")
@@ -271,7 +274,7 @@ def test_a_replica_is_followed_to_its_new_address_and_by_its_health(server, repo
             client.perplexity("a" * 9_000_000)
         moved.process.kill()
         until(lambda: "backend 'grpc' has no server available" in proxy.output)
-        health = httpx.get(f"{proxy.url()}/v2/health/ready")
+        health = proxy.get("/v2/health/ready")
         assert (health.status_code, health.json()) == (503, {"error": "no replica answers"})
         with pytest.raises(UnavailableError):
             client.score([1], [2])
