@@ -51,10 +51,10 @@ test-reference: .venv-reference/ready
 test-corpus: .venv-reference/ready
 	.venv-reference/bin/pytest -m corpus tests/corpus $(ARGS)
 
-# Triton's environment has numpy 1.26, so the nodes' own tests run there too.
+# Triton's environment has numpy 1.26, so the tests of the nodes' Python run there too.
 test-triton: .venv/ready .venv-triton/ready
-	.venv-triton/bin/pytest -n 2 --dist worksteal tests/nodes
 	.venv/bin/pytest -m triton $(ARGS)
+	.venv-triton/bin/pytest -n 2 --dist worksteal tests/nodes --ignore tests/nodes/kernels
 
 test-install: .venv/ready
 	.venv/bin/pytest -n 3 -m install $(ARGS)

@@ -1,15 +1,17 @@
-"""Stores repositories in the current format, for every later release to open.
+"""Stores repositories and a folder of results, for every later release to open.
 
 Run it once for each new format version: python -m tests.formats.freeze
 Formats 2 and 4 in float16 are from `_in_float16`, with the `logitree` command of their time.
 """
 
+import os
 import shutil
 import tempfile
 from pathlib import Path
 
+from logitree_cli.rows.outputs.folder import FORMAT_VERSION as FOLDER_VERSION
 from logitree_nodes.runtime.card import FORMAT_VERSION
-from tests.support import checkpoints, exports, servers
+from tests.support import checkpoints, corpora, exports, servers
 
 HERE = Path(__file__).parent
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2}
@@ -22,6 +24,22 @@ def freeze():
             with tempfile.TemporaryDirectory() as folder:
                 write(Path(folder))
                 shutil.make_archive(target, "zip", folder)
+
+
+def freeze_folder():
+    """Results for one of two shards, by the checkpoint of v2.zip."""
+    if not (target := HERE / f"folder-v{FOLDER_VERSION}").with_suffix(".zip").exists():
+        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as model:
+            shutil.unpack_archive(HERE / "v2.zip", model)
+            for name in "a.jsonl.gz", "b.parquet":
+                rows = [*corpora.documents(2), {"id": 2, "text": None}]
+                os.utime(corpora.write(Path(folder, "in", name), rows), (1, 1))
+            flags = "--keep-input", "--on-error=skip", "--window=9", "--shard=0/2"
+            command = "perplexity", "in", "-o", "out", "--model", f"{model}/packed/checkpoint"
+            servers.logitree(*command, *flags, cwd=folder).check_returncode()
+            for path in Path(folder, "in").iterdir():
+                os.utime(path)  # A zip has no time before 1980.
+            shutil.make_archive(target, "zip", folder)
 
 
 def _in_float32(folder):
@@ -41,3 +59,4 @@ def _build(model, folder, *flags):
 
 if __name__ == "__main__":
     freeze()
+    freeze_folder()

@@ -9,10 +9,11 @@ import pytest
 from tokenizers import Tokenizer
 
 from logitree import Client, InvalidRequestError, Span
+from logitree_cli.rows.outputs.folder import FORMAT_VERSION as FOLDER_VERSION
 from logitree_nodes.builder.store import built_model
 from logitree_nodes.runtime.card import FORMAT_VERSION, Card
 from tests.formats.freeze import HERE
-from tests.support import oracle, servers
+from tests.support import commands, corpora, oracle, servers
 
 
 @pytest.mark.parametrize("kind", ["packed", "padded"])
@@ -66,6 +67,25 @@ def test_and_one_in_float16(tmp_path, version):
     expected = oracle.score_pair(tmp_path / "checkpoint", *pair)["logprobs"]
     with servers.embedded("--model-repository", repository) as server, Client(server.url()) as c:
         assert c.score(*pair).logprobs == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize("version", range(1, FOLDER_VERSION + 1))
+def test_a_folder_of_results_is_finished(tmp_path, version):
+    for name in "v2.zip", f"folder-v{version}.zip":
+        shutil.unpack_archive(HERE / name, tmp_path)
+    os.utime(tmp_path / "in/a.jsonl.gz", (1, 1))
+    flags = (
+        "--keep-input",
+        "--on-error=skip",
+        "--window=9",
+        "--model",
+        tmp_path / "packed/checkpoint",
+    )
+    status, said = commands.run("perplexity", tmp_path / "in", "-o", tmp_path / "out", *flags)
+    assert status == 0 and "has already: 1 of 2" in said
+    assert "Rows scored: 4," in said and "skipped: 2," in said
+    stored, new = (corpora.read(tmp_path / "out" / x) for x in ("a.jsonl.gz", "b.parquet"))
+    assert [row["sum"] for row in stored] == pytest.approx([row["sum"] for row in new], abs=1e-4)
 
 
 def test_a_program_written_against_the_first_release(server, llama, tmp_path):

@@ -53,10 +53,11 @@ def test_a_plain_install_serves_and_scores(source, llama, tmp_path, monkeypatch)
     monkeypatch.setenv("PATH", without_compilers(tmp_path / "programs"))
     monkeypatch.setenv("LOGITREE_CACHE", str(tmp_path / "cache"))
     scripts = tmp_path / "venv/bin"
+    pip = sys.executable, "-m", "pip", "--python", scripts / "python"  # Newer, and twice as fast.
     if package := source(tmp_path):
-        run(sys.executable, "-m", "venv", scripts.parent)
-        run(scripts / "pip", "install", "-q", "--no-compile", package)
-    installed = json.loads(run(scripts / "pip", "list", "--format=json"))
+        run(sys.executable, "-m", "venv", "--without-pip", scripts.parent)
+        run(*pip, "install", "-q", "--no-compile", package)
+    installed = json.loads(run(*pip, "list", "--format=json"))
     assert not {"torch", "transformers", "pytest"} & {package["name"] for package in installed}
 
     monkeypatch.chdir(tmp_path)

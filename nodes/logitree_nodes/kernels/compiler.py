@@ -52,7 +52,7 @@ def compile_library(path: Path, target: str, flags: Sequence[str] = ()) -> None:
     units += [["call.c"], ["dispatch.c"], ["register.c"]]
     with tempfile.TemporaryDirectory(dir=path.absolute().parent) as folder:
         # Or Zig would leave its cache in the user's home, and in an image's layer.
-        env = os.environ | {f"ZIG_{kind}_CACHE_DIR": folder for kind in ("GLOBAL", "LOCAL")}
+        env = {f"ZIG_{kind}_CACHE_DIR": folder for kind in ("GLOBAL", "LOCAL")} | dict(os.environ)
 
         def run(name: str, *arguments: str) -> str:
             result = str(Path(folder, name))
