@@ -50,3 +50,21 @@ def test_a_caller_neither_waits_for_anothers_windows_nor_leaves_its_own_running(
     while node.step():
         pass
     assert (short.result(timeout=0)["sum"], calls[0].cancelled(), len(calls)) == (-2, True, 2)
+
+
+def test_short_texts_are_not_padded_to_a_long_one(tmp_path):
+    model, shapes = checkpoints.write_llama(tmp_path, max_position_embeddings=4096), []
+
+    def start(_, inputs, outputs):
+        shapes.append(shape := inputs["continuation_ids"].shape)
+        counts = dict.fromkeys(outputs, np.ones((shape[0], 1)))
+        (call := Future()).set_result(counts | {"logprobs": np.full(shape, -1.0)})
+        return call
+
+    node = Perplexity(Setup(built_model(str(model)), start=start))
+    texts = np.array([*[[b"Hi"]] * 300, [b"Hi" + b" yes" * 4000], *[[b"Hi"]] * 300], object)
+    offer(node, Request({"text": texts}), reply := Reply())
+    while node.step():
+        pass
+    assert reply.result(timeout=0)["sum"][:, 0].tolist() == [*[-1] * 300, -4001, *[-1] * 300]
+    assert max(rows * width for rows, width in shapes) < 600_000
