@@ -16,9 +16,10 @@ from logitree_server.host import changes
 from logitree_server.host.agreement import check_agreement
 from logitree_server.host.catalog import Catalog, Entry
 from logitree_server.host.draft import Draft, Workshop, cache_parts, naming_model
+from logitree_server.host.heap import give_back_memory, share_arenas
 from logitree_server.host.hosted import USERS, Hosted
 from logitree_server.host.lineup import Lineup
-from logitree_server.host.retirement import Retirement, give_back_memory
+from logitree_server.host.retirement import Retirement
 from logitree_server.host.sources import Folder, Source, Sources
 from logitree_server.host.worker import Worker
 
@@ -40,6 +41,8 @@ class Repository(Catalog):
         control: bool = False,
     ) -> None:
         super().__init__()
+        if control:
+            share_arenas()
         stored = Folder(folder, overrides or {})
         self._sources: Sources = Lineup(stored, builders) if builders else stored
         self._control = ThreadPoolExecutor(1, "control") if control else None

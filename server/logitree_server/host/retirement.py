@@ -1,12 +1,10 @@
 """Models that have been replaced or unloaded, until nothing uses them."""
 
-import ctypes
-import gc
-import platform
 import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from logitree_server.host.heap import give_back_memory
 from logitree_server.host.hosted import USERS, Hosted
 from logitree_server.host.worker import Worker
 
@@ -72,14 +70,3 @@ class Retirement:
                 used.add(model)
                 reached += model.needs()
         return used
-
-
-def give_back_memory() -> None:
-    """A node's objects refer to each other, and the server has frozen those it started with."""
-    frozen = gc.get_freeze_count()
-    gc.unfreeze()
-    gc.collect()
-    if frozen:
-        gc.freeze()
-    if platform.libc_ver()[0] == "glibc":  # It would keep a tokenizer's many small blocks.
-        ctypes.CDLL(None).malloc_trim(0)
