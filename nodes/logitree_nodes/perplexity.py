@@ -2,14 +2,12 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
-from logitree_nodes.runtime.arrays import Ints
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Node, Reply, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import TURN_SECONDS, Steps, Turns
@@ -113,12 +111,10 @@ class Perplexity(Node):
     def _begin(self, inputs: Tensors, reply: Reply) -> Steps[None]:
         defaults = {"window": 0, "stride": 0, "dry_run": False, "cache": True, "cache_salt": b""}
         options, texts = columns(inputs, len(inputs["text"]), **defaults), []
-        raws = inputs["text"][:, 0]
-        ids = self._words.ids(decode_text(raw, "text", limit=len(raw)) for raw in raws)
         for row, (size, stride, dry_run, *caching) in enumerate(options):
             with naming_request(row):
-                cut = self._cutter(size, stride)(next(ids))
-            texts.append(_Text(row, iter(()) if dry_run else cut, len(raws[row]), *caching))
+                cut = self._windows(raw := inputs["text"][row, 0], size, stride)
+            texts.append(_Text(row, iter(()) if dry_run else cut, len(raw), *caching))
             yield
         yield from self._go_on(_Caller(texts, reply))
 
@@ -131,7 +127,7 @@ class Perplexity(Node):
         else:
             caller.reply.send(caller.outputs(self._card.fingerprint))
 
-    def _cutter(self, size: int, stride: int) -> Callable[[Iterator[Ints]], Iterator[Window]]:
+    def _windows(self, raw: bytes, size: int, stride: int) -> Iterator[Window]:
         context, start_id = self._card.context, self._card.start_id
         if not 1 <= (size := size or context) <= context:
             raise InputError(f"window must be from 1 to this model's {context}, not {size}")
@@ -139,8 +135,9 @@ class Perplexity(Node):
             raise InputError(f"stride must be from 1 to the window, {size}, not {stride}")
         if start_id is None:
             raise InputError("this model has no BOS or EOS for a text to start from")
+        pieces = self._words.ids(decode_text(raw, "text", limit=len(raw)))
         restart = self._encoder.adds_bos
-        return partial(windows, size=size, stride=stride, start_id=start_id, restart=restart)
+        return windows(pieces, size, stride, start_id=start_id, restart=restart)
 
     def _score(self, rows: list[tuple[_Text, Window]]) -> Future[Tensors]:
         for text, (prompt, ids) in rows:  # Here, since score_ids would name the window's row.

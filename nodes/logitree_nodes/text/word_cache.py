@@ -8,10 +8,10 @@ before it. So each word, with the white space before it, has the same ids wherev
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate, chain, compress, count, pairwise
+from collections.abc import Iterator
+from itertools import compress, count, pairwise
 from operator import not_
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -21,7 +21,6 @@ from logitree_nodes.runtime.node import InputError
 from logitree_nodes.text.encoding import ID, PIECE, WORD_END, pieces
 
 _MOST_WORDS, _LONGEST_WORD = 1 << 17, 32  # About 25 MB.
-_COST_OF_A_TEXT = 64  # In characters.
 
 # The parts of a pattern that cannot match a space, and the alternatives that are made of them.
 _SOLID = r"""(?:
@@ -41,42 +40,26 @@ class WordCache:
         # From a word without its first space to its ids, as characters, which join the fastest.
         self._known: dict[str, str] = {}
 
-    def ids(self, texts: Iterable[str]) -> Iterator[Iterator[Ints]]:
-        """Of each text, in pieces that are made when they are needed, so that no step is long.
+    def ids(self, text: str) -> Iterator[Ints]:
+        """In pieces, so that a long text holds up no other."""
+        if not (self._is_sure and (cuts := _cuts(text))):
+            return (piece[:, ID] for piece in pieces(self._tokenizer, text))
+        return (self._piece(text[start:stop]) for start, stop in pairwise(cuts))
 
-        Short texts are made together, since the library's calls are slow to start and to end.
-        """
-        group, size = _Group(self._of_pieces), 0
-        for text in texts:
-            if not (self._is_sure and (cuts := _cuts(text))):
-                yield (piece[:, ID] for piece in pieces(self._tokenizer, text))
-            elif len(cuts) > 2:
-                yield self._of_long(text, cuts)
-            else:
-                if group.is_made or (size := size + len(text) + _COST_OF_A_TEXT) > 2 * PIECE:
-                    group, size = _Group(self._of_pieces), len(text)
-                yield group.add(text)
-
-    def _of_long(self, text: str, cuts: list[int]) -> Iterator[Ints]:
-        for start, stop in pairwise(cuts):
-            yield from self._of_pieces([text[start:stop]])
-
-    def _of_pieces(self, texts: list[str]) -> list[Ints]:
-        splits = list(map(WORD_END.split, texts))
-        firsts = [words.pop(0) for words in splits]
-        words = list(chain.from_iterable(splits))
-        found: list[Any] = list(map(self._known.get, words))
+    def _piece(self, text: str) -> Ints:
+        first, *words = WORD_END.split(text)
+        found = list(map(self._known.get, words))
         places = list(compress(count(), map(not_, found)))
         new = list({words[at] for at in places})
-        encoded = self._encoded([*(f" {word}" for word in new), *firsts])
-        learnt = dict(zip(new, encoded, strict=False))
+        start, *encoded = self._encoded([first, *(f" {word}" for word in new)])
+        learnt = dict(zip(new, encoded, strict=True))
         for at in places:
             found[at] = learnt[words[at]]
         if len(self._known) > _MOST_WORDS:
             self._known.clear()  # The common words are soon back.
         self._known.update((word, x) for word, x in learnt.items() if len(word) <= _LONGEST_WORD)
-        spans = pairwise(accumulate(map(len, splits), initial=0))
-        return [_as_ids(x + "".join(found[a:b])) for x, (a, b) in zip(encoded, spans, strict=True)]
+        ids = (start + "".join(cast(list[str], found))).encode("utf-32-le", "surrogatepass")
+        return np.frombuffer(ids, "<u4").astype(np.int64)
 
     def _encoded(self, texts: list[str]) -> Iterator[str]:
         try:
@@ -84,27 +67,6 @@ class WordCache:
         except Exception as error:  # The library raises nothing more specific.
             raise InputError(f"this model's tokenizer cannot encode the text: {error}") from None
         return ("".join(map(chr, encoding.ids)) for encoding in found)
-
-
-class _Group:
-    def __init__(self, make: Callable[[list[str]], list[Ints]]) -> None:
-        self._make, self._texts, self._ids = make, list[str](), list[Ints]()
-
-    @property
-    def is_made(self) -> bool:
-        return bool(self._ids)
-
-    def add(self, text: str) -> Iterator[Ints]:
-        self._texts.append(text)
-        return self._piece(len(self._texts) - 1)
-
-    def _piece(self, at: int) -> Iterator[Ints]:
-        self._ids = self._ids or self._make(self._texts)
-        yield self._ids[at]
-
-
-def _as_ids(characters: str) -> Ints:
-    return np.frombuffer(characters.encode("utf-32-le", "surrogatepass"), "<u4").astype(np.int64)
 
 
 def _cuts(text: str) -> list[int] | None:

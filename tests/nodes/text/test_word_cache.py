@@ -58,9 +58,8 @@ def split(pattern):
 
 def differs(own):
     cache, draw = WordCache(own), random.Random(0)
-    texts = ["".join(draw.choices(BITS, k=draw.randint(0, 30))) for _ in range(300)]
-    made = [*cache.ids(texts[:200]), *map(list, cache.ids(texts[200:]))]  # Later, or at once.
-    return [np.concatenate([*x]).tolist() for x in made] != [own.encode(x).ids for x in texts]
+    texts = ("".join(draw.choices(BITS, k=draw.randint(0, 30))) for _ in range(300))
+    return any(np.concatenate([*cache.ids(x)]).tolist() != own.encode(x).ids for x in texts)
 
 
 @pytest.mark.parametrize("kind", ["GPT-2", "digits", *SURE])
@@ -71,7 +70,6 @@ def test_where_it_is_sure_it_is_right(kind, monkeypatch):
     monkeypatch.setattr(word_cache, "_MOST_WORDS", 200)
     monkeypatch.setattr(word_cache, "_LONGEST_WORD", 5)
     monkeypatch.setattr(word_cache, "PIECE", 12)
-    monkeypatch.setattr(word_cache, "_COST_OF_A_TEXT", 0)
     assert has_independent_words(own) and not differs(own)
 
 
