@@ -16,6 +16,7 @@ import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import median_low
 from typing import NamedTuple
 
 from benchmarks import processor, workloads
@@ -26,6 +27,7 @@ from tests.support import checkpoints, corpora, servers
 
 _SUFFIXES = ".jsonl.gz", ".jsonl.zst", ".parquet"
 _SHARD_BYTES = 33_400_000
+_CACHE_MB = 64  # So that it is soon full, as it is for all but the first seconds of a real job.
 _LEAST_SHARE, _LEAST_RATE, _MOST_GROWTH = 0.9, 1_000_000, 1.1
 _WITH_STAND_IN = """\
 import sys
@@ -52,7 +54,7 @@ def main() -> bool:
     about = "the share of words that are new, and that the tokenizer must work out (default: 0.03)"
     parser.add_argument("--rare", type=float, default=0.03, help=about)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[200, 2000])
-    parser.add_argument("--repeats", type=int, default=3, help="of share; the best counts")
+    parser.add_argument("--repeats", type=int, default=5, help="of share; the median counts")
     flags = parser.parse_args()
     print(f"On {processor.NAME}\n\n{HEADER}")
     with tempfile.TemporaryDirectory() as folder:
@@ -65,21 +67,25 @@ def main() -> bool:
 def _share(subject: Subject, text: Text, flags: Namespace) -> bool:
     """Against the benchmark's documents, which a server gets as ids."""
     pairs = workloads.built_in(subject.tokenizer)[-1].pairs()
-    requests = [{"prompt_ids": p, "continuation_ids": c, "cache": False} for p, c in pairs]
+    requests = [{"prompt_ids": p, "continuation_ids": c} for p, c in pairs]
     for at, suffix in enumerate(_SUFFIXES):
         long = (subject.tokenizer.encode(text() + text() + text()).ids for _ in pairs)
         rows = [{"text": subject.tokenizer.decode(ids[: len(pairs[0][1])])} for ids in long]
         corpora.write(subject.scratch / f"few/{at}{suffix}", rows)
-    theirs = ours = 0.0
-    with servers.embedded(subject.folder) as server, Client(server.url("grpc")) as client:
-        client.score_batch(requests[:1])
-        for _ in range(flags.repeats):
-            started = time.perf_counter()
-            tokens = sum(client.score_batch(requests).stats.tokens_computed for _ in _SUFFIXES)
-            theirs = max(theirs, tokens / (time.perf_counter() - started))
-            ours = max(ours, _run([servers.LOGITREE], subject.scratch / "few", subject.folder).rate)
-    result = f"{ours:,.0f} against {theirs:,.0f} tokens a second: {ours / theirs:.0%}"
-    met = ours / theirs >= _LEAST_SHARE
+    rounds, cache = [], f"--cache-mb={_CACHE_MB}"
+    with servers.embedded(subject.folder, cache) as server, Client(server.url("grpc")) as client:
+        client.score_batch(requests)
+        for repeat in range(flags.repeats):  # One right after the other, to meet the same noise.
+            started, tokens = time.perf_counter(), 0
+            for suffix in _SUFFIXES:
+                salted = [x | {"cache_salt": f"{repeat}{suffix}"} for x in requests]
+                tokens += client.score_batch(salted).stats.tokens_computed
+            theirs = tokens / (time.perf_counter() - started)
+            ours = _run([servers.LOGITREE], subject.scratch / "few", subject.folder, cache).rate
+            rounds.append((ours / theirs, ours))
+    share, ours = median_low(rounds)
+    spread = f"{min(rounds)[0]:.0%} to {max(rounds)[0]:.0%}"
+    result, met = f"{share:.0%} ({spread}), at {ours:,.0f} tokens a second", share >= _LEAST_SHARE
     row(f"A corpus against the documents, {subject.name}", result, f"{_LEAST_SHARE:.0%}", met)
     return met
 
@@ -143,9 +149,9 @@ def _fill(folder: Path, text: Text, size: int) -> None:
             path.hardlink_to(path.with_name(f"{kind:03}{_SUFFIXES[kind]}"))
 
 
-def _run(program: list[str], corpus: Path, model: Path) -> Run:
+def _run(program: list[str], corpus: Path, model: Path, *flags: str) -> Run:
     with tempfile.TemporaryDirectory() as folder:
-        command = [*program, "perplexity", corpus, "-o", f"{folder}/out", "--keep-input"]
+        command = [*program, "perplexity", corpus, "-o", f"{folder}/out", "--keep-input", *flags]
         command += ["--model", model, "--summary", summary := Path(folder, "summary.json")]
         _measured([*program, "perplexity", "--text", "Hi", "--model", model])  # It builds.
         (seconds, busy, peak), (idle, idle_busy, _) = _measured(command), _measured(command)
