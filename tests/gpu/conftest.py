@@ -2,27 +2,45 @@ import pytest
 
 from logitree_nodes.backends.plan import PLANS
 from tests.gpu.models import MODELS
+from tests.support import interpreter
 
-_CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+_REAL = pytest.param("cuda", marks=pytest.mark.gpu)
 _WEBGPU = pytest.param("webgpu", marks=pytest.mark.webgpu)
 
 
 def _cut_down(kind, monkeypatch):
     """A CPU follows CUDA's plan. The sizes are cut so that tests pass them."""
-    plan = PLANS["cuda"]._replace(page_tokens=16) if kind == "cpu" else PLANS[kind]
+    plan = PLANS["webgpu" if kind == "webgpu" else "cuda"]
     small = plan._replace(group_bytes=60_000, logits_bytes=100_000, pass_tokens=300)
     monkeypatch.setitem(PLANS, kind, small)
     return kind
 
 
-@pytest.fixture(params=["cpu", _CUDA])
+def _taken(name, monkeypatch):
+    if name == "interpreter":
+        with interpreter.installed():
+            yield _cut_down("cuda", monkeypatch)
+    else:
+        yield _cut_down(name, monkeypatch)
+
+
+@pytest.fixture(params=["interpreter", _REAL])
+def cuda(request, monkeypatch):
+    """With our kernels."""
+    yield from _taken(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", _REAL])
 def device(request, monkeypatch):
+    """With the standard bodies."""
+    if request.param == "cuda":
+        monkeypatch.setenv("LOGITREE_ISA", "onnx")
     return _cut_down(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["cpu", _CUDA, _WEBGPU])
+@pytest.fixture(params=["cpu", "interpreter", _REAL, _WEBGPU])
 def any_device(request, monkeypatch):
-    return _cut_down(request.param, monkeypatch)
+    yield from _taken(request.param, monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -10,19 +10,18 @@ from pathlib import Path
 import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
-OPSETS = {"": 23, "com.microsoft": 1}
+OPSET = 23
 
 operators = {}
 for kernel in get_all_opkernel_def():
     first, last = kernel.version_range
-    if kernel.provider == "CUDAExecutionProvider" and first <= OPSETS.get(kernel.domain, 0) <= last:
+    if kernel.provider == "CUDAExecutionProvider" and not kernel.domain and first <= OPSET <= last:
         types = {name: " ".join(sorted(kinds)) for name, kinds in kernel.type_constraints.items()}
-        name = f"{kernel.domain}.{kernel.op_name}".lstrip(".")
-        operators.setdefault(name, []).append(dict(sorted(types.items())))
+        operators.setdefault(kernel.op_name, []).append(dict(sorted(types.items())))
 
 lines = [
     f"{json.dumps(name)}: {json.dumps(sorted(kernels, key=str))}"
     for name, kernels in sorted(operators.items())
 ]
-head = f'{{"onnxruntime": "{onnxruntime.__version__}", "opset": {OPSETS[""]}, "operators": {{\n'
+head = f'{{"onnxruntime": "{onnxruntime.__version__}", "opset": {OPSET}, "operators": {{\n'
 Path(__file__).with_name("cuda_kernels.json").write_text(head + ",\n".join(lines) + "\n}}\n")

@@ -1,11 +1,11 @@
-"""Checkpoints with heads of a size that every device's fused attention takes."""
+"""A small checkpoint for each kind of attention."""
 
 from functools import partial
 
 from tests.support import checkpoints
 
 # Of a token's log-probability under these small models, whose random weights are large.
-TOLERANCES = {"float32": 2e-4, "float16": 0.1, "bfloat16": 0.4}
+TOLERANCES = {"float32": 1e-4, "float16": 0.1, "bfloat16": 0.4}
 
 _llama = partial(
     checkpoints.write_llama, hidden_size=64, num_attention_heads=4, num_hidden_layers=2

@@ -7,7 +7,8 @@ import onnxruntime as ort
 import pytest
 
 from logitree_nodes import ModelError
-from logitree_nodes.backends import cuda, selection, webgpu
+from logitree_nodes.backends import selection, webgpu
+from logitree_nodes.backends.cuda import provider as cuda
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.memory import Memory
 from logitree_nodes.backends.session import Session

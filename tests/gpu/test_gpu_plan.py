@@ -1,4 +1,6 @@
-"""What a GPU runs. `make test` runs it on the CPU, and `make test-gpu` on both."""
+"""What a GPU runs without our kernels: on the CPU in `make test`, and on CUDA in `make test-gpu`."""
+
+from functools import partial
 
 import numpy as np
 import onnxruntime as ort
@@ -9,10 +11,10 @@ from logitree_nodes.backends.reducer import make_reducer
 from logitree_nodes.backends.selection import choose_device
 from logitree_nodes.backends.session import Session
 from logitree_nodes.scoring.summary import Entries, Extras
-from tests.gpu.models import TOLERANCES
+from tests.gpu.models import MODELS, TOLERANCES
 from tests.support import checkpoints, exports, oracle, servers, tokenizers
 from tests.support.checkpoints import CONTEXT, VOCABULARY
-from tests.support.engine import Engine, random_pairs
+from tests.support.engine import Engine, bits, random_pairs, random_spans
 from tests.support.positions import check_positions
 
 INF, NAN = np.inf, np.nan
@@ -62,6 +64,25 @@ def test_every_family_in_every_precision_agrees_with_the_cpu(tmp_path, device, f
     np.testing.assert_allclose(ours, expected, atol=2e-4)
 
 
+@pytest.mark.parametrize("model", ["rotary", "learned"])
+def test_isolated_parts(device, models, model):
+    pairs, spans = random_spans(np.random.default_rng(3), 8)
+    ours = Engine(models[model], device=device, precision="float16").score(pairs, spans=spans)
+    for row, pair, own in zip(ours["logprobs"], pairs, spans, strict=True):
+        expected = oracle.score_pair(models[model], *pair, own)["logprobs"]
+        np.testing.assert_allclose(row[: len(expected)], expected, atol=TOLERANCES["float16"])
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_cpus_bits_in_16_bits_depend_on_nothing_else(models, model):
+    alone = Engine(models[model], precision="bfloat16", cache_mb=0)
+    busy, random = Engine(models[model], precision="bfloat16", cache_mb=1, pass_tokens=97), np.random.default_rng(0)
+    for _ in range(4):
+        outputs = busy.score(pairs := random_pairs(random, 12))
+        for row, pair in enumerate(pairs):
+            assert bits(outputs, row, pair) == bits(alone.score([pair]), 0, pair)
+
+
 def test_only_a_build_for_a_cpu_gets_a_warning(llama, device, caplog):
     Engine(llama, device=device, for_gpu=True)
     assert "built for a CPU" not in caplog.text
@@ -77,12 +98,15 @@ def test_an_export(tmp_path, device, gpt2):
 @pytest.mark.parametrize("top", [1, 4, 9])
 def test_the_reducer_on_crafted_logits(device, top):
     chosen, logits = choose_device(device), np.array(CRAFTED, np.float32)
+    tensor = ort.OrtValue.ortvalue_from_numpy(logits, chosen.kind)
+    check_crafted(logits, top, partial(make_reducer(chosen, "float32").summarise, tensor))
+
+
+def check_crafted(logits, top, summarise):
     rows, targets = np.divmod(np.random.default_rng(0).permutation(logits.size), logits.shape[1])
     temperatures, marks = np.where(targets % 2, 1, 0.6), np.float32([0, 1, 1, 0, 0, 1])
-    summary = make_reducer(chosen, "float32").summarise(
-        ort.OrtValue.ortvalue_from_numpy(logits, chosen.kind),
-        Entries(rows, targets, temperatures, np.full(len(rows), top), Extras(True, True, marks)),
-    )
+    tops, extras = np.full(len(rows), top), Extras(True, True, marks)
+    summary = summarise(Entries(rows, targets, temperatures, tops, extras))
     with np.errstate(all="ignore"):
         shifted = summary.target_logits.astype(float) - summary.row_max
         logprobs = shifted / temperatures - np.log(summary.row_exp_sum)
@@ -130,7 +154,7 @@ def test_only_ids_go_in_and_only_summaries_come_back(device, llama, monkeypatch)
     engine, run, sent, fetched = Engine(llama, device=device), Session.run, [], []
 
     def watched(session, inputs, *names, **options):
-        sent.extend(x for x in inputs.values() if isinstance(x, np.ndarray))
+        sent.extend(x for key, x in inputs.items() if isinstance(x, np.ndarray) and key != "temperatures")
         assert {x.device_name() for x in inputs.values() if isinstance(x, ort.OrtValue)} == {device}
         fetched.extend(results := run(session, inputs, *names, **options))
         return results

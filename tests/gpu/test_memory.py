@@ -1,11 +1,10 @@
 """How large a pool is, and that it takes no more."""
 
-import numpy as np
 import pytest
 
 from logitree_nodes import ModelError
-from logitree_nodes.backends import paged_pool
-from logitree_nodes.backends.device import Device
+from logitree_nodes.backends import pool
+from logitree_nodes.backends.cuda.driver import Buffer
 from logitree_nodes.backends.loading import auto_cache_bytes, load_backend
 from logitree_nodes.backends.memory import Memory
 from logitree_nodes.backends.selection import choose_device
@@ -35,34 +34,28 @@ def test_the_default_cache_follows_the_free_memory(llama, precision, monkeypatch
         monkeypatch.setattr(Memory, "free_bytes", lambda _, free=free: free)
         slots = auto_cache_bytes(backend, card, device) // backend.slot_bytes
         assert 0.49 * free <= slots * backend.slot_bytes <= 0.5 * free
-        assert not free or backend.pool_bytes(slots + card.context) < 0.65 * free
+        assert not free or (slots + card.context) * backend.slot_bytes < 0.65 * free
 
 
-def test_but_no_tensor_passes_what_cuda_can_count(llama, monkeypatch):
+def test_but_no_tensor_passes_what_cuda_can_count(cuda, llama, monkeypatch):
     """The limit is cut down, to one that a context alone nearly reaches."""
-    monkeypatch.setattr(paged_pool, "MOST_NUMBERS", most := 200_000)
-    backend, card, device = loaded(llama, "bfloat16", "cpu")
-    with monkeypatch.context() as patch:
-        patch.setattr(Memory, "free_bytes", lambda _: 1 << 40)
-        cached = auto_cache_bytes(backend, card, device) // backend.slot_bytes
-    backend.allocate(cached + card.context + 3072, 0)
-    tensors = *backend._pool._flat.values(), backend._pool.tensors["pool.hidden"]
-    assert cached > 0 and 0.99 * most < max(np.prod(x.shape()) for x in tensors) <= most
-    with pytest.raises(ModelError, match="at most 2,147,483,647 numbers"):
-        Memory(Device("cuda")).filled([1 << 20, 2048], "float32", 0)
+    monkeypatch.setattr(pool, "MOST_NUMBERS", most := 200_000)
+    backend, card, device = loaded(llama, "bfloat16", cuda)
+    monkeypatch.setattr(Memory, "free_bytes", lambda _: 1 << 40)
+    slots = auto_cache_bytes(backend, card, device) // backend.slot_bytes + card.context + 3072
+    backend.allocate(slots, 0)
+    assert 0.99 * most < slots * 48 <= most  # The widest is the stream.
+    with pytest.raises(ModelError, match="at most 200,000 numbers"):
+        backend.allocate(slots + 1, 0)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_a_pool_is_asked_for_at_its_stated_size(device, llama, precision, monkeypatch):
-    (backend, *_), zeros, sizes = loaded(llama, precision, device), Memory.zeros, []
-
-    def counted(memory, shape, dtype):
-        sizes.append(np.prod(shape) * (4 if dtype == "float32" else 2))
-        return zeros(memory, shape, dtype)
-
-    monkeypatch.setattr(Memory, "zeros", counted)
+def test_a_pool_is_asked_for_at_its_stated_size(cuda, llama, precision, monkeypatch):
+    (backend, *_), made, sizes = loaded(llama, precision, cuda), Buffer.__init__, []
+    monkeypatch.setattr(Buffer, "__init__", lambda *x, **y: sizes.append(x[2]) or made(*x, **y))
     backend.allocate(5000, 0)
-    assert 0 <= sum(sizes) - backend.pool_bytes(5000) <= 100_000  # The plan's room for logits.
+    keys_and_values = 3 * 2 * 16 * (4 if precision == "float32" else 2)
+    assert sum(sizes) == 5000 * backend.slot_bytes == 5000 * (keys_and_values + 4 * 48)
 
 
 @pytest.mark.gpu
@@ -71,4 +64,4 @@ def test_and_takes_just_that_of_a_gpu(llama, precision):
     backend, _, device = loaded(llama, precision, "cuda")
     slots, before = (9 << 30) // backend.slot_bytes, Memory(device).free_bytes()
     backend.allocate(slots, 0)
-    assert before - Memory(device).free_bytes() < backend.pool_bytes(slots) + (1 << 30)
+    assert before - Memory(device).free_bytes() < slots * backend.slot_bytes + (1 << 30)

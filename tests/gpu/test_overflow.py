@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.gpu.models import MODELS
-from tests.support import checkpoints, oracle
+from tests.support import checkpoints
 from tests.support.engine import Engine
 
 PAIRS = [([3], [4, 5, 50, 7, 8]), ([3], [4, 5, 6, 7, 8])]
@@ -39,18 +39,33 @@ def with_a_large(product, folder, factor):
 
 @pytest.mark.parametrize("product", "qkv")
 @pytest.mark.parametrize("sign", [1, -1])
-def test_a_product_past_float16(tmp_path, device, product, sign):
+def test_a_product_past_float16(tmp_path, cuda, product, sign):
     folder = with_a_large(product, tmp_path, sign * 60_000)
-    engine = Engine(folder, device=device, precision="float16")
-    if (product, device) == ("q", "cpu"):  # ONNX Runtime keeps those in float32 there.
-        expected = oracle.score_pair(folder, *PAIRS[0])["logprobs"]
-        assert engine.score(PAIRS)["logprobs"][0] == pytest.approx(expected, abs=0.05)
-    else:
-        assert nulls(engine) == EXPECTED
-    assert not np.any(nulls(Engine(folder, device=device, precision="bfloat16")))
+    assert nulls(Engine(folder, device=cuda, precision="float16")) == EXPECTED
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float32"])
+def test_which_other_precisions_hold(tmp_path, cuda, precision):
+    folder = with_a_large("v", tmp_path, 60_000)
+    assert not np.any(nulls(Engine(folder, device=cuda, precision=precision, for_gpu=True)))
+
+
+@pytest.mark.parametrize("product", "kv")
+def test_and_which_a_standard_body_cannot_cache(tmp_path, device, product):
+    folder = with_a_large(product, tmp_path, -60_000)
+    assert nulls(Engine(folder, device=device, precision="float16")) == EXPECTED
 
 
 @pytest.mark.parametrize("product", "qk")
-def test_a_product_past_float32(tmp_path, device, product):
+def test_a_product_past_float32(tmp_path, any_device, product):
     folder = with_a_large(product, tmp_path, 3e38)
-    assert nulls(Engine(folder, device=device, for_gpu=True)) == EXPECTED
+    assert nulls(Engine(folder, device=any_device, for_gpu=True)) == EXPECTED
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_5_text"])
+def test_experts_and_states_spread_no_nan(tmp_path, cuda, family):
+    def spoil(weights):
+        weights["model.embed_tokens.weight"][50] = np.nan
+
+    folder = checkpoints.FAMILIES[family](tmp_path, edit=spoil)
+    assert nulls(Engine(folder, device=cuda, precision="float16")) == EXPECTED

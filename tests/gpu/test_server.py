@@ -47,7 +47,7 @@ def both(kind, models):
         yield Servers(stack, models["rotary"], kind)
 
 
-def test_the_attention_is_the_fused_one(both, kind):
+def test_no_kernel_gives_way(both, kind):
     assert f"Running on {kind}:0" in both.on_gpu.output
     assert "standard body" not in both.on_gpu.output
 
@@ -62,7 +62,7 @@ def test_alone_batched_warm_and_after_eviction(both):
     assert both.check([alone]) >= cold - 1 > 0
 
 
-def test_branches_inside_a_page(both):
+def test_branches_at_any_token(both):
     trunk = list(range(100, 400))
     pairs = [(trunk[:end], [5, 6, 7]) for end in (1, 7, 16, 17, 21, 40, 255, 256, 257, 300)]
     assert both.check(pairs) <= len(trunk) + 2 * len(pairs)

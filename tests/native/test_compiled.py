@@ -53,7 +53,7 @@ def test_what_we_declare_of_onnx_runtime_is_where_its_header_has_it(tmp_path):
     [header] = tmp_path.rglob("onnxruntime_c_api.h")
     members = re.search(r"struct CustomOp {(.*?)};", (SOURCES / "ort.h").read_text(), re.S)[1]
     names = re.findall(r"\*([A-Z]\w+)", members)
-    assert len(names) == 21
+    assert len(names) == 25
     lines = [
         f'#include "{header}"\n#include "{SOURCES}/ort.h"',
         "#define AT(n, name, ...) static_assert(offsetof(OrtApi, name) == n * sizeof(void *));",

@@ -35,7 +35,7 @@ class Export:
                 "it is not causal, or it quantises its activations"
             )
         self.vocabulary = first.shape[1]
-        self.head_rows = max(device.plan.logits_bytes // (4 * self.vocabulary), 1)
+        self.head_rows = device.plan.head_rows(self.vocabulary)
 
     def logits(self, sequences: Sequence[Ints]) -> OrtValue:
         """[batch, width, vocabulary]. Padding is on the right, where a causal model ignores it."""

@@ -6,12 +6,14 @@ from typing import Protocol
 
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.memory import Memory
+from logitree_nodes.backends.pool import Pool
 from logitree_nodes.backends.pooled import PooledBackend
-from logitree_nodes.backends.selection import with_kernels
+from logitree_nodes.backends.selection import has_cuda_kernels, with_c_kernels
 from logitree_nodes.engine.admission import capacity
 from logitree_nodes.engine.backend import Backend
 from logitree_nodes.engine.scheduler import LONGEST_SHORT_ORDER
 from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.node import ModelError
 from logitree_nodes.runtime.sharing import Commons
 
 _log = logging.getLogger(__name__)
@@ -21,18 +23,17 @@ _MOST_AUTO_SLOTS = 1 << 20  # Each also takes some of the host's memory.
 
 
 class LoadedBackend(Backend, Protocol):
-    most_slots: int  # With more, a tensor would be too large for a GPU.
-
-    def pool_bytes(self, slots: int) -> int: ...
+    pool: Pool
 
 
 def load_backend(folder: Path, card: Card, device: Device) -> LoadedBackend:
-    device = with_kernels(device, card)
-    if not card.paged:
-        return PooledBackend(folder, card, device)
-    from logitree_nodes.backends.paged import PagedBackend  # It takes a second to import.
+    if card.precision == "bfloat16" and device.kind == "webgpu":
+        raise ModelError("WebGPU has no bfloat16: use --precision float16")
+    if not has_cuda_kernels(device, card):
+        return PooledBackend(folder, card, with_c_kernels(device, card))
+    from logitree_nodes.backends.cuda.backend import CudaBackend  # Only an extra brings Triton.
 
-    return PagedBackend(folder, card, device)
+    return CudaBackend(folder, card, device)
 
 
 def auto_cache_bytes(
@@ -45,12 +46,12 @@ def auto_cache_bytes(
     if (free := Memory(device).free_bytes()) is None:
         return _USUAL_CACHE_BYTES
     slots = min(
-        backend.most_slots - capacity(card.context, 0, LONGEST_SHORT_ORDER), _MOST_AUTO_SLOTS
+        backend.pool.most_slots - capacity(card.context, 0, LONGEST_SHORT_ORDER), _MOST_AUTO_SLOTS
     )
     most = slots * backend.slot_bytes * (2 if backend.state_bytes else 1)
     commons = commons or Commons()
     if commons.auto_bytes is None:
-        commons.auto_bytes = (free - backend.pool_bytes(card.context)) // 2
+        commons.auto_bytes = (free - card.context * backend.slot_bytes) // 2
     size = max(min(commons.auto_bytes, most), 0)
     _log.info("The cache takes %d MiB", size >> 20)
     return size

@@ -1,20 +1,17 @@
 """Tensors that stay on a device."""
 
-import math
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache
 
 import ml_dtypes  # noqa: F401  Importing it teaches numpy bfloat16.
 import numpy as np
 from onnxruntime import OrtValue
 
-from logitree_nodes.backends import cuda
+from logitree_nodes.backends.cuda.driver import Context
 from logitree_nodes.backends.device import Device
-from logitree_nodes.backends.session import ONNX_TYPES, Call, Session, cause
+from logitree_nodes.backends.session import ONNX_TYPES, Session
 from logitree_nodes.runtime.node import ModelError
 from logitree_nodes.runtime.pages import untouched_zeros
-
-MOST_NUMBERS = (1 << 31) - 1  # Some of CUDA's kernels count in 32 bits.
 
 
 class Memory:
@@ -25,17 +22,11 @@ class Memory:
         self._filler = cache(lambda dtype: Session(_filler(dtype), device, exact=True))
 
     def zeros(self, shape: Sequence[int], dtype: str) -> OrtValue:
-        return self.filled(shape, dtype, 0)
-
-    def filled(self, shape: Sequence[int], dtype: str, value: float) -> OrtValue:
-        if self._device.kind == "cpu":  # Zeros take no memory until they are written.
-            zeros = untouched_zeros if self._device.swappable else np.zeros
-            array = np.full(shape, value, dtype) if value else zeros(shape, dtype)
+        if self._device.kind == "cpu":  # They take no memory until they are written.
+            array = (untouched_zeros if self._device.swappable else np.zeros)(shape, dtype)
             array = array.view("uint16") if dtype == "bfloat16" else array
             return OrtValue.ortvalue_from_numpy_with_onnx_type(array, ONNX_TYPES[dtype])
-        if math.prod(shape) > MOST_NUMBERS:
-            raise ModelError(f"a tensor on a GPU has at most {MOST_NUMBERS:,} numbers")
-        return self._filler(dtype).run_on_device(_filling(shape, value), "filled")
+        return self._filler(dtype).run_on_device(_filling(shape, 0), "filled")
 
     def prove(self) -> None:
         """Raises unless the device runs its kernels, and all that was started before them."""
@@ -44,29 +35,9 @@ class Memory:
         if largest.tolist() != [[7]] * 3:
             raise ModelError(f"it gave {largest.ravel()} for three sevens")
 
-    def wait(self) -> None:
-        """Other threads run meanwhile, which they do not during a copy."""
-        self._waiter.start(wait=True)
-
-    @cached_property
-    def _waiter(self) -> Call:
-        call = self._filler("float32").call(_filling([1], 0), "filled")
-        call.upload()
-        return call
-
     def free_bytes(self) -> int | None:
         """Where that can be known."""
-        if self._device.kind != "cuda":
-            return None
-        self.prove()  # Which makes it this thread's GPU.
-        return cuda.free_bytes()
-
-
-def no_room(device: Device, size: int, error: Exception) -> ModelError:
-    return ModelError(
-        f"{device} has no room for the {size / 1e9:.1f} GB that the cache and one full context "
-        f"take ({cause(error)}): lower --cache-mb or --context"
-    )
+        return Context(self._device.index).free_bytes() if self._device.kind == "cuda" else None
 
 
 def _filling(shape: Sequence[int], value: float) -> dict[str, np.ndarray]:

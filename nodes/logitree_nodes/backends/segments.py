@@ -6,26 +6,13 @@ itself makes the state before them, the number of the segment that does, from 1.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import cast
 
 import numpy as np
 
-from logitree_nodes.backends.memory import Memory
-from logitree_nodes.backends.session import Session, Tensor
 from logitree_nodes.engine.backend import Run
 from logitree_nodes.runtime.arrays import Ints
 
 _START = -1
-
-
-class StatePool:
-    def __init__(self, trunk: Session) -> None:
-        ports = trunk.inputs.items()
-        self._widths = {x: cast(int, port.shape[1]) for x, port in ports if x.startswith("states.")}
-        self.row_bytes = 4 * sum(self._widths.values())
-
-    def allocate(self, memory: Memory, rows: int) -> dict[str, Tensor]:
-        return {x: memory.zeros((rows, width), "float32") for x, width in self._widths.items()}
 
 
 def parents(runs: Sequence[Run]) -> dict[int, int]:

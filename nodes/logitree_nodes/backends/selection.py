@@ -3,20 +3,25 @@
 import logging
 import re
 from dataclasses import replace
+from importlib.util import find_spec
 
 import onnxruntime as ort
 
-from logitree_nodes.backends import cuda, webgpu
+from logitree_nodes.backends import webgpu
 from logitree_nodes.backends.cores import usable_cores
+from logitree_nodes.backends.cuda import provider as cuda
+from logitree_nodes.backends.cuda.driver import Context
+from logitree_nodes.backends.cuda.tiles import OLDEST
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.memory import Memory
 from logitree_nodes.backends.session import cause
-from logitree_nodes.kernels.loader import NoKernels, choose_isa
+from logitree_nodes.kernels.loader import NoKernels, choose_isa, launcher
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import ModelError
 
 _log = logging.getLogger(__name__)
 
+_NO_KERNELS = "Using ONNX Runtime's operators and not logitree's kernels, since %s"
 _MOST_THREADS = 1024  # ONNX Runtime ends the process if the system refuses it one.
 
 
@@ -38,16 +43,41 @@ def choose_device(name: str, threads: int = 0) -> Device:
     return gpu
 
 
-def with_kernels(device: Device, card: Card) -> Device:
-    """The device with our kernels, if it and the model can use them. The log says which, or why."""
-    if not device.plan.kernels:
+def has_cuda_kernels(device: Device, card: Card) -> bool:
+    """Whether it and the model can use them. The log says why not."""
+    if device.kind != "cuda":
+        return False
+    if obstacle := _cuda_kernels_obstacle(device, card):
+        _log.warning(_NO_KERNELS, obstacle)
+    return not obstacle
+
+
+def _cuda_kernels_obstacle(device: Device, card: Card) -> str | None:
+    if card.for_kernels:
+        return "the model was built for a CPU"
+    if not card.for_cuda:
+        return f"the model is in format {card.format_version}: build it again"
+    if not find_spec("triton"):
+        return "triton is not installed: run `pip install triton`"
+    if (capability := Context(device.index).capability) < OLDEST:
+        return f"this GPU's compute capability is {capability / 10}, and they need {OLDEST / 10}"
+    try:
+        launcher()
+    except NoKernels as reason:
+        return str(reason)
+    return None
+
+
+def with_c_kernels(device: Device, card: Card) -> Device:
+    """The device with them, if it and the model can use them. The log says which, or why not."""
+    if not device.plan.c_kernels:
         if card.for_kernels:
             _log.warning(
                 "The model was built for a CPU, and takes up to 10 bytes a weight to load on a "
                 "GPU: build it with --device %s, in float32, float16 or bfloat16",
                 device.kind,
             )
-        elif card.precision == "float16" and not card.paged:
+        elif card.precision == "float16" and card.format_version < 5:
             _log.warning(
                 "The model is in format %d, which is slow on a GPU, and may hide an overflow: "
                 "build it again",
@@ -62,7 +92,7 @@ def with_kernels(device: Device, card: Card) -> Device:
     try:
         isa = choose_isa(obstacle)
     except NoKernels as reason:
-        _log.warning("Using ONNX Runtime's operators and not logitree's kernels, since %s", reason)
+        _log.warning(_NO_KERNELS, reason)
         return device
     _log.info("Using logitree's %s kernels on %d threads", isa, device.threads)
     return replace(device, isa=isa)

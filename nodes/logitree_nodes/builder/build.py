@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -17,13 +18,13 @@ from logitree_nodes.builder.source import checkpoint_in, chosen_export
 from logitree_nodes.builder.tokens import write_tokenizer
 from logitree_nodes.graphs import skeleton
 from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
+from logitree_nodes.graphs.cpu_flow import CpuFlow
 from logitree_nodes.graphs.decoder import Decoder, Size
 from logitree_nodes.graphs.families import family_of
+from logitree_nodes.graphs.gpu_flow import GpuFlow
 from logitree_nodes.graphs.graph import Graph
-from logitree_nodes.graphs.paged import skeleton as paged
-from logitree_nodes.graphs.paged.mover import mover
 from logitree_nodes.runtime import digests
-from logitree_nodes.runtime.card import HEAD_FILE, MOVER_FILE, TRUNK_FILE, TURNER_FILE, Card
+from logitree_nodes.runtime.card import HEAD_FILE, TRUNK_FILE, Card
 from logitree_nodes.runtime.node import ModelError
 
 _log = logging.getLogger(__name__)
@@ -74,8 +75,8 @@ def _write_graphs(checkpoint: Checkpoint, recipe: Recipe, card: Card, target: Pa
         vocabulary=decoder.head.weight.shape[1],
         context=decoder.context,
         precision=recipe.precision,
-        for_kernels=not recipe.plain,
-        paged=recipe.paged,
+        for_kernels=not recipe.in_matrices,
+        for_cuda=recipe.in_matrices,
         head_size=min(kept.head_size for kept in decoder.kept),
         rotary=not decoder.learned_positions,
         short_context=decoder.short_context,
@@ -84,18 +85,8 @@ def _write_graphs(checkpoint: Checkpoint, recipe: Recipe, card: Card, target: Pa
 
 
 def graphs_of(decoder: Decoder, recipe: Recipe) -> dict[str, Graph]:
-    precision = recipe.precision
-    if recipe.paged:
-        return {
-            TRUNK_FILE: paged.trunk(decoder, precision),
-            HEAD_FILE: paged.head(decoder),
-            MOVER_FILE: mover(decoder, precision, turning=False),
-            TURNER_FILE: mover(decoder, precision, turning=True),
-        }
-    return {
-        TRUNK_FILE: skeleton.trunk(decoder, precision, plain=recipe.plain),
-        HEAD_FILE: skeleton.head(decoder, precision, plain=recipe.plain),
-    }
+    flow = partial(GpuFlow if recipe.in_matrices else CpuFlow, decoder, recipe.precision)
+    return {TRUNK_FILE: skeleton.trunk(flow()), HEAD_FILE: skeleton.head(flow())}
 
 
 def _copy_export(

@@ -81,9 +81,8 @@ def _sizes(decoder: Decoder, recipe: Recipe) -> Sizes | ModelError:
     }
     state = sum(size for name, size in pools.items() if name.startswith("states."))
     token = sum(pools.values()) - state
-    in_page = token - pools["pool.hidden"] if recipe.paged else 0
     weights = sum(graph.weight_bytes for graph in graphs)
-    return Sizes(weights, token, state, decoder.context * (token + in_page))
+    return Sizes(weights, token, state, decoder.context * token)
 
 
 def _of_export(checkpoint: Checkpoint, origin: Origin, export: str, recipe: Recipe) -> Report:

@@ -20,16 +20,12 @@ class Recipe:
         return Path(self.base) if self.base and Path(self.base).is_absolute() else None
 
     @property
-    def paged(self) -> bool:
-        return self.precision in ("float16", "bfloat16")
+    def in_matrices(self) -> bool:
+        """Whether weights stay as their checkpoint has them, and are not packed for the C kernels.
 
-    @property
-    def plain(self) -> bool:
-        """Whether weights are plain matrices, and not packed for our kernels.
-
-        Any build runs on a GPU, but unpacking the kernels' weights takes 10 bytes for each.
+        Any build runs on a GPU, but unpacking those weights takes 10 bytes for each.
         """
-        return self.paged or (self.for_gpu and self.precision == "float32")
+        return self.precision != "int16" and (self.for_gpu or self.precision != "float32")
 
     def __post_init__(self) -> None:
         path = PurePosixPath(self.weights)

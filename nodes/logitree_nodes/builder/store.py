@@ -19,7 +19,7 @@ from logitree_nodes.builder.identity import Identity
 from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.runtime import digests
 from logitree_nodes.runtime.card import CARD_FILE, FORMAT_VERSION, TOKENIZER_FILE
-from logitree_nodes.runtime.disk import reading, writing
+from logitree_nodes.runtime.disk import cache_root, reading, writing
 from logitree_nodes.runtime.node import ModelError
 
 _log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def built_model(model: str, recipe: Recipe = Recipe()) -> Path:  # noqa: B008  I
     label = re.sub(r"[^\w.-]+", "--", name).encode()[:80].decode(errors="ignore")
     base = [recipe.base] if recipe.base else []
     key = _digest((source, recipe.precision, recipe.weights, recipe.context, *base))
-    home = _cache_root() / f"v{FORMAT_VERSION}{'-gpu' * recipe.for_gpu}" / f"{label}-{key}"
+    home = cache_root() / f"v{FORMAT_VERSION}{'-gpu' * recipe.for_gpu}" / f"{label}-{key}"
     with writing(home.parent, _ELSEWHERE):
         identity = None
         if isinstance(source, Path) or recipe.local_base:
@@ -154,7 +154,7 @@ def _damage(build: Path) -> str | None:
 
 def _older(home: Path, recipe: Recipe, obstacle: ModelError) -> Path:
     versions = f"v[1-{FORMAT_VERSION - 1}]{'*' * recipe.for_gpu}"
-    if not (older := max(_cache_root().glob(f"{versions}/{home.name}/hub"), default=None)):
+    if not (older := max(cache_root().glob(f"{versions}/{home.name}/hub"), default=None)):
         raise obstacle
     _log.warning("Using the build of an older logitree, since %s", obstacle)
     return older
@@ -217,15 +217,6 @@ def _lock(path: Path) -> AbstractContextManager[object]:
     except Timeout:
         _log.info("Waiting for another process that is building this model")
         return FileLock(path).acquire()
-
-
-def _cache_root() -> Path:
-    try:
-        if not (root := os.environ.get("LOGITREE_CACHE")):
-            root = f"{os.environ.get('XDG_CACHE_HOME') or Path.home() / '.cache'}/logitree"
-    except RuntimeError:
-        raise ModelError("this user has no home folder for the cache: set LOGITREE_CACHE") from None
-    return Path(root).absolute()
 
 
 def _digest(value: object) -> str:

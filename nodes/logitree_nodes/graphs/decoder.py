@@ -167,17 +167,6 @@ class Experts:
         if self.top > len(self.mlps):
             raise ModelError(f"config.json chooses {self.top} experts of {len(self.mlps)}")
 
-    def with_factors_inside(self) -> "Experts":
-        """The same function, for an operator that takes no factors."""
-        if not (factors := self.factors):
-            return self
-
-        def scaled(index: int, mlp: Mlp) -> Mlp:
-            down = mlp.down.weight.mapped(lambda matrix: matrix * factors.load()[index])
-            return replace(mlp, down=Linear(down))
-
-        return replace(self, factors=None, mlps=[scaled(*each) for each in enumerate(self.mlps)])
-
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Lookup:

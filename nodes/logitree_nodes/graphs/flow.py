@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, cached_property, reduce
+from typing import Any
 
 from onnx_ir import DataType, Value
 
@@ -18,149 +20,159 @@ from logitree_nodes.graphs.decoder import (
     Mlp,
     Norm,
     Recurrence,
+    Rotary,
     Step,
+    bodies,
 )
 from logitree_nodes.graphs.graph import Graph
+from logitree_nodes.graphs.operators.attention import Layout
 from logitree_nodes.graphs.operators.norm import norm
-from logitree_nodes.graphs.operators.recurrence import convolution
-from logitree_nodes.graphs.operators.rotation import Waves, rotation
+from logitree_nodes.graphs.operators.recurrence import convolution, recurrence
+from logitree_nodes.graphs.operators.rotation import Waves
 
 
 class Flow(ABC):
-    """Rows are [tokens, width] throughout."""
+    """Writes one graph. Rows are [tokens, width] throughout, and float32."""
 
     stream: Value
     ids: Value
     embedded: Value
-    adds_in_products = False  # If not, a sum waits for the norm that follows it.
+    kept_type = DataType.FLOAT  # Of keys and values.
 
-    def __init__(self, graph: Graph, decoder: Decoder) -> None:
-        self.graph, self.decoder = graph, decoder
+    def __init__(self, decoder: Decoder, precision: str) -> None:
+        self.graph, self.decoder, self.precision = (graph := Graph()), decoder, precision
         self.positions = graph.input("positions", DataType.INT64, "tokens")
+        self.layout = Layout.inputs(graph, self.positions, movable=not decoder.learned_positions)
+        self.slots = graph.input("slots", DataType.INT64, "tokens")
+        self.filled: dict[KeysValues, list[Value]] = {}  # Pools that have these tokens already.
         self.waves = cache(lambda rotary: Waves.of(rotary, decoder.context, decoder.short_context))
-        self._update: Value | None = None
+        self.moving = cache(self._without_amplitude)
 
     @abstractmethod
-    def project(
-        self, rows: Value, linear: Linear, activation: str | None = None, onto: Value | None = None
-    ) -> Value:
-        """In float32."""
-
-    @abstractmethod
-    def widen(self, rows: Value, mlp: Mlp) -> Value: ...
+    def product(self, rows: Value, *linears: Linear, **options: Any) -> Value:
+        """Of one linear, or of two that are `gated`. It may have an activation and a residual."""
 
     @abstractmethod
     def attend(self, rows: Value, layer: Attention) -> Value: ...
 
     @abstractmethod
-    def recur(self, rows: Value, inputs: Value, layer: Recurrence, states: Value) -> list[Value]:
-        """From the convolved inputs to the results and the pool of states."""
+    def keep(self, rows: Value, layer: Attention) -> None:
+        """Its keys and values, and no more."""
 
     @abstractmethod
-    def consult(self, rows: Value, router_rows: Value, layer: Experts) -> Value: ...
+    def consult(self, rows: Value, router_rows: Value, layer: Experts, onto: Value | None) -> Value:
+        """The router is always in float32, since a slight error there changes the choice."""
 
     @abstractmethod
-    def table(self, weight: Weight) -> Weight:
-        """As it is to be stored."""
+    def store(self, name: str, rows: Value, width: int) -> None: ...
 
-    def scaled(self, rows: Value, factors: Value) -> Value:
-        """For what `widen` and `attend` give, which may be narrow."""
-        return self.graph.op("Mul", rows, factors)
+    @abstractmethod
+    def end(self, rows: Value) -> None:
+        """From the last norm to the graph's outputs."""
 
-    def add_norm(self, stream: Value, update: Value, weights: Norm) -> list[Value]:
-        total = self.graph.op("Add", stream, update)
-        return [self.norm(total, weights), total]
+    def decays_and_rates(self, rows: Value, layer: Recurrence) -> list[Value]:
+        return [self.product(rows, linear) for linear in (layer.decay, layer.rate)]
 
     def norm(self, rows: Value, weights: Norm | None) -> Value:
         return norm(self.graph, rows, weights) if weights else rows
 
+    def norm_heads(self, rows: Value, weights: Norm, heads: int) -> Value:
+        return self.norm(rows, weights)
+
+    def pool(self, name: str, width: int, dtype: DataType = DataType.FLOAT) -> Value:
+        return self.graph.input(name, dtype, "capacity", width)
+
+    def pools(self, kept: KeysValues) -> list[Value]:
+        names = (f"pool.{part}.{self.decoder.kept.index(kept)}" for part in ("keys", "values"))
+        return [self.pool(name, kept.key.width, self.kept_type) for name in names]
+
     def embed(self) -> None:
         graph, decoder = self.graph, self.decoder
         self.ids = graph.input("ids", DataType.INT64, "tokens")
-        rows = graph.gather_floats(self.table(decoder.embedding), self.ids)
+        rows = self._looked_up(decoder.embedding)
         self.stream = self.embedded = graph.times(rows, decoder.embedding_factor)
         if decoder.learned_positions:
             learned = graph.gather_floats(decoder.learned_positions, self._table_rows)
             self.stream = graph.op("Add", self.stream, learned)
 
     def run(self, steps: Sequence[Step]) -> None:
+        # A product may add to the stream in place, and a lookup reads what it was at first.
+        may_add = not any(bodies(self.decoder.steps, Lookup))
         for step in steps:
             if isinstance(step, Norm):
-                self.stream = self.read(step)
+                self.stream = self.norm(self.stream, step)
             elif isinstance(step, Weight):
-                self.stream = self.graph.op("Mul", self.read(), step)
-            elif self.adds_in_products and not step.after and step.factor == 1:
-                rows = self.read(step.before)
-                self.stream = self._body(rows, step, onto=self.stream)
+                self.stream = self.graph.op("Mul", self.stream, step)
+            elif may_add and not step.after and step.factor == 1:
+                self.stream = self._body(self.stream, step, onto=self.stream)
             else:
-                self._update = self._block(self.read(step.before), step)
+                self.stream = self.sum(self.stream, self._block(self.stream, step))
 
-    def read(self, weights: Norm | None = None) -> Value:
-        """The stream, through a norm."""
-        update, self._update = self._update, None
-        if update and weights:
-            normed, self.stream = self.add_norm(self.stream, update, weights)
-            return normed
-        self.stream = self._sum(self.stream, update) if update else self.stream
-        return self.norm(self.stream, weights)
+    def keep_ahead(self, steps: Sequence[Step], rows: Value) -> None:
+        """The keys and values of steps that the head runs."""
+        for block in (x for x in steps if isinstance(x, Block) and any(bodies([x], Attention))):
+            normed = self.norm(rows, block.before)
+            if isinstance(block.body, tuple):
+                self.keep_ahead(block.body, normed)
+            elif isinstance(block.body, Attention) and block.body.kept not in self.filled:
+                self.keep(normed, block.body)
 
-    def placed_queries(self, rows: Value, attention: Attention) -> Value:
-        rows = self._turned(self.norm(rows, attention.query_norm), attention.kept, attention.heads)
-        if not attention.query_factors:
-            return rows
-        factors = self.graph.op("Gather", attention.query_factors, self.positions)
-        return self.graph.op("Mul", rows, factors)
+    def sum(self, rows: Value | None, update: Value) -> Value:
+        return self.graph.op("Add", rows, update) if rows else update
 
-    def placed(self, keys: Value, values: Value, kept: KeysValues) -> tuple[Value, Value]:
-        keys = self._turned(self.norm(keys, kept.key_norm), kept, kept.heads)
-        return keys, self.norm(values, kept.value_norm)
-
-    def store(self, name: str, slots: Value, rows: Value, width: int) -> Value:
-        pool = self.graph.input(name, DataType.FLOAT, "capacity", width)
-        updated = self.graph.op("ScatterND", pool, self.graph.op("Unsqueeze", slots, [1]), rows)
-        return self.graph.update(pool, updated)
-
-    @cached_property
-    def segments(self) -> Value:
-        return self.graph.input("segments", DataType.INT64, "segments", 5)
+    @property
+    def places(self) -> Value:
+        """Each token's row in the tables of waves."""
+        return self._table_rows if self.decoder.short_context else self.positions
 
     @cached_property
     def _table_rows(self) -> Value:
         offsets = self.graph.input("offsets", DataType.INT64, "tokens")
         return self.graph.op("Add", self.positions, offsets)
 
-    def _turned(self, rows: Value, kept: KeysValues, heads: int) -> Value:
-        if not kept.rotary:
-            return rows
-        places = self._table_rows if self.decoder.short_context else self.positions
-        return rotation(self.graph, rows, places, self.waves(kept.rotary), heads)
+    @cached_property
+    def _segments(self) -> Value:
+        return self.graph.input("segments", DataType.INT64, "segments", 5)
 
-    def _sum(self, rows: Value | None, update: Value) -> Value:
-        return self.graph.op("Add", rows, update) if rows else update
+    def _without_amplitude(self, rotary: Rotary) -> Waves:
+        """A key that is moved has its amplitude already."""
+        return self.waves(rotary if rotary.amplitude == 1 else replace(rotary, amplitude=1))
+
+    def _looked_up(self, table: Weight) -> Value:
+        is_narrow = self.precision in ("float16", "bfloat16") and table.stored == "float32"
+        rounded = table.rounded(self.precision if is_narrow else table.stored)
+        return self.graph.gather_floats(rounded, self.ids)
 
     def _block(self, rows: Value, block: Block) -> Value:
         return self.graph.times(self.norm(self._body(rows, block), block.after), block.factor)
 
     def _body(self, rows: Value, block: Block, onto: Value | None = None) -> Value:
+        rows = self.norm(rows, block.before)
         match body := block.body:
             case Attention():
                 inner, last = self._valved(self.attend(rows, body), rows, body.valve), body.output
             case Mlp():
-                inner, last = self._valved(self.widen(rows, body), rows, body.valve), body.down
+                inner, last = self._valved(self._widened(rows, body), rows, body.valve), body.down
             case Recurrence():
                 inner, last = self._recurrence(rows, body), body.output
             case Lookup():
                 inner, last = self._lookup(rows, body), body.down
             case Experts():
                 normed, routed = (self.norm(rows, x) for x in (body.norm, body.router_norm))
-                return self._sum(onto, self.consult(normed, routed, body))
+                return self.consult(normed, routed, body, onto)
             case _:
-                first, *others = (self._block(self.norm(rows, x.before), x) for x in body)
-                return reduce(self._sum, others, self._sum(onto, first))
-        return self.project(inner, last, onto=onto)
+                first, *others = (self._block(rows, x) for x in body)
+                return reduce(self.sum, others, self.sum(onto, first))
+        return self.product(inner, last, residual=onto)
+
+    def _widened(self, rows: Value, mlp: Mlp) -> Value:
+        linears = [mlp.gate, mlp.up] if mlp.gate else [mlp.up]
+        return self.product(rows, *linears, activation=mlp.activation, gated=bool(mlp.gate))
 
     def _valved(self, inner: Value, rows: Value, valve: Linear | None) -> Value:
-        return self.scaled(inner, self.project(rows, valve, "sigmoid")) if valve else inner
+        if not valve:
+            return inner
+        return self.graph.op("Mul", inner, self.product(rows, valve, activation="sigmoid"))
 
     def _recurrence(self, rows: Value, layer: Recurrence) -> Value:
         graph, index = self.graph, self.decoder.recurrences.index(layer)
@@ -169,21 +181,20 @@ class Flow(ABC):
             graph.input(f"states.{name}.{index}", DataType.FLOAT, "states", size)
             for name, size in (("tails", tail), ("matrices", layer.key_size * layer.gate.width))
         )
-        inputs = self.project(rows, layer.inputs)
-        inputs, updated = convolution(graph, inputs, layer.taps, self.segments, tails)
+        inputs = self.product(rows, layer.inputs)
+        inputs, updated = convolution(graph, inputs, layer.taps, self._segments, tails)
         graph.update(tails, updated)
-        recalled, updated = self.recur(rows, inputs, layer, states)
+        operands = inputs, *self.decays_and_rates(rows, layer)
+        recalled, updated = recurrence(graph, layer, operands, self._segments, states)
         graph.update(states, updated)
-        gate = self.project(rows, layer.gate, "silu")
-        return graph.op("Mul", self.norm(recalled, layer.norm), gate)
+        gate = self.product(rows, layer.gate, activation="silu")
+        return graph.op("Mul", self.norm_heads(recalled, layer.norm, layer.heads), gate)
 
     def _lookup(self, rows: Value, lookup: Lookup) -> Value:
         graph = self.graph
-        own = graph.times(
-            graph.gather_floats(self.table(lookup.table), self.ids), lookup.table_factor
-        )
+        own = graph.times(self._looked_up(lookup.table), lookup.table_factor)
         projected = self.norm(
-            self.project(self.embedded, lookup.projection), lookup.projection_norm
+            self.product(self.embedded, lookup.projection), lookup.projection_norm
         )
-        gate = self.project(rows, lookup.gate, lookup.activation)
+        gate = self.product(rows, lookup.gate, activation=lookup.activation)
         return graph.op("Mul", gate, graph.op("Add", own, projected))

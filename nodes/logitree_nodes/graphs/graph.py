@@ -23,17 +23,23 @@ Body = Callable[..., list[Value]]
 """Takes a graph, the operands of an operator and its attributes."""
 
 
+def data_type(name: str) -> DataType:
+    return DataType.from_numpy(np.dtype(name))
+
+
 class _LazyTensor(ir.LazyTensor):
+    def __init__(self, weight: Weight, name: str) -> None:
+        dtype, shape, self._slabs = data_type(weight.dtype), ir.Shape(weight.shape), weight.slabs
+        super().__init__(lambda: ir.tensor(weight.load()), dtype, shape, name=name)
+
     def tofile(self, file: BinaryIO) -> None:
         """numpy's own `tofile` loses the cause of a failure, such as a full disk."""
-        file.write(self.numpy().view(np.uint8).data)
+        for slab in self._slabs():
+            file.write(np.ascontiguousarray(slab).view(np.uint8).data)
 
 
 class Graph:
-    """A `plain` one has standard operators alone: `call` writes a body out where it is called."""
-
-    def __init__(self, numbers: Iterator[int] | None = None, *, plain: bool = False) -> None:
-        self.plain = plain
+    def __init__(self, numbers: Iterator[int] | None = None) -> None:
         self._numbers = numbers or count()  # Shared with inner graphs, whose names must not clash.
         self._graph = ir.Graph(
             [], [], nodes=[], opset_imports={"": _OPSET}, name=self._name("graph")
@@ -98,8 +104,6 @@ class Graph:
         Each variant is an overload.
         """
         inputs = [self.value(operand) for operand in operands]
-        if self.plain:
-            return body(self, *inputs, **attributes)
         given = [value is not None for value in inputs]
         if (variant := repr((kind, given, attributes))) not in self._functions:
             key = _DOMAIN, kind, str(len(self._functions))
@@ -142,14 +146,13 @@ class Graph:
         """`body` gets each index below `times` and the carried floats or sequences, and gives the
         next of those. The results are the last of them, and a stack of each further one."""
         inner = Graph(self._numbers)
-        inner._functions = self._functions
         index = inner.input(self._name("index"), DataType.INT64)
         go_on = inner.input(self._name("go_on"), DataType.BOOL)
         kinds = [value.type or ir.TensorType(DataType.FLOAT) for value in carried]
         inner._graph.inputs.extend(own := [Value(name=self._name("so_far"), type=x) for x in kinds])
         inner._graph.outputs.append(inner.op("Identity", go_on))
         inner._graph.outputs.extend(steps := body(inner, index, *own))
-        results = self.ops("Loop", len(steps), times, None, *carried, body=inner._graph)
+        results = self.ops("Loop", len(steps), times, np.array(True), *carried, body=inner._graph)
         self._graph.opset_imports.update(inner._graph.opset_imports)
         for result, kind in zip(results, kinds, strict=False):
             result.type = kind
@@ -166,7 +169,7 @@ class Graph:
     def save(self, path: Path, written: Callable[[int], Any]) -> None:
         """Weights go to a file beside the graph, since a protobuf ends at 2 GB."""
         ir.save(
-            self._model(),
+            self.model(),
             path,
             external_data=f"{path.name}.data",
             alignment=4096,  # They are read where they are mapped, a cache line at a time.
@@ -175,9 +178,9 @@ class Graph:
         )
 
     def to_bytes(self) -> bytes:
-        return bytes(ir.to_proto(self._model()).SerializeToString())
+        return bytes(ir.to_proto(self.model()).SerializeToString())
 
-    def _model(self) -> ir.Model:
+    def model(self) -> ir.Model:
         return ir.Model(
             self._graph,
             ir_version=_IR_VERSION,
@@ -195,12 +198,7 @@ class Graph:
             array = np.array(operand, np.int64) if isinstance(operand, list) else operand
             return self.op("Constant", value=ir.tensor(array))
         if operand not in self._weights:
-            tensor = _LazyTensor(
-                lambda: ir.tensor(np.ascontiguousarray(operand.load())),
-                DataType.from_numpy(np.dtype(operand.dtype)),
-                ir.Shape(operand.shape),
-                name=self._name("weight"),
-            )
+            tensor = _LazyTensor(operand, self._name("weight"))
             self._weights[operand] = Value(name=tensor.name, const_value=tensor)
             self._graph.register_initializer(self._weights[operand])
         return self._weights[operand]

@@ -1,4 +1,4 @@
-"""The reducer as graphs of its own, for logits that lie on a GPU.
+"""The reducer as graphs of its own, for logits that lie on a GPU, as an export's do.
 
 A row is cut into blocks. Each is summed in float32, and only their sums in float64. Only those with
 the largest maxima are searched for the top few.
@@ -10,10 +10,10 @@ import numpy as np
 from onnx_ir import DataType, Value
 
 from logitree_nodes.graphs.graph import Graph, Operand
-from logitree_nodes.graphs.operators.head import ranks, without_ties
+from logitree_nodes.graphs.operators.head import ranks
 
 BLOCK = 128
-_LOWEST = np.array(-np.inf, np.float32)
+_LOWEST, _LARGEST = np.array(-np.inf, np.float32), np.finfo(np.float32).max
 
 
 def take(dtype: str, vocabulary: int) -> Graph:
@@ -27,7 +27,7 @@ def take(dtype: str, vocabulary: int) -> Graph:
 def summarise(
     dtype: str, vocabulary: int, extras: Container[str] = (), *, every_row: bool
 ) -> Graph:
-    """As the head's. For `every_row`, each row is read once, at a temperature of 1."""
+    """As the head's, but that the top few are in no order. For `every_row`, each row is read once, at a temperature of 1."""
     graph = Graph()
     rows = _logits(graph, dtype, vocabulary)
     if every_row:
@@ -83,9 +83,16 @@ def _total(graph: Graph, terms: Value, blocks: int) -> Value:
 
 
 def _top(graph: Graph, values: Value, ids: Operand, count: Value) -> Value:
+    """Their places, in no order. A device's TopK may break a tie in any way, so it only finds the
+    last value, and then chooses among whole numbers that all differ."""
     numbers = graph.op("Where", graph.op("Equal", values, values), values, _LOWEST)
-    doubles = (graph.op("Cast", x, to=int(DataType.DOUBLE)) for x in (numbers, ids))
-    return graph.ops("TopK", 2, without_ties(graph, *doubles), count)[1]
+    numbers = graph.op("Clip", numbers, np.array(-_LARGEST), np.array(_LARGEST))
+    last = graph.op("ReduceMin", graph.ops("TopK", 2, numbers, count)[0], [1])
+    above, below = (
+        graph.cast(graph.op(x, numbers, last), DataType.FLOAT) for x in ("Greater", "Less")
+    )
+    keys = graph.op("Sub", graph.times(graph.op("Sub", above, below), 2.0**23), ids)
+    return graph.ops("TopK", 2, keys, count)[1]
 
 
 def _logits(graph: Graph, dtype: str, vocabulary: int) -> Value:

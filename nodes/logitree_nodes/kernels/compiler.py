@@ -49,7 +49,7 @@ def compile_library(path: Path, target: str, flags: Sequence[str] = ()) -> None:
     compiler = [sys.executable, "-m", "ziglang", "cc", "-target", target, *_FLAGS, *flags]
     sets = _SETS.get(target.partition("-")[0], {}) | {"plain": ["-DPLAIN"]}
     units = [["set.c", f"-DSET={name}", *own] for name, own in sets.items()]
-    units += [["call.c"], ["dispatch.c"], ["register.c"]]
+    units += [["call.c"], ["dispatch.c"], ["launch.c"], ["register.c"]]
     with tempfile.TemporaryDirectory(dir=path.absolute().parent) as folder:
         # Or Zig would leave its cache in the user's home, and in an image's layer.
         env = {f"ZIG_{kind}_CACHE_DIR": folder for kind in ("GLOBAL", "LOCAL")} | dict(os.environ)

@@ -69,9 +69,7 @@ def choose_isa(obstacle: str | None = None) -> str:
 
     `obstacle` is why the model at hand can use no kernels.
     """
-    wanted = os.environ.get("LOGITREE_ISA", "").strip().lower()
-    if wanted == STANDARD:
-        raise NoKernels(f"LOGITREE_ISA is {STANDARD}")
+    wanted = _wanted_isa()
     try:
         if obstacle:
             raise NoKernels(obstacle)
@@ -87,6 +85,18 @@ def choose_isa(obstacle: str | None = None) -> str:
     if wanted not in sets:
         choices = f"{', '.join(sets)} or {STANDARD}"
         raise ModelError(f"on this processor LOGITREE_ISA must be {choices}, not {wanted!r}")
+    return wanted
+
+
+def launcher() -> Library:
+    """For the CUDA kernels, which the same library launches."""
+    _wanted_isa()
+    return library()
+
+
+def _wanted_isa() -> str:
+    if (wanted := os.environ.get("LOGITREE_ISA", "").strip().lower()) == STANDARD:
+        raise NoKernels(f"LOGITREE_ISA is {STANDARD}")
     return wanted
 
 

@@ -13,20 +13,20 @@ from logitree_nodes.runtime.node import InputError, ModelError
 
 _log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 """Covers the card, the names of the files below, and the inputs and outputs of the graphs.
 
 Format 1 has no chat template, and its graphs cannot move or isolate a block. Formats 1 and 2 have
 none of our operators, and their heads give every row's logits and no summary. Formats 1 to 3 have
 no fingerprint and no digests. Up to format 4, a model in float16 has the graphs of one in float32,
-and no head gives ranks or entropy.
+and no head gives ranks or entropy. Up to format 5, a build for a GPU has no operators of the CUDA
+kernels, and in format 5 one in 16 bits is `paged`.
 """
 
 CARD_FILE = "card.json"
 TOKENIZER_FILE = "tokenizer.json"
 TRUNK_FILE = "trunk.onnx"
 HEAD_FILE = "head.onnx"
-MOVER_FILE, TURNER_FILE = "mover.onnx", "turner.onnx"  # Of a paged model.
 EXPORT_FILE = "export/model.onnx"  # In a folder, beside the data files that it names.
 GRAPH_FILES = "*.onnx*", "export/*"  # Patterns, for their data too.
 
@@ -48,8 +48,9 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     context: int
     padded: bool = False  # It has a user's export, and no trunk or head.
     precision: str = "float32"  # Of the trunk and the head.
-    for_kernels: bool = False  # They are written in the operators of our kernels.
-    paged: bool = False  # Their attention reads pages.
+    for_kernels: bool = False  # They are written in the operators of the C kernels.
+    for_cuda: bool = False  # Or in those of the CUDA kernels.
+    paged: bool = False  # Or their attention reads pages.
     head_size: int = 0  # The smallest.
     banned_ids: tuple[int, ...] = ()
     bos_id: int | None = None

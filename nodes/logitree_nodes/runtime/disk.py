@@ -66,6 +66,15 @@ def try_writing(path: Path) -> None:
     tempfile.TemporaryFile(dir=nearest).close()
 
 
+def cache_root() -> Path:
+    try:
+        if not (root := os.environ.get("LOGITREE_CACHE")):
+            root = f"{os.environ.get('XDG_CACHE_HOME') or Path.home() / '.cache'}/logitree"
+    except RuntimeError:
+        raise ModelError("this user has no home folder for the cache: set LOGITREE_CACHE") from None
+    return Path(root).absolute()
+
+
 def stamp(path: Path) -> tuple[int, ...]:
     """Changes with a file. `cp -p` and `rsync` can keep its size and mtime, but not its ctime."""
     found = path.stat()

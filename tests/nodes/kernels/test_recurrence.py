@@ -4,7 +4,6 @@ import pytest
 from logitree_nodes.backends.segments import parents, segments
 from logitree_nodes.engine.backend import Run
 from logitree_nodes.graphs.operators import recurrence
-from logitree_nodes.graphs.paged.delta_rule import delta_rule
 from tests.support.operators import Operator, bits, weight
 
 STATES = 6
@@ -60,18 +59,28 @@ def test_the_convolution(span, width):
 def test_the_delta_rule(sizes):
     shape = dict(zip(("key_heads", "heads", "key_size", "value_size"), sizes, strict=True))
     random = np.random.default_rng(sizes)
-    rows, decays, rates, speed, bias, state = delta_rule.samples(random, **shape)
-    by_token = {"rows": rows[:49], "decays": 8 * decays[:49], "rates": 4 * rates[:49]}
+    key_heads, heads, key_size, value_size = sizes
+    shapes = (49, 2 * key_heads * key_size + heads * value_size), (49, heads), (49, heads), heads, heads
+    rows, decays, rates, speed, bias = (random.standard_normal(x, np.float32) for x in shapes)
+    by_token = {"rows": rows, "decays": 8 * decays, "rates": 4 * rates}
 
     def call(graph, segments, states, **inputs):
-        body, weights = recurrence.in_segments(recurrence.delta_rule), map(weight, (speed, bias))
+        body, weights = recurrence.recur, map(weight, (speed, bias))
         return graph.call("Recurrence", body, *inputs.values(), *weights, segments, states, **shape)
 
     def expected(path):
-        own = (rows[path].astype(float) for rows in by_token.values())
-        return delta_rule.reference(*own, speed, bias, 0 * state, **shape)[0]
+        matrices, recalled = np.zeros((heads, key_size, value_size)), []
+        for row, decay, rate in zip(*(x[path].astype(float) for x in by_token.values()), strict=True):
+            pair, value = np.split(row, [2 * key_heads * key_size])
+            pair = pair.reshape(2, key_heads, 1, key_size).repeat(heads // key_heads, axis=1)
+            query, key = pair / np.sqrt(np.square(pair).sum(-1, keepdims=True) + 1e-6)
+            matrices *= np.exp(-np.exp(speed) * np.logaddexp(0, decay + bias))[:, None, None]
+            surprise = (value.reshape(heads, 1, -1) - key @ matrices) / (1 + np.exp(-rate))[:, None, None]
+            matrices += key.swapaxes(1, 2) * surprise
+            recalled.append((query @ matrices).ravel() / key_size**0.5)
+        return np.array(recalled)
 
-    check(call, by_token, state.size, expected)
+    check(call, by_token, heads * key_size * value_size, expected)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import ml_dtypes  # noqa: F401  Importing it teaches numpy the narrow types.
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from logitree_nodes.runtime.arrays import Floats
+from logitree_nodes.runtime.arrays import Array, Floats
 from logitree_nodes.runtime.node import ModelError
 
 FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -31,6 +31,7 @@ class Tensor(NamedTuple):
     dtype: str  # As safetensors spells it.
     shape: tuple[int, ...]
     read: Callable[[Part], Floats]  # Into an array that the caller may change.
+    view: Callable[[Part], Array] | None = None  # With no copy, if a file has it as it is.
 
     def whole(self) -> Floats:
         return self.read((slice(None),) * len(self.shape))
@@ -57,13 +58,14 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     except (SafetensorError, OSError) as error:
         raise ModelError(f"cannot read {path} ({error}): download it again") from None
 
-    def read(name: str, part: Part) -> Floats:
+    def view(name: str, part: Part) -> Array:
         entry = header[name]
         offset, shape = start + entry["data_offsets"][0], tuple(entry["shape"])
         mapped = np.memmap(path, (FLOATS | EIGHT_BITS)[entry["dtype"]], "r", offset, shape or (1,))
-        return np.array(mapped.reshape(shape)[part], np.float32)
+        return np.asarray(mapped.reshape(shape)[part])
 
-    return {
-        name: Tensor(header[name]["dtype"], tuple(header[name]["shape"]), partial(read, name))
-        for name in names
-    }
+    def tensor(name: str) -> Tensor:
+        entry, own = header[name], partial(view, name)
+        return Tensor(entry["dtype"], tuple(entry["shape"]), lambda x: own(x).astype("f4"), own)
+
+    return {name: tensor(name) for name in names}

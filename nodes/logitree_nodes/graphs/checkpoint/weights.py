@@ -53,8 +53,8 @@ class Weights:
         slices = [at if isinstance(at, slice) else slice(at, at + 1 or None) for at in part]
         index = *slices, *[slice(None)] * (len(shape) - len(part))
         left = np.broadcast_to(0, shape)[part].shape
-        stored = FLOATS[tensor.dtype].replace("64", "32")
-        return Weight(name, left, lambda: tensor.read(index).reshape(left), stored=stored)
+        stored, read = FLOATS[tensor.dtype].replace("64", "32"), tensor.view or tensor.read
+        return Weight(name, left, lambda: read(index).reshape(left), stored=stored)
 
     def skip(self, *names: str) -> None:
         """A checkpoint may have these, though the model has no use for them."""

@@ -1,7 +1,8 @@
 """Attention over the pool. `backends/tiles.py` lays out the inputs that say who reads what."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx_ir import DataType, Value
@@ -30,7 +31,7 @@ class Layout(NamedTuple):
 def attention(
     graph: Graph,
     queries: Value,
-    pools: tuple[Value, Value],
+    pools: Sequence[Value],
     layout: Layout,
     moving: Waves | None,
     *,
@@ -47,15 +48,15 @@ def attention(
     tables = (moving.cosines, moving.sines) if moving else (None, None)
     settings = {"heads": heads, "kv_heads": kv_heads, "scale": scale, "window": window or 0}
     settings |= {"cap": float(cap or 0)} | (moving.attributes if moving else {})
-    return graph.call("Attention", _body, queries, *pools, *layout, *tables, **settings)[0]
+    return graph.call("Attention", attend, queries, *pools, *layout, *tables, **settings)[0]
 
 
-def _body(
+def attend(
     graph: Graph,
     queries: Value,
     keys: Value,
     values: Value,
-    *others: Value,
+    *others: Any,
     heads: int,
     kv_heads: int,
     scale: float,
@@ -66,7 +67,7 @@ def _body(
     """Groups with moved keys have a loop of their own, so the others pay nothing for the turn."""
     layout, tables = Layout(*others[:-2]), others[-2:]
 
-    def attend(bounds: Value, shifts: Value | None, body: Graph, at: Value) -> Value:
+    def group(bounds: Value, shifts: Value | None, body: Graph, at: Value) -> Value:
         tiles, *ends = body.ops("Split", 5, body.op("Gather", bounds, at), num_outputs=5)
         shape = body.op("Concat", tiles, [-1], axis=0)
 
@@ -79,7 +80,7 @@ def _body(
             moves = by_tile(shifts, ends[2:])
             waves = (body.op("Gather", table, moves) for table in tables)
             gathered = turn(body, gathered, *waves, heads=kv_heads, **turning)
-        return masked_attention(
+        return _masked_attention(
             body,
             (body.op("Gather", queries, tokens), gathered, body.gather_floats(values, slots)),
             body.op("Gather", layout.positions, tokens),
@@ -93,11 +94,11 @@ def _body(
     groups = graph.sequence()
     for bounds, shifts in (layout.moved_bounds, layout.key_shifts), (layout.group_bounds, None):
         if bounds is not None:
-            groups = graph.collect(graph.size(bounds), partial(attend, bounds, shifts), onto=groups)
+            groups = graph.collect(graph.size(bounds), partial(group, bounds, shifts), onto=groups)
     return [graph.op("Gather", graph.op("ConcatFromSequence", groups, axis=0), layout.token_rows)]
 
 
-def masked_attention(
+def _masked_attention(
     graph: Graph,
     tiles: tuple[Value, Value, Value],
     positions: Value,
@@ -110,32 +111,39 @@ def masked_attention(
 ) -> Value:
     """From queries, keys and values of [tiles, count, width] to [tiles * queries, width].
 
-    CUDA's softmax skips NaN, so a query or a key that has overflowed goes around it.
+    A weight of 0 does not stop a NaN, and CUDA's softmax skips one. So a token that has overflowed
+    takes part as zeros, and each query that sees it becomes NaN afterwards.
     """
     queries, keys, values = tiles
+    zero, nan = np.array(0, np.float32), np.array(np.nan, np.float32)
+    hidden = _hidden(graph, positions, graph.indices(keys, axis=1), window)
+    spoilt = graph.op("Add", _overflow(graph, keys), _overflow(graph, values))
+    is_sound = graph.op("Equal", spoilt, spoilt)
     mixed = graph.op(
         "Attention",
-        *(queries, keys, _spoiled(graph, values, by=keys)),
-        _mask(graph, positions, graph.indices(keys, axis=1), window),
+        *(queries, *(graph.op("Where", is_sound, rows, zero) for rows in (keys, values))),
+        graph.op("Where", graph.op("Unsqueeze", hidden, [1]), np.array(-np.inf, np.float32), zero),
         q_num_heads=heads,
         kv_num_heads=kv_heads,
         scale=scale,
         softcap=cap,
     )
-    return graph.op("Flatten", _spoiled(graph, mixed, by=queries), axis=2)
+    flags = (graph.op("Where", x, zero, np.array(1, np.float32)) for x in (hidden, is_sound))
+    sees_one = graph.op("Greater", graph.op("MatMul", *flags), zero)
+    harm = graph.op("Where", sees_one, nan, _overflow(graph, queries))
+    return graph.op("Flatten", graph.op("Add", mixed, harm), axis=2)
 
 
-def _spoiled(graph: Graph, rows: Value, *, by: Value) -> Value:
-    """NaN where the other's row is not finite, or is so long that a product of two may not be."""
-    squares = graph.op("ReduceSum", graph.op("Mul", by, by), [2])
-    return graph.op("Add", rows, graph.op("Sub", squares, squares))
+def _overflow(graph: Graph, rows: Value) -> Value:
+    """0, or NaN for a row that is not finite, or is so long that a product of two may not be."""
+    squares = graph.op("ReduceSum", graph.op("Mul", rows, rows), [2])
+    return graph.op("Sub", squares, squares)
 
 
-def _mask(graph: Graph, query_positions: Value, keys: Value, window: int) -> Value:
-    """[tiles, 1, queries, keys]. A key's column is its position, so padding is in the future."""
-    queries = graph.op("Unsqueeze", query_positions, [1, 3])
+def _hidden(graph: Graph, query_positions: Value, keys: Value, window: int) -> Value:
+    """[tiles, queries, keys]. A key's column is its position, so padding is in the future."""
+    queries = graph.op("Unsqueeze", query_positions, [2])
     hidden = graph.op("Greater", keys, queries)
-    if window:
-        too_old = graph.op("Greater", graph.op("Sub", queries, [window - 1]), keys)
-        hidden = graph.op("Or", hidden, too_old)
-    return graph.op("Where", hidden, np.array(-np.inf, np.float32), np.array(0, np.float32))
+    if not window:
+        return hidden
+    return graph.op("Or", hidden, graph.op("Greater", graph.op("Sub", queries, [window - 1]), keys))

@@ -12,26 +12,23 @@ from onnx_ir import DataType, Value
 
 from logitree_nodes.graphs.checkpoint import Weight
 from logitree_nodes.graphs.decoder import Experts, Linear, Mlp
-from logitree_nodes.graphs.graph import Graph, Operand
+from logitree_nodes.graphs.graph import Graph
 from logitree_nodes.graphs.operators.panels import PANEL, columns_of, pack, unpack
 from logitree_nodes.graphs.operators.product import ACTIVATIONS, activate
 from logitree_nodes.runtime.arrays import Array
 
 
 def experts(graph: Graph, rows: Value, logits: Value, layer: Experts, precision: str) -> Value:
-    settings = attributes(layer)
-    if graph.plain:
-        weights = map(graph.value, matrices(layer, "float32"))
-        return from_matrices(graph, rows, logits, *weights, **settings)[0]
     packing = partial(pack, quantised=precision == "int16")
     operands: list[Weight | None] = []
     for each in (
-        [packing(_widening(mlp), gated=True) for mlp in layer.mlps],
+        [packing(widening(mlp), gated=True) for mlp in layer.mlps],
         [packing([mlp.down], gated=False) for mlp in layer.mlps],
     ):
         scales = [own.scales for own in each if own.scales]
         operands += _joined([own.weights for own in each]), _joined(scales) if scales else None
-    return graph.call("Experts", _body, rows, logits, *operands, layer.factors, **settings)[0]
+    operands.append(layer.factors)
+    return graph.call("Experts", _body, rows, logits, *operands, **attributes(layer))[0]
 
 
 def attributes(layer: Experts) -> dict[str, Any]:
@@ -46,43 +43,7 @@ def attributes(layer: Experts) -> dict[str, Any]:
     }
 
 
-def matrices(layer: Experts, dtype: str) -> list[Weight]:
-    """[experts, 2 * inner, depth], with a gate's row before each of the other's, and
-    [experts, depth, inner], with the factors inside."""
-
-    def stacked(linears: Callable[[Mlp], list[Linear]]) -> Weight:
-        def one(mlp: Mlp) -> Weight:
-            parts = [linear.weight.transposed().rounded(dtype) for linear in linears(mlp)]
-            shape = 1, len(parts) * parts[0].shape[0], parts[0].shape[1]
-
-            def load() -> Array:
-                return np.stack([part.load() for part in parts], axis=1).reshape(shape)
-
-            return Weight(parts[0].name, shape, load, dtype)
-
-        return _joined([one(mlp) for mlp in layer.with_factors_inside().mlps])
-
-    return [stacked(_widening), stacked(lambda mlp: [mlp.down])]
-
-
-def from_matrices(
-    graph: Graph, rows: Value, logits: Value, *weights: Operand, **settings: Any
-) -> list[Value]:
-    widening, down = weights
-
-    def expert(body: Graph, own: Value, index: Value) -> Value:
-        def times(left: Value, stack: Operand) -> Value:
-            matrix = body.cast(body.op("Gather", stack, index), DataType.FLOAT)
-            return body.op("Gemm", left, matrix, transB=1)
-
-        both = times(own, widening)
-        gate, up = (body.op("Slice", both, [at], [1 << 31], [1], [2]) for at in (0, 1))
-        return times(body.op("Mul", activate(body, gate, settings["activation"]), up), down)
-
-    return [_mix(graph, graph.cast(rows, DataType.FLOAT), logits, None, expert, **settings)]
-
-
-def _widening(mlp: Mlp) -> list[Linear]:
+def widening(mlp: Mlp) -> list[Linear]:
     return [linear for linear in (mlp.gate, mlp.up) if linear]
 
 
@@ -126,10 +87,10 @@ def _body(
         activated = activate(body, times(own, gate), settings["activation"])
         return times(body.op("Mul", activated, times(own, up)), down)
 
-    return [_mix(graph, rows, logits, weights[4], expert, **settings)]
+    return [mix(graph, rows, logits, weights[4], expert, **settings)]
 
 
-def _mix(
+def mix(
     graph: Graph,
     rows: Value,
     logits: Value,

@@ -10,22 +10,15 @@ from onnx_ir import DataType, Value
 
 from logitree_nodes.graphs.decoder import Linear
 from logitree_nodes.graphs.graph import Graph
-from logitree_nodes.graphs.operators.panels import Matrix, pack, unpack
+from logitree_nodes.graphs.operators.panels import pack, unpack
 from logitree_nodes.graphs.operators.product import multiply
 
 
 def head(
     graph: Graph, rows: Value, linear: Linear, precision: str, cap: float | None = None
 ) -> None:
-    """Ends a graph, with the logits of its `whole_rows` and the summary of its readings.
-
-    A plain one gives every row's logits, and leaves the rest to `reducer_graphs`.
-    """
+    """Ends a graph, with the logits of its `whole_rows` and the summary of its readings."""
     depth, vocabulary = linear.weight.shape
-    if graph.plain:
-        logits = capped(graph, multiply(graph, rows, Matrix(linear.weight, linear.bias)), cap)
-        graph.output(logits, "logits", DataType.FLOAT, "tokens", vocabulary)
-        return
     asked = (
         graph.input("whole_rows", DataType.INT64, "wholes"),
         graph.input("reading_rows", DataType.INT64, "readings"),
@@ -96,7 +89,7 @@ def _reduce(graph: Graph, logits: Value, vocabulary: int, *readings: Value) -> l
     rows, nan = graph.gather_floats(logits, reading_rows), np.array(np.nan, np.float32)
     is_nan, doubles = graph.op("IsNaN", rows), graph.cast(rows, DataType.DOUBLE)
     ids = graph.cast(graph.indices(rows, axis=1), DataType.DOUBLE)
-    keys = without_ties(graph, graph.op("Where", is_nan, np.array(-np.inf), doubles), ids)
+    keys = _without_ties(graph, graph.op("Where", is_nan, np.array(-np.inf), doubles), ids)
     _, top_ids = graph.ops("TopK", 2, keys, top)
     top_logits = graph.op("GatherElements", rows, top_ids, axis=1)
     nan_count = graph.op("ReduceSum", graph.cast(is_nan, DataType.FLOAT), [1])
@@ -133,7 +126,7 @@ def _body(
     return [graph.op("Gather", logits, asked[0]), *summary]
 
 
-def without_ties(graph: Graph, logits: Value, ids: Value) -> Value:
+def _without_ties(graph: Graph, logits: Value, ids: Value) -> Value:
     """Float32 values as doubles, each lowered by its id in the bits that float32 does not have.
 
     That keeps their order for up to 2**22 ids, and puts the lowest id of a tie first, whichever way

@@ -32,10 +32,6 @@ def product(
     residual: Value | None = None,
 ) -> list[Value]:
     """A result for each linear. If `gated` there is one: the first, activated, times the second."""
-    kind = ACTIVATIONS[activation]
-    if graph.plain:
-        matrices = [Matrix(x.weight, x.bias) for x in linears]
-        return _results(graph, rows, matrices, residual, kind, gated)
     return graph.call(
         "Product",
         _body,
@@ -44,7 +40,7 @@ def product(
         residual,
         depth=linears[0].weight.shape[0],
         widths=[linear.weight.shape[1] for linear in (linears[:1] if gated else linears)],
-        activation=kind,
+        activation=ACTIVATIONS[activation],
         gated=int(gated),
     )
 
@@ -70,17 +66,6 @@ def _body(
 ) -> list[Value]:
     """With int16 weights the kernel also rounds the rows to int16, which this does not."""
     matrices = unpack(graph, weights, scales, bias, depth=depth, widths=widths, gated=gated)
-    return _results(graph, rows, matrices, residual, activation, gated)
-
-
-def _results(
-    graph: Graph,
-    rows: Value,
-    matrices: list[Matrix],
-    residual: Value | None,
-    activation: str,
-    gated: bool,
-) -> list[Value]:
     results = [multiply(graph, rows, matrix) for matrix in matrices]
     if gated:
         results = [graph.op("Mul", activate(graph, results[0], activation), results[1])]

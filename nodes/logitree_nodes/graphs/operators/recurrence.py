@@ -4,14 +4,13 @@
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from onnx_ir import Value
 
 from logitree_nodes.graphs.checkpoint import Weight
 from logitree_nodes.graphs.decoder import Recurrence
-from logitree_nodes.graphs.graph import Body, Graph, Operand
+from logitree_nodes.graphs.graph import Graph, Operand
 from logitree_nodes.graphs.operators.product import activate
 
 Stepping = Callable[..., list[Value]]
@@ -22,34 +21,28 @@ def convolution(
     graph: Graph, rows: Value, taps: Weight, segments: Value, tails: Value
 ) -> list[Value]:
     """Of each column with its own past, through SiLU. A state is the last rows that went in."""
-    return graph.call("Convolution", _convolution, rows, taps, segments, tails, span=taps.shape[0])
+    return graph.call("Convolution", convolve, rows, taps, segments, tails, span=taps.shape[0])
 
 
 def recurrence(
     graph: Graph, layer: Recurrence, inputs: tuple[Value, ...], segments: Value, states: Value
 ) -> list[Value]:
-    """The inputs are as for `delta_rule`."""
+    """The inputs are as for `_delta_rule`."""
     others = layer.decay_speed, layer.decay_bias, segments, states
-    return graph.call("Recurrence", in_segments(delta_rule), *inputs, *others, **sizes(layer))
+    sizes = {x: getattr(layer, x) for x in ("key_heads", "heads", "key_size", "value_size")}
+    return graph.call("Recurrence", recur, *inputs, *others, **sizes)
 
 
-def sizes(layer: Recurrence) -> dict[str, int]:
-    return {x: getattr(layer, x) for x in ("key_heads", "heads", "key_size", "value_size")}
+def recur(graph: Graph, *operands: Value, **sizes: int) -> list[Value]:
+    *inputs, speed, bias, segments, states = operands
+
+    def step(body: Graph, state: Value, *own: Value) -> list[Value]:
+        return _delta_rule(body, *own, speed, bias, state, **sizes)
+
+    return _by_segment(graph, segments, states, step, *inputs)
 
 
-def in_segments(rule: Body) -> Body:
-    def body(graph: Graph, *operands: Any, **shape: int) -> list[Value]:
-        *inputs, speed, bias, segments, states = operands
-
-        def step(inner: Graph, state: Value, *own: Value) -> list[Value]:
-            return rule(inner, *own, speed, bias, state, **shape)
-
-        return _by_segment(graph, segments, states, step, *inputs)
-
-    return body
-
-
-def delta_rule(
+def _delta_rule(
     graph: Graph,
     rows: Value,
     decays: Value,
@@ -59,7 +52,6 @@ def delta_rule(
     heads: int,
     key_size: int,
     value_size: int,
-    **_: int,
 ) -> list[Value]:
     """Of one sequence. Its state is a matrix for each head, [key size, value size], in one row."""
     speed, bias, state = others
@@ -85,10 +77,13 @@ def delta_rule(
 
     start = graph.op("Reshape", state, [heads, key_size, value_size])
     end, recalled = graph.loop(graph.size(rows), token, start)
-    return [graph.op("Flatten", recalled), graph.op("Reshape", end, [1, -1])]
+    return [
+        graph.op("Reshape", recalled, [-1, heads * value_size]),
+        graph.op("Reshape", end, [1, -1]),
+    ]
 
 
-def _convolution(graph: Graph, *operands: Value, span: int) -> list[Value]:
+def convolve(graph: Graph, *operands: Value, span: int) -> list[Value]:
     rows, taps, segments, tails = operands
 
     def step(body: Graph, tail: Value, own: Value) -> list[Value]:

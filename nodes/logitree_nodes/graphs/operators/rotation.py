@@ -42,7 +42,7 @@ class Waves(NamedTuple):
 def rotation(graph: Graph, rows: Value, positions: Value, waves: Waves, heads: int) -> Value:
     """Turns queries or keys [tokens, width] to their positions."""
     operands = rows, positions, waves.cosines, waves.sines
-    return graph.call("Rotation", _body, *operands, heads=heads, **waves.attributes)[0]
+    return graph.call("Rotation", turn_to, *operands, heads=heads, **waves.attributes)[0]
 
 
 def turn(
@@ -53,12 +53,8 @@ def turn(
     return graph.op("RotaryEmbedding", rows, *waves, **shape)
 
 
-def turn_rows(graph: Graph, *operands: Value, **shape: int) -> Value:
-    """As `turn`, of one tile."""
-    rows, *waves = (graph.op("Unsqueeze", value, [0]) for value in operands)
-    return graph.op("Squeeze", turn(graph, rows, *waves, **shape), [0])
-
-
-def _body(graph: Graph, rows: Value, positions: Value, *tables: Value, **shape: int) -> list[Value]:
+def turn_to(graph: Graph, rows: Value, *others: Value | None, **shape: int) -> list[Value]:
+    positions, *tables = others
     waves = (graph.op("Gather", table, positions) for table in tables)
-    return [turn_rows(graph, rows, *waves, **shape)]
+    tile = (graph.op("Unsqueeze", value, [0]) for value in (rows, *waves))
+    return [graph.op("Squeeze", turn(graph, *tile, **shape), [0])]

@@ -4,7 +4,7 @@
 
 #include "call.h"
 
-enum { ORT_API_VERSION_NEEDED = 17, ORT_BAD_ARGUMENT = 2 };
+enum { ORT_API_VERSION_NEEDED = 18, ORT_BAD_ARGUMENT = 2 };
 
 typedef struct Status Status; // NULL on success.
 
@@ -35,6 +35,7 @@ typedef struct Status Status; // NULL on success.
     X(194, GetTensorMemoryInfo, Status *, void *, void **)                                         \
     X(217, CopyKernelInfo, Status *, void *, void **)                                              \
     X(218, ReleaseKernelInfo, void, void *)                                                        \
+    X(237, HasSessionConfigEntry, Status *, void *, const char *, int *)                           \
     X(238, GetSessionConfigEntry, Status *, void *, const char *, char *, size_t *)                \
     X(253, KernelContext_GetAllocator, Status *, void *, void *, void **)                          \
     X(274, KernelContext_ParallelFor, Status *, void *, void (*)(void *, size_t), size_t, size_t,  \
@@ -48,6 +49,8 @@ typedef void (*const Api)(void);
 ORT_FUNCTIONS(DECLARE)
 
 #define ORT(api, name, ...) ((Type_##name)(api)[PLACE_##name])(__VA_ARGS__)
+#define ORT_TRY(name, ...)                                                                             \
+    for (Status *failed = ORT(api, name, __VA_ARGS__); failed;) return failed
 
 typedef struct {
     Api *(*GetApi)(uint32_t version);
@@ -69,11 +72,15 @@ struct CustomOp {
     int (*GetInputCharacteristic)(const CustomOp *, size_t);
     int (*GetOutputCharacteristic)(const CustomOp *, size_t);
     int (*GetInputMemoryType)(const CustomOp *, size_t);
-    void *GetVariadicInputMinArity, *GetVariadicInputHomogeneity;
-    void *GetVariadicOutputMinArity, *GetVariadicOutputHomogeneity;
+    int (*GetVariadicInputMinArity)(const CustomOp *);
+    int (*GetVariadicInputHomogeneity)(const CustomOp *);
+    int (*GetVariadicOutputMinArity)(const CustomOp *);
+    int (*GetVariadicOutputHomogeneity)(const CustomOp *);
     Status *(*CreateKernelV2)(const CustomOp *, Api *, void *info, void **kernel);
     Status *(*KernelComputeV2)(void *kernel, void *context);
-    void *InferOutputShapeFn, *GetStartVersion, *GetEndVersion;
+    void *InferOutputShapeFn, *GetStartVersion, *GetEndVersion, *GetMayInplace, *ReleaseMayInplace;
+    size_t (*GetAliasMap)(int **inputs, int **outputs);
+    void (*ReleaseAliasMap)(int *inputs, int *outputs);
 };
 
 // One node of a graph.
@@ -85,3 +92,4 @@ typedef struct {
 } Kernel;
 
 Status *compute(void *kernel, void *context);
+Status *offer_launches(Api *api, void *options);

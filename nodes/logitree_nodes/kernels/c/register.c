@@ -59,14 +59,14 @@ static const CustomOp CUSTOM = {
     .KernelComputeV2 = compute,
 };
 
-#define TRY(name, ...)                                                                             \
-    for (Status *status = ORT(api, name, __VA_ARGS__); status;) return status
-
 EXPORT Status *RegisterCustomOps(void *options, const ApiBase *base) {
     Api *api = base->GetApi(ORT_API_VERSION_NEEDED);
+    int on_cuda;
+    ORT_TRY(HasSessionConfigEntry, options, "logitree.launches", &on_cuda);
+    if (on_cuda) return offer_launches(api, options);
     char isa[32], threads[16];
-    TRY(GetSessionConfigEntry, options, "logitree.isa", isa, &(size_t){sizeof isa});
-    TRY(GetSessionConfigEntry, options, "logitree.threads", threads, &(size_t){sizeof threads});
+    ORT_TRY(GetSessionConfigEntry, options, "logitree.isa", isa, &(size_t){sizeof isa});
+    ORT_TRY(GetSessionConfigEntry, options, "logitree.threads", threads, &(size_t){sizeof threads});
     const InstructionSet *set = instruction_set(isa);
     if (!set) return ORT(api, CreateStatus, ORT_BAD_ARGUMENT, "logitree.isa cannot run here");
 
@@ -74,10 +74,10 @@ EXPORT Status *RegisterCustomOps(void *options, const ApiBase *base) {
     Offer *offers = malloc(OPERATORS * sizeof(Offer));
     if (!offers) return ORT(api, CreateStatus, ORT_BAD_ARGUMENT, "out of memory");
     void *domain;
-    TRY(CreateCustomOpDomain, "logitree", &domain);
+    ORT_TRY(CreateCustomOpDomain, "logitree", &domain);
     for (int i = 0; i < OPERATORS; i++) {
         offers[i] = (Offer){CUSTOM, {api, set->operators[i], most(atoi(threads), 1), NULL}};
-        TRY(CustomOpDomain_Add, domain, &offers[i]);
+        ORT_TRY(CustomOpDomain_Add, domain, &offers[i]);
     }
     return ORT(api, AddCustomOpDomain, options, domain);
 }
