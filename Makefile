@@ -14,6 +14,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # The pip that comes with Python 3.11 takes twice as long to install these environments.
 NEW_VENV = $(PYTHON) -m venv $(@D) && $(@D)/bin/pip install -q --no-compile -c constraints.txt -U pip
 
+CUDA_PINS := -c constraints.txt -c deploy/cuda-constraints.txt
+
 # An install compiles the kernels.
 KERNELS := $(wildcard nodes/logitree_nodes/kernels/c/*.[ch])
 PROJECT := pyproject.toml constraints.txt nodes/logitree_nodes/kernels/compiler.py $(KERNELS)
@@ -22,7 +24,8 @@ PROJECT := pyproject.toml constraints.txt nodes/logitree_nodes/kernels/compiler.
 test test-thorough test-triton test-native: export OPENBLAS_NUM_THREADS = 1
 
 .PHONY: serve test lint test-reference test-triton test-install test-browser test-deploy test-gpu
-.PHONY: test-thorough test-native test-webgpu test-corpus generated bench gpu-report soak fuzz clean
+.PHONY: test-thorough test-compiled test-interpreted test-native test-webgpu test-corpus
+.PHONY: generated bench gpu-report soak fuzz clean
 
 serve: $(VENV)/ready
 	@$(VENV)/bin/logitree serve $(if $(MODEL),"$$MODEL") $(DEVICE_FLAG) $(ARGS)
@@ -31,7 +34,7 @@ test: .venv/ready
 	.venv/bin/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-thorough: .venv/ready
-	.venv/bin/pytest -n 2 --dist worksteal -m "thorough and not triton" $(ARGS)
+	.venv/bin/pytest -n 2 --dist worksteal -m "thorough and not triton and not gpu" $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check
@@ -48,6 +51,9 @@ generated: .venv/ready
 test-reference: .venv-reference/ready
 	.venv-reference/bin/pytest -m 'reference or clients' tests/reference tests/clients/test_rerankers.py $(ARGS)
 
+test-interpreted: .venv-reference/ready
+	.venv-reference/bin/pytest -m interpreted tests/reference $(ARGS)
+
 test-corpus: .venv-reference/ready
 	.venv-reference/bin/pytest -m corpus tests/corpus $(ARGS)
 
@@ -62,6 +68,9 @@ test-install: .venv/ready
 test-native: .venv/ready
 	.venv/bin/pytest -n 2 -m native tests/native $(ARGS)
 
+test-compiled: .venv/ready
+	.venv/bin/pytest -n 2 -m compiled tests/gpu/test_compiled.py $(ARGS)
+
 test-browser: .venv/ready
 	.venv/bin/pytest -m browser tests/browser $(ARGS)
 
@@ -72,7 +81,7 @@ test-webgpu: .venv/ready
 	.venv/bin/pytest -m webgpu tests/gpu $(ARGS)
 
 test-gpu: .venv-gpu/ready
-	.venv-gpu/bin/pytest -m 'not webgpu' tests/gpu $(ARGS)
+	.venv-gpu/bin/pytest -m gpu tests/gpu $(ARGS)
 
 bench: $(VENV)/ready .venv-peers/ready $(if $(ON_GPU),,.venv-peers/llama)
 	$(VENV)/bin/python -m benchmarks $(DEVICE_FLAG) $(ARGS)
@@ -90,18 +99,16 @@ fuzz: .venv-fuzz/ready
 clean:
 	rm -rf .venv .venv-*
 
-.venv/ready: $(PROJECT)
+.venv/ready: $(PROJECT) deploy/cuda-constraints.txt
 	@echo "Installing into $(@D), which takes about a minute"
 	$(NEW_VENV)
-	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[dev]'
+	$(@D)/bin/pip install -q --no-compile $(CUDA_PINS) -e '.[dev]'
 	@touch $@
 
 .venv-gpu/ready: $(PROJECT) deploy/cuda-constraints.txt
 	$(NEW_VENV)
-	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[dev]'
-	$(@D)/bin/pip uninstall -q -y onnxruntime onnxruntime-gpu
-	$(@D)/bin/pip install -q --no-compile -c constraints.txt -c deploy/cuda-constraints.txt \
-		'onnxruntime-gpu[cuda,cudnn]'
+	$(@D)/bin/pip install -q --no-compile $(CUDA_PINS) -e '.[dev,gpu]'
+	$(@D)/bin/pip install -q --no-compile $(CUDA_PINS) --force-reinstall --no-deps onnxruntime-gpu
 	@touch $@
 
 .venv-fuzz/ready: $(PROJECT)

@@ -12,10 +12,10 @@ triton) sed 's/^numpy==.*/numpy==1.26.4/' "$source/constraints.txt" >"$pins" ;; 
 *) echo "install.sh: the kind must be cpu, gpu or triton, not '$kind'" >&2 && exit 2 ;;
 esac
 
-"$venv/bin/pip" install -q -c "$pins" "$source"
-if [ "$kind" != cpu ]; then
-    # The two packages overwrite each other. The extras are the CUDA and cuDNN that it is built for.
-    "$venv/bin/pip" uninstall -q -y onnxruntime
-    "$venv/bin/pip" install -q -c "$pins" -c "$source/deploy/cuda-constraints.txt" \
-        'onnxruntime-gpu[cuda,cudnn]'
+if [ "$kind" = cpu ]; then
+    "$venv/bin/pip" install -q -c "$pins" "$source"
+else
+    "$venv/bin/pip" install -q -c "$pins" -c "$source/deploy/cuda-constraints.txt" "${source}[gpu]"
+    # ONNX Runtime's two packages overwrite each other, so the GPU's must come last.
+    "$venv/bin/pip" install -q -c "$pins" --force-reinstall --no-deps onnxruntime-gpu
 fi

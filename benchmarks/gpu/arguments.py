@@ -13,9 +13,9 @@ from benchmarks.gpu.speed import PEERS
 from benchmarks.worker import PEER_PYTHON
 
 _SECTIONS = ["machine", "tests", "errors", "speed", "profile"]
-_REAL_SHAPES = ["qwen3-0.6b", "llama-3.1-8b"]
+_REAL_SHAPES = ["qwen3-0.6b", "llama-3.1-8b", "smollm2-135m"]
 _PRECISIONS = {
-    "cuda": ["bfloat16", "float16", "float32"],
+    "cuda": ["float16", "bfloat16", "float32"],
     "webgpu": ["float16"],
     "cpu": ["float32"],
 }
@@ -25,7 +25,7 @@ def parse(words: list[str], description: str | None = None) -> argparse.Namespac
     parser = argparse.ArgumentParser(prog="make gpu-report", description=description)
     add = parser.add_argument
     add("--only", **some_of(_SECTIONS, "all"), default=_SECTIONS)
-    add("--shapes", **some_of([*SHAPES], "the first two"), default=_REAL_SHAPES)
+    add("--shapes", **some_of([*SHAPES], "the first three"), default=_REAL_SHAPES)
     add("--workloads", **some_of(WORKLOADS, "all"), default=WORKLOADS)
     add("--peers", **some_of([*PEERS, "none"], "all"), default=[*PEERS])
     add("--device", default="cuda", help="cuda, cuda:N, webgpu or cpu (default: %(default)s)")
@@ -33,8 +33,9 @@ def parse(words: list[str], description: str | None = None) -> argparse.Namespac
         "--precisions",
         nargs="+",
         metavar="NAME",
-        help="whose errors are measured. The first is timed and profiled, and is the only one of "
-        "a large shape (default: bfloat16 float16 float32; float16 on WebGPU; float32 on a CPU)",
+        help="whose errors are measured. The first is timed and profiled, and so is each that has "
+        "targets. A large shape has only one (default: float16 bfloat16 float32; float16 on "
+        "WebGPU; float32 on a CPU)",
     )
     add("--context", type=positive(int), default=4096, help="in tokens (default: %(default)s)")
     add(

@@ -13,9 +13,11 @@ from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 from benchmarks import workloads
 from benchmarks.gpu import checkpoints
 from benchmarks.peers.packing import Pair
+from logitree import Client
 
-WORKLOADS = [*workloads.BUILT_IN, "prompts"]
+WORKLOADS = [*workloads.BUILT_IN, "prompts", "long"]
 
+_LONG = 4000  # Tokens of a `long` document.
 _FEW = 4  # `prompts` are the documents, with only this many last tokens scored.
 _STRIDE = 7919  # A prime, which spreads the tokenizer's few ids over the model's vocabulary.
 _OUTPUTS = "logprobs", "argmax", "sum", "tokens_requested", "tokens_computed"
@@ -46,7 +48,10 @@ def built_in(shape: checkpoints.Shape, items: int | None = None) -> dict[str, li
         for workload in workloads.built_in(checkpoints.tokenizer())
     }
     prompts = [(start + text[:-_FEW], text[-_FEW:]) for start, text in work["documents"]]
-    return work | {"prompts": prompts}
+    tokens = [token for _, text in work["documents"] for token in text]
+    starts = range(0, max(len(tokens) - _LONG, 0) + 1, _LONG)
+    long = [(work["documents"][0][0], tokens[at : at + _LONG]) for at in starts]
+    return work | {"prompts": prompts, "long": long}
 
 
 def packed(pairs: list[Pair]) -> dict[str, np.ndarray]:
@@ -83,6 +88,15 @@ def send(address: str, pairs: list[Pair], calls: int = 1, in_flight: int = 1) ->
     scored = np.arange(tensors["continuation_ids"].shape[1]) < tensors["continuation_lengths"]
     requested, computed = (int(outputs[f"tokens_{x}"].sum()) for x in ("requested", "computed"))
     return Round(seconds, requested, computed, outputs["logprobs"][:, scored])
+
+
+def generation_rate(address: str, tokens: int) -> float:
+    """Of one greedy stream, in tokens a second."""
+    options = {"max_tokens": tokens, "temperature": 0, "logit_bias": {0: -1000}, "cache": False}
+    with Client(f"grpc://{address}") as client:
+        started = time.perf_counter()
+        count = sum(1 for _ in client.generate_stream("the ferry left at six", **options))
+        return count / (time.perf_counter() - started)
 
 
 def _body(tensors: dict[str, np.ndarray]) -> bytes:

@@ -70,6 +70,18 @@ _LLAMA = {
     },
     "tie_word_embeddings": False,
 }
+_SMOLLM2 = _LLAMA | {
+    "vocab_size": 49152,
+    "max_position_embeddings": 8192,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 64,
+    "rope_scaling": None,
+    "tie_word_embeddings": True,
+}
 _TINY = {
     "vocab_size": 1024,
     "hidden_size": 64,
@@ -82,6 +94,7 @@ _TINY = {
 SHAPES = {
     "qwen3-0.6b": Shape("Qwen3-0.6B", _QWEN3, copies=4),
     "llama-3.1-8b": Shape("Llama-3.1-8B", _LLAMA, copies=2, is_large=True),
+    "smollm2-135m": Shape("SmolLM2-135M", _SMOLLM2, copies=4),
     "tiny": Shape("a tiny Qwen3", _QWEN3 | _TINY, copies=2),
     "tiny-llama": Shape("a tiny Llama 3.1", _LLAMA | _TINY, copies=1, is_large=True),
 }

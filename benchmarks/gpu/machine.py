@@ -15,8 +15,8 @@ from benchmarks.gpu.document import CheckError, Document
 from benchmarks.worker import ROOT
 from tests.support import servers
 
-_PACKAGES = "logitree", "onnx", "numpy", "grpcio", "nvidia-cublas", "nvidia-cuda-runtime"
-_MARKS = {"cuda": "not webgpu", "webgpu": "not gpu", "cpu": "not gpu and not webgpu"}
+_PACKAGES = "logitree", "onnx", "numpy", "grpcio", "triton", "nvidia-cublas", "nvidia-cuda-runtime"
+_MARKS = {"cuda": "gpu", "webgpu": "webgpu", "cpu": "not (gpu or webgpu or compiled or thorough)"}
 _ASK_VERSIONS = """
 import importlib.metadata as m, importlib.util as u, json
 names = "torch", "transformers", "vllm"

@@ -13,6 +13,7 @@ from typing import Any
 
 from benchmarks.gpu import checkpoints
 from benchmarks.gpu.document import CheckError
+from benchmarks.gpu.targets import TARGETS
 from benchmarks.peers.packing import Pair
 from benchmarks.worker import ROOT, worker
 from tests.support import servers
@@ -26,8 +27,13 @@ class Model:
 
     def __init__(self, name: str, folder: Path, arguments: Namespace) -> None:
         self.name, self.shape, self.folder = name, checkpoints.SHAPES[name], folder
+        asked = arguments.precisions
+        with_targets = [precision for precision in asked if (name, precision) in TARGETS]
+        self.timed = list(dict.fromkeys([asked[0], *with_targets]))
+        if self.shape.is_large:
+            self.timed = self.timed[-1:]
         has_all = "errors" in arguments.only and not self.shape.is_large
-        self.precisions = arguments.precisions[: None if has_all else 1]
+        self.precisions = asked if has_all else self.timed
         self.seconds: dict[str, float] = {}  # That each step of getting ready took.
         self._arguments, self._checkpoint = arguments, folder / "checkpoint"
         self._environment = os.environ | {"LOGITREE_CACHE": str(folder / "builds")}

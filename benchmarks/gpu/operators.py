@@ -21,6 +21,7 @@ Event = dict[str, Any]
 _WORKLOADS = "documents", "few-shot"
 _RESULT = "events.json"
 _ROWS = 20
+_LAUNCHES = "Launch", "Update"  # Their names start with that of the operator that they carry out.
 _HOLDERS = "Loop", "If", "Scan"  # Their time is that of their bodies' nodes, which have events.
 
 
@@ -33,7 +34,8 @@ def report(document: Document, model: Model) -> None:
             "",
             f"One call in {model.precisions[0]}, to the logits node alone. On CUDA an "
             "operator's time includes launching its kernels and waiting for them, so the call is "
-            "slower than a server's, and small operators look larger than they are.",
+            "slower than a server's, and small operators look larger than they are. "
+            "The CUDA head's kernels run outside the graphs, so their time is part of the rest.",
         )
         for name, call in json.loads((folder / _RESULT).read_text()).items():
             _tabulate(document, name, call)
@@ -43,6 +45,8 @@ def _tabulate(document: Document, workload: str, call: dict[str, Any]) -> None:
     micros, counts = Counter(), Counter()
     for event in call["events"]:
         if event["cat"] == "Node" and (operator := event["args"].get("op_name")) not in _HOLDERS:
+            if operator in _LAUNCHES:
+                operator = event["name"].partition(";")[0]
             micros[event["graph"], operator] += event["dur"]
             counts[event["graph"], operator] += 1
     if not (total := micros.total()):

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from math import ceil
+from statistics import median
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from benchmarks.gpu import calls
 from benchmarks.gpu.document import CheckError, Document
 from benchmarks.gpu.machine import peer_versions
 from benchmarks.gpu.model import Model
+from benchmarks.gpu.targets import ONE_STREAM, TARGETS
 from benchmarks.peers.packing import Pair
 from benchmarks.report import verdict
 
@@ -20,11 +22,12 @@ PEERS = {  # With each one's script in peers/, and how it runs.
     ),
     "vllm": (
         "prefill",
-        "It runs with `prompt_logprobs` and prefix caching. We have never run this comparison.",
+        "It runs with `prompt_logprobs`, or with its prefix cache and `logprob_token_ids` where "
+        "that is faster.",
     ),
 }
 
-_TARGETS = {"qwen3-0.6b": {"documents": 150_000, "few-shot": 250_000, "prompts": 250_000}}
+_GENERATED = 128
 _AGREEMENT = 0.75  # Mean, for a token. bfloat16's rounding gives about 0.1, and a wrong context 3.
 
 
@@ -32,28 +35,46 @@ def report(document: Document, model: Model, arguments: Namespace) -> None:
     work = {
         x: pairs for x, pairs in calls.built_in(model.shape).items() if x in arguments.workloads
     }
-    ours: dict[str, calls.Round] = {}
-    with document.section(f"Speed, in the shapes of {model.shape.title}"):
-        document.add(
-            "",
-            f"A server in {model.precisions[0]} gets ids over gRPC, {arguments.in_flight} calls at "
-            "a time, and none can use another's cache. Rates are tokens a second in the median of "
-            f"{arguments.rounds} rounds. `prompts` are the documents with few tokens scored. The "
-            "targets are for computed tokens on an H100.",
-        )
-        address = model.address(model.precisions[0])
-        document.table("workload", "computed", "range", "requested", "a round", "target", "")
-        for name, pairs in work.items():
-            with document.attempt(f"{name}, {model.shape.title}"):
-                rounds = _rounds(address, pairs, arguments)
-                ours[name] = rounds[len(rounds) // 2]
-                document.row(name, *_figures(rounds), *_target(model, name, ours[name]))
-                scores = np.concatenate([one.logprobs for one in rounds])
-                _check(_difference(scores, scores[0]), "the same call's earlier scores")
-        document.add("", "The server's log:", "", "```text", model.server_log()[-4000:], "```")
+    for precision in reversed(model.timed):  # The peers meet the first.
+        ours: dict[str, calls.Round] = {}
+        with document.section(f"Speed, in the shapes of {model.shape.title}, in {precision}"):
+            _time(document, model, precision, work, ours, arguments)
     for peer in arguments.peers if ours else ():
         with document.section(f"Beside {peer}, in the shapes of {model.shape.title}"):
             _beside(document, model, peer, {x: work[x] for x in ours}, ours, arguments)
+
+
+def _time(
+    document: Document,
+    model: Model,
+    precision: str,
+    work: dict[str, list[Pair]],
+    ours: dict[str, calls.Round],
+    arguments: Namespace,
+) -> None:
+    document.add(
+        "",
+        f"A server gets ids over gRPC, {arguments.in_flight} calls at a time, and none can use "
+        f"another's cache. Rates are tokens a second in the median of {arguments.rounds} rounds. "
+        "`prompts` are the documents with few tokens scored. The targets are for computed tokens "
+        "on an H100. A score has moved if its bits differ between two of the calls.",
+    )
+    address = model.address(precision)
+    document.table("workload", "computed", "range", "requested", "a round", "moved", "target", "")
+    for name, pairs in work.items():
+        with document.attempt(f"{name}, {model.shape.title}"):
+            rounds = _rounds(address, pairs, arguments)
+            ours[name] = usual = rounds[len(rounds) // 2]
+            scores = np.concatenate([one.logprobs for one in rounds])
+            target = _target(model, precision, name, usual.computed / usual.seconds)
+            moved = f"{(scores != scores[0]).any(axis=0).mean():.2%}"
+            document.row(name, *_figures(rounds), moved, *target)
+            _check(_difference(scores, scores[0]), "the same call's earlier scores")
+    with document.attempt(f"{ONE_STREAM}, {model.shape.title}"):
+        rate = median(calls.generation_rate(address, _GENERATED) for _ in range(arguments.rounds))
+        target = _target(model, precision, ONE_STREAM, rate)
+        document.row(ONE_STREAM, f"{rate:,.0f}", "", "", f"{_GENERATED} generated", "", *target)
+    document.add("", "The server's log:", "", "```text", model.server_log()[-4000:], "```")
 
 
 def _rounds(address: str, pairs: list[Pair], arguments: Namespace) -> list[calls.Round]:
@@ -77,10 +98,10 @@ def _figures(rounds: list[calls.Round]) -> list[str]:
     ]
 
 
-def _target(model: Model, workload: str, usual: calls.Round) -> tuple[str, str]:
-    if not (target := _TARGETS.get(model.name, {}).get(workload)):
+def _target(model: Model, precision: str, workload: str, rate: float) -> tuple[str, str]:
+    if not (target := TARGETS.get((model.name, precision), {}).get(workload)):
         return "", ""
-    return f"{target:,}", verdict(usual.computed / usual.seconds >= target)
+    return f"{target:,}", verdict(rate >= target)
 
 
 def _beside(

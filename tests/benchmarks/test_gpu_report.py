@@ -26,6 +26,7 @@ def test_a_report_times_a_server_and_profiles_its_operators(tmp_path):
     # Two calls of eight texts of 1,024 tokens, which share at most their start within a call.
     computed = re.search(r"\| prompts \|.* 2 calls, ([\d,]+) computed", sections["Speed"])[1]
     assert 16 * 1020 < int(computed.replace(",", "")) <= 16 * 1024
+    assert "| 0.00% |" in sections["Speed"] and "| one stream |" in sections["Speed"]
     assert sections["Profile"].count("| trunk | Attention |") == 2
     assert ("Not run" in sections["Beside vllm"]) == (not find_spec("vllm"))
 

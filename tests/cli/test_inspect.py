@@ -32,7 +32,7 @@ def weight_bytes(build):
 
 def cache_bytes(build):
     backend = load_backend(build, card := Card.read(build), Device())
-    return backend.slot_bytes, backend.state_bytes, backend.pool_bytes(card.context)
+    return backend.slot_bytes, backend.state_bytes, card.context * backend.slot_bytes
 
 
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)

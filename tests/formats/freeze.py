@@ -2,6 +2,7 @@
 
 Run it once for each new format version: python -m tests.formats.freeze
 Formats 2 and 4 in float16 are from `_in_float16`, with the `logitree` command of their time.
+v5-gpu.zip has the builds for CUDA of two of `checkpoints.FAMILIES`, in float16 and in float32.
 """
 
 import os

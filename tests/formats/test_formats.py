@@ -5,15 +5,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
 from logitree import Client, InvalidRequestError, Span
 from logitree_cli.rows.outputs.folder import FORMAT_VERSION as FOLDER_VERSION
+from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.builder.store import built_model
 from logitree_nodes.runtime.card import FORMAT_VERSION, Card
 from tests.formats.freeze import HERE
-from tests.support import commands, corpora, oracle, servers
+from tests.support import checkpoints, commands, corpora, engine, oracle, servers
 
 
 @pytest.mark.parametrize("kind", ["packed", "padded"])
@@ -67,6 +69,24 @@ def test_and_one_in_float16(tmp_path, version):
     expected = oracle.score_pair(tmp_path / "checkpoint", *pair)["logprobs"]
     with servers.embedded("--model-repository", repository) as server, Client(server.url()) as c:
         assert c.score(*pair).logprobs == pytest.approx(expected, abs=0.02)
+        parts, spans = [Span(ids=[30, 31]), Span(ids=pair[1], isolated=True)], [0] * 3 + [1] * 40
+        ours, ids = c.score(parts, "Paris"), [1, 30, 31, *pair[1]]
+        isolated = oracle.score_pair(tmp_path / "checkpoint", ids, ours.continuation_ids, spans)
+        assert ours.logprobs == pytest.approx(isolated["logprobs"], abs=0.02)
+
+
+@pytest.mark.parametrize(("family", "tolerance"), [("gemma4_text", 0.05), ("gpt2", 1e-4)])
+def test_and_those_for_a_gpu_in_format_5(tmp_path, monkeypatch, family, tolerance):
+    """Gemma 4's is paged, with keys that are shared, and are turned before its attention."""
+    shutil.unpack_archive(HERE / "v5-gpu.zip", tmp_path)
+    checkpoint, stored = checkpoints.write(family, tmp_path / "checkpoint"), tmp_path / family
+    recipe = Recipe(Card.read(stored).precision)
+    assert Card.read(built_model(str(checkpoint), recipe)).fingerprint == Card.read(stored).fingerprint
+    pairs, spans = engine.random_spans(np.random.default_rng(0), 8)
+    expected = engine.Engine(checkpoint).score(pairs, spans=spans)["logprobs"]
+    monkeypatch.setattr(engine, "built_model", lambda *_: stored)
+    ours = engine.Engine(checkpoint).score(pairs, spans=spans)["logprobs"]
+    np.testing.assert_allclose(ours, expected, atol=tolerance)
 
 
 @pytest.mark.parametrize("version", range(1, FOLDER_VERSION + 1))

@@ -1,11 +1,11 @@
-"""Gives each tensor of the interpreter's kernels an allocation of its own, which they may not leave."""
+"""Gives each tensor an allocation of its own, which the interpreter's kernels may not leave."""
 
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
 
-from logitree_nodes.backends.cuda import checks, driver
+from logitree_nodes.backends.cuda import driver, trial
 from logitree_nodes.backends.cuda.driver import Buffer
 from logitree_nodes.backends.cuda.nodes import Node
 from logitree_nodes.backends.cuda.program import Count, Direct, Tensor, itemsize
@@ -30,7 +30,9 @@ class _Runner:
         def known(x):
             if isinstance(x, Count) and x.of:
                 return Count(placed[x.of.name].shape[0] * x.times + x.plus)
-            return placed[x.at.name].tensor if isinstance(x, Tensor) and hasattr(x.at, "name") else x
+            return (
+                placed[x.at.name].tensor if isinstance(x, Tensor) and hasattr(x.at, "name") else x
+            )
 
         program = Direct(node.gpu, None)
         for at, (value, (rows, width)) in enumerate(node._outputs.items()):
@@ -40,7 +42,9 @@ class _Runner:
                 tensor = program.new(known(rows), width, value.dtype.numpy().name)
                 placed[value.name] = Placed(tensor, (known(rows).plus, width))
         for kernel, grid, arguments in node._launches:
-            program._add(kernel, grid._replace(items=known(grid.items)), list(map(known, arguments)))
+            program._add(
+                kernel, grid._replace(items=known(grid.items)), list(map(known, arguments))
+            )
         return [
             SimpleNamespace(data_ptr=lambda x=x: x.tensor.address, shape=lambda x=x: x.shape)
             for x in map(placed.get, self._outputs)
@@ -62,7 +66,7 @@ def guard(monkeypatch):
         return {name: Placed(Tensor(at, x.dtype.name), np.shape(x)) for (name, x), at in each}
 
     monkeypatch.setattr(Node, "finished", lambda node: nodes.append(node) or finished(node))
-    monkeypatch.setattr(checks, "Runner", lambda lowered, _: _Runner(nodes[-1], lowered))
+    monkeypatch.setattr(trial, "Runner", lambda lowered, _: _Runner(nodes[-1], lowered))
     monkeypatch.setattr(Direct, "new", new)
     monkeypatch.setattr(Staging, "send", send)
     monkeypatch.setattr(interpreter.memory, "strict", True)

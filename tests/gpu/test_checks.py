@@ -85,7 +85,13 @@ def test_no_kernel_fits(llama, gpu, caplog):
     """So this is also every standard body, queued by this back end."""
     gpu.shared_bytes = -1
     said = warnings_of(llama, caplog, "bfloat16")
-    assert {x.split()[0] for x in said} == {"The", "Norm", "MatrixProduct", "SelfAttention", "Store"}
+    assert {x.split()[0] for x in said} == {
+        "The",
+        "Norm",
+        "MatrixProduct",
+        "SelfAttention",
+        "Store",
+    }
     assert all("bytes of shared memory" in x for x in said)
 
 

@@ -24,7 +24,11 @@ def test_each_entry_of_the_tiles_table(capability):
     assert {x["kernel"] for x in kernels} == KERNELS
     assert [x for x in kernels if x["shared_bytes"] > SHARED_KIB[capability] << 10] == []
     # No tile was found for one case, which docs/gpu.md names: its keys alone fill the registers.
-    known = [x for x in kernels if x["moved"] and {"SIZE": 512, "SPLIT": 1}.items() <= x["constants"].items()]
+    known = [
+        x
+        for x in kernels
+        if x["moved"] and {"SIZE": 512, "SPLIT": 1}.items() <= x["constants"].items()
+    ]
     assert [x for x in kernels if x["spills"]] == known
     for kernel in (x for x in kernels if x["kernel"] in ("product", "attend", "reduce", "look")):
         assert kernel["multiplies"], "it uses the tensor cores, in a loop that was found"

@@ -23,7 +23,9 @@ CASES = [
 
 
 def on_cuda(folder, precision="float16", **options):
-    return Engine(folder, device="cuda", precision=precision, for_gpu=True, **{"cache_mb": 1} | options)
+    return Engine(
+        folder, device="cuda", precision=precision, for_gpu=True, **{"cache_mb": 1} | options
+    )
 
 
 def all_bits(outputs, pairs):
@@ -93,7 +95,9 @@ def test_a_pass_waits_once_and_copies_only_summaries(cuda, models, monkeypatch):
     )
     assert engine.score([([3], list(range(3, 203)))])["forward_passes"].item() == 1
     started = calls[calls.index("cuMemcpyHtoDAsync_v2") :]
-    waits = [x for x in started if "Async" not in x and x not in ("cuLaunchKernel", "cuCtxSetCurrent")]
+    waits = [
+        x for x in started if "Async" not in x and x not in ("cuLaunchKernel", "cuCtxSetCurrent")
+    ]
     assert waits == ["cuEventRecord", "cuEventSynchronize"]
     assert sum(sizes) < 200 * VOCABULARY / 20
 
@@ -166,7 +170,11 @@ def test_the_command_scores_through_the_interpreter(llama):
     row = {"prompt_ids": [1, 30], "continuation_ids": [40, 50]}
     command = [sys.executable, "-m", interpreter.__name__, "score", "-", f"--model={llama}"]
     ended = subprocess.run(
-        [*command, "--device=cuda"], input=json.dumps(row), text=True, capture_output=True, cwd=servers.ROOT
+        [*command, "--device=cuda"],
+        input=json.dumps(row),
+        text=True,
+        capture_output=True,
+        cwd=servers.ROOT,
     )
     assert "Compiling and checking kernels" in ended.stderr and "standard" not in ended.stderr
     expected = oracle.score_pair(llama, *row.values())["sum"]

@@ -7,8 +7,8 @@ import onnxruntime as ort
 import pytest
 
 from logitree_nodes import ModelError
+from logitree_nodes.backends import cuda_provider as cuda
 from logitree_nodes.backends import selection, webgpu
-from logitree_nodes.backends.cuda import provider as cuda
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.memory import Memory
 from logitree_nodes.backends.session import Session
@@ -50,7 +50,7 @@ def test_an_unknown_device(name):
 def test_the_cpu_package_over_the_gpu_one_is_named(monkeypatch):
     monkeypatch.setattr(ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
     monkeypatch.setattr(cuda, "is_installed", lambda: True)
-    with pytest.raises(ModelError, match="overwritten onnxruntime-gpu: run `pip uninstall"):
+    with pytest.raises(ModelError, match=r"overwritten onnxruntime-gpu: .*--force-reinstall"):
         selection.choose_device("cuda")
 
 

@@ -1,4 +1,4 @@
-"""What a GPU runs without our kernels: on the CPU in `make test`, and on CUDA in `make test-gpu`."""
+"""What a GPU runs without our kernels: on the CPU in `make test`, and in `make test-gpu`."""
 
 from functools import partial
 
@@ -76,7 +76,10 @@ def test_isolated_parts(device, models, model):
 @pytest.mark.parametrize("model", MODELS)
 def test_a_cpus_bits_in_16_bits_depend_on_nothing_else(models, model):
     alone = Engine(models[model], precision="bfloat16", cache_mb=0)
-    busy, random = Engine(models[model], precision="bfloat16", cache_mb=1, pass_tokens=97), np.random.default_rng(0)
+    busy, random = (
+        Engine(models[model], precision="bfloat16", cache_mb=1, pass_tokens=97),
+        np.random.default_rng(0),
+    )
     for _ in range(4):
         outputs = busy.score(pairs := random_pairs(random, 12))
         for row, pair in enumerate(pairs):
@@ -154,7 +157,9 @@ def test_only_ids_go_in_and_only_summaries_come_back(device, llama, monkeypatch)
     engine, run, sent, fetched = Engine(llama, device=device), Session.run, [], []
 
     def watched(session, inputs, *names, **options):
-        sent.extend(x for key, x in inputs.items() if isinstance(x, np.ndarray) and key != "temperatures")
+        sent.extend(
+            x for key, x in inputs.items() if isinstance(x, np.ndarray) and key != "temperatures"
+        )
         assert {x.device_name() for x in inputs.values() if isinstance(x, ort.OrtValue)} == {device}
         fetched.extend(results := run(session, inputs, *names, **options))
         return results

@@ -45,7 +45,9 @@ def guarded(cuda, monkeypatch):
 def test_summaries_are_those_of_the_whole_rows(seed):
     random = np.random.default_rng(seed)
     vocabulary, depth = [1, 255, 257, 700, 1025, 1500][seed], random.choice([3, 64, 90])
-    precision, stored = [("float32", x) for x in DTYPES][seed // 2] if seed % 2 else ("float16",) * 2
+    precision, stored = (
+        [("float32", x) for x in DTYPES][seed // 2] if seed % 2 else ("float16",) * 2
+    )
     weights = random.normal(size=(vocabulary, depth)).astype(DTYPES[stored])
     weights[random.integers(vocabulary, size=vocabulary)] = weights[: min(vocabulary, 1)]  # Ties.
     bias, cap = (random.normal(size=vocabulary).round() if seed % 3 else None), 9.0 * (seed > 3)
@@ -58,7 +60,9 @@ def test_summaries_are_those_of_the_whole_rows(seed):
     logits, summary = head.run(hidden, entries, range(9))
 
     expected = hidden @ weights.astype(float).T + (0 if bias is None else bias)
-    np.testing.assert_allclose(logits, cap * np.tanh(expected / cap) if cap else expected, atol=2e-5)
+    np.testing.assert_allclose(
+        logits, cap * np.tanh(expected / cap) if cap else expected, atol=2e-5
+    )
     assert summary.target_logits.tolist() == logits[rows, targets].tolist()
     best = np.argsort(-logits, kind="stable")[rows, :top]
     assert summary.top_ids[:, :vocabulary].tolist() == best.tolist()

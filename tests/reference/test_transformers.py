@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from logitree import Client
-from logitree_nodes.graphs.graph import Graph
 from tests.support import checkpoints, oracle, servers
 from tests.support.engine import Engine
 from tests.support.reference import reference_logits, reference_logprobs, scored
@@ -39,9 +38,9 @@ def exact_scores(name, transformers, end):
     return pairs, np.concatenate([reference_logprobs(model, *pair)[0] for pair in pairs])
 
 
-def errors_in(precision, name, transformers, end=None):
+def errors_in(precision, name, transformers, end=None, **options):
     pairs, exact = exact_scores(name, transformers, end)
-    ours = scored(Engine(name, precision=precision, threads=2), pairs)
+    ours = scored(Engine(name, precision=precision, threads=2, **options), pairs)
     return reported(np.abs(ours - exact), f"{name} in {precision}")
 
 
@@ -104,16 +103,7 @@ def test_int16_is_near_float64(transformers, name):
 
 
 @pytest.mark.parametrize(("name", "tolerance"), [(GPT2, 0.03), (SMOL, 0.1), (PYTHIA, 2)])
-def test_float16_gives_finite_scores_near_float64(transformers, monkeypatch, name, tolerance):
-    """A CPU multiplies in float32 and drops the casts around it, so each is pinned in place."""
-
-    def pinned(graph, value, dtype):
-        def hidden(value):
-            return graph.op("SequenceAt", graph.op("SequenceConstruct", value), np.array(0))
-
-        return hidden(graph.op("Cast", hidden(value), to=int(dtype)))
-
-    monkeypatch.setattr(Graph, "cast", pinned)
+def test_float16_gives_finite_scores_near_float64(transformers, name, tolerance):
     assert errors_in("float16", name, transformers, 300).max() < tolerance
 
 

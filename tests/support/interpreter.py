@@ -21,7 +21,11 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from logitree_nodes.backends.cuda import driver, provider
+from logitree_nodes.backends import cuda_provider as provider
+from logitree_nodes.backends.cuda import driver
+
+CUTS = False
+"""Whether a product cuts its sums toward zero after each 16 terms, about as tensor cores do."""
 
 _GUARD, _POISON = 4096, 0xFF  # Which is NaN in every float, and -1 in every integer.
 _ATTRIBUTES = {16: 3, 75: 9, 76: 0, 97: 227 << 10}  # An H100 with three processors.
@@ -150,7 +154,8 @@ def _triton():
         element = descriptor.base.get_element_ty()
         dtype = interpreter._get_np_dtype(element)
         (top, side), (rows, width), (stride, _) = (
-            [int(x.data.item()) for x in each] for each in (offsets, descriptor.shape, descriptor.strides)
+            [int(x.data.item()) for x in each]
+            for each in (offsets, descriptor.shape, descriptor.strides)
         )
         shape = np.clip([rows - top, width - side], 0, descriptor.block_shape).tolist()
         if not all(shape):
@@ -172,8 +177,13 @@ def _triton():
 
         def create_dot(self, a, b, sums, *_):
             """In doubles, so that BLAS's order, which follows the tile, changes no bit."""
-            exact = numbers(a).astype(float) @ numbers(b).astype(float) + sums.data
-            return handle(exact.astype(np.float32), tl.float32)
+            left, right, total = numbers(a).astype(float), numbers(b).astype(float), sums.data
+            step = 16 if CUTS else len(right)
+            for at in range(0, len(right), step):
+                total = left[:, at : at + step] @ right[at : at + step] + total
+                if CUTS:
+                    total.view(np.uint64)[:] &= ~np.uint64((1 << 29) - 1)
+            return handle(total.astype(np.float32), tl.float32)
 
         def create_splat(self, kind, scalar):
             """It forgets that a comparison gave a flag."""
@@ -183,7 +193,9 @@ def _triton():
             return self.binary_op(a, b, np.fmax)
 
         def create_masked_load(self, pointers, mask, *others):
-            memory.check(pointers.data[mask.data], pointers.get_element_ty().primitive_bitwidth // 8)
+            memory.check(
+                pointers.data[mask.data], pointers.get_element_ty().primitive_bitwidth // 8
+            )
             return plain.create_masked_load(self, pointers, mask, *others)
 
         def create_masked_store(self, pointers, value, mask, *others):
@@ -207,7 +219,9 @@ def _triton():
     interpreter.interpreter_builder.__class__ = Builder
     # These only cost time: it looks for overflows that it never reports, works out each type
     # anew, and patches the language again at each call of a function.
-    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )
     interpreter._get_np_dtype = _by_scalar(interpreter._get_np_dtype)
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     interpreter._patch_lang = lambda _: None

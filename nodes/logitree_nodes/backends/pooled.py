@@ -1,4 +1,4 @@
-"""The `Backend` of a model whose passes end before they return: two graphs, and the pool that they share.
+"""The `Backend` of the C kernels and the standard bodies: two graphs, and the pool that they share.
 
 The trunk computes new tokens. It stops at the last layer's keys and values, and leaves that
 layer's input in the pool beside them. The head finishes any token from there, then or later, so

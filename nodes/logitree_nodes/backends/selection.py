@@ -7,9 +7,9 @@ from importlib.util import find_spec
 
 import onnxruntime as ort
 
+from logitree_nodes.backends import cuda_provider as cuda
 from logitree_nodes.backends import webgpu
 from logitree_nodes.backends.cores import usable_cores
-from logitree_nodes.backends.cuda import provider as cuda
 from logitree_nodes.backends.cuda.driver import Context
 from logitree_nodes.backends.cuda.tiles import OLDEST
 from logitree_nodes.backends.device import Device
@@ -58,7 +58,7 @@ def _cuda_kernels_obstacle(device: Device, card: Card) -> str | None:
     if not card.for_cuda:
         return f"the model is in format {card.format_version}: build it again"
     if not find_spec("triton"):
-        return "triton is not installed: run `pip install triton`"
+        return "triton is not installed: install logitree with its gpu extra"
     if (capability := Context(device.index).capability) < OLDEST:
         return f"this GPU's compute capability is {capability / 10}, and they need {OLDEST / 10}"
     try:

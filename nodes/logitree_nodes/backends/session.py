@@ -9,8 +9,8 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime import OrtValue
 
+from logitree_nodes.backends import cuda_provider as cuda
 from logitree_nodes.backends import webgpu
-from logitree_nodes.backends.cuda import provider as cuda
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.weights import lend_copies
 from logitree_nodes.kernels.loader import library

@@ -60,12 +60,10 @@ class GpuFlow(Flow):
             rows, scales = self.graph.op("Concat", *parts, axis=1), [None] * len(norms)
         pools = self.filled.get(kept) or self.pools(kept)
         tables = [*self.waves(rotary)[:2], *self.moving(rotary)[:2]] if rotary else [None] * 4
-        operands = Operands._make(
-            [
-                *(rows, *pools, self.slots, self.places if rotary else None, *tables),
-                *([None] * (not attends) + scales + [None, None] * (not keeps)),
-                layer.query_factors if attends else None,
-            ]
+        scales = [None] * (not attends) + scales + [None, None] * (not keeps)
+        places, factors = self.places if rotary else None, layer.query_factors if attends else None
+        operands = Operands[Any]._make(
+            [rows, *pools, self.slots, places, *tables, *scales, factors]
         )
         settings = Settings(
             precision=self.precision,

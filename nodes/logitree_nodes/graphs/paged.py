@@ -4,8 +4,9 @@ A page of one token is a slot, so each of those calls can have today's body. The
 key were in a third graph. The head gave its logits less a mean for each row.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import onnx_ir as ir
 from onnx_ir import DataType, Value
@@ -16,41 +17,38 @@ from logitree_nodes.graphs.operators.self_attention import Operands, Settings, p
 from logitree_nodes.runtime.card import HEAD_FILE, TRUNK_FILE
 
 _TURNER_FILE = "turner.onnx"
+_OLD_OPERANDS = 13
+_NARROW = "rows", "cosines", "sines"
 
 
 def trunk(folder: Path) -> bytes:
-    model, graph = (model := ir.load(folder / TRUNK_FILE)), model.graph
+    graph = (model := ir.load(folder / TRUNK_FILE)).graph
     inputs, turns = {value.name: value for value in graph.inputs}, _turns(folder, graph)
     layout = Layout.inputs(extra := Graph(), inputs["positions"], movable=bool(turns))
     graph.inputs.extend(extra.model().graph.inputs.pop(0) for _ in extra.inputs)
-    for value in (*graph.inputs, *graph.outputs):
-        if value.shape and len(value.shape) == 4:
-            value.shape = ir.Shape(["capacity", int(value.shape[2]) * int(value.shape[3])])
-    for at, call in enumerate(x for x in list(graph) if x.op_type == "PagedAttention"):
-        rows, keys, values, *_, cosines, sines, query_scale, key_scale = (
-            *call.inputs,
-            *[None] * 4,
-        )[:13]
-        assert keys
+    for pool in (x for x in (*graph.inputs, *graph.outputs) if x.shape and len(x.shape) == 4):
+        *_, heads, size = cast(Sequence[int], pool.shape)
+        pool.shape = ir.Shape(["capacity", heads * size])
+    for call in [node for node in graph if node.op_type == "PagedAttention"]:
+        old: list[Any] = [*call.inputs, *[None] * (_OLD_OPERANDS - len(call.inputs))]
+        (rows, keys, values), waves, scales = old[:3], old[-4:-2], old[-2:]
         moving, turning = turns.get(_origin(keys, 1).name, ([None, None], {}))
-        operands = rows, keys, values, inputs["slots"], inputs["positions"], cosines, sines, *moving
-        operands += query_scale, key_scale, None, None, *layout
+        operands = [rows, keys, values, inputs["slots"], inputs["positions"], *waves, *moving]
+        operands += *scales, None, None, *layout
         attributes = {name: x.value for name, x in call.attributes.items()} | turning
-        key, given = ("logitree", "Migrated", str(at)), [x is not None for x in operands]
+        call.overload = f"of {call.name}"
+        key, given = call.op_identifier(), [x is not None for x in operands]
         model.functions[key] = function(key, _attention, given, attributes)
-        new = ir.node(
-            key[1], operands, domain=key[0], overload=key[2], num_outputs=len(call.outputs)
-        )
-        ir.convenience.replace_nodes_and_values(
-            graph, call, [call], [new], call.outputs, new.outputs
-        )
+        call.resize_inputs(len(operands))
+        for place, operand in enumerate(operands):
+            call.replace_input_with(place, operand)
     for unused in [value for value in graph.inputs if not value.uses()]:
         graph.inputs.remove(unused)
     return bytes(ir.to_proto(model).SerializeToString())
 
 
 def head(folder: Path) -> bytes:
-    model, graph = (model := ir.load(folder / HEAD_FILE)), model.graph
+    graph = (model := ir.load(folder / HEAD_FILE)).graph
     less, means = graph.outputs
     less.name, logits = "centred", Value(name="logits", type=less.type, shape=less.shape)
     graph.append(ir.node("Add", [less, means], outputs=[logits]))
@@ -61,16 +59,13 @@ def head(folder: Path) -> bytes:
 def _attention(
     graph: Graph, *operands: Any, dtype: int, head_size: int, writes: int, **others: Any
 ) -> list[Value]:
-    """Its rows and waves had 16 bits, and a row had keys and values even if it wrote none."""
+    """A row had keys and values even if the call wrote none."""
     precision = DataType(dtype).numpy().name
     own = Settings(precision=precision, attends=1, keeps=writes, size=head_size, **others)
-    x = Operands._make(operands[: len(Operands._fields)])
-    rows, cosines, sines = (
-        y and graph.cast(y, DataType.FLOAT) for y in (x.rows, x.cosines, x.sines)
-    )
-    x = x._replace(
-        rows=graph.op("Slice", rows, [0], [sum(own.widths)], [1]), cosines=cosines, sines=sines
-    )
+    x = Operands[Any]._make(operands[: len(Operands._fields)])
+    wide = {name: graph.cast(y, DataType.FLOAT) for name in _NARROW if (y := getattr(x, name))}
+    wide["rows"] = graph.op("Slice", wide["rows"], [0], [sum(own.widths)], [1])
+    x = x._replace(**wide)
     mixed, *pools = place_and_attend(graph, *x, *operands[len(x) :], **own._asdict())
     return [graph.cast(mixed, DataType(dtype)), *pools]
 

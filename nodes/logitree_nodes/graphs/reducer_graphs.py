@@ -27,7 +27,8 @@ def take(dtype: str, vocabulary: int) -> Graph:
 def summarise(
     dtype: str, vocabulary: int, extras: Container[str] = (), *, every_row: bool
 ) -> Graph:
-    """As the head's, but that the top few are in no order. For `every_row`, each row is read once, at a temperature of 1."""
+    """As the head's, but that the top few are in no order. For `every_row`, each row is read once,
+    at a temperature of 1."""
     graph = Graph()
     rows = _logits(graph, dtype, vocabulary)
     if every_row:

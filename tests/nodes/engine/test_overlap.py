@@ -8,7 +8,7 @@ import pytest
 from logitree_nodes import Request
 from logitree_nodes import logits as logits_node
 from logitree_nodes.backends.pooled import PooledBackend
-from logitree_nodes.backends.selection import choose_device, with_kernels
+from logitree_nodes.backends.selection import choose_device, with_c_kernels
 from logitree_nodes.engine.scheduler import Scheduler
 from logitree_nodes.runtime.node import Reply, offer
 from tests.support.checkpoints import CONTEXT
@@ -61,7 +61,7 @@ class Deferred:
 def overlapping(llama, monkeypatch):
     def make(cache_slots, pass_tokens):
         def scheduler(setup, card):
-            device = with_kernels(choose_device("cpu", 1), card)
+            device = with_c_kernels(choose_device("cpu", 1), card)
             made.append(Deferred(PooledBackend(setup.path("model_dir"), card, device)))
             sizes = {"cache_slots": cache_slots, "pass_tokens": pass_tokens}
             return Scheduler(made[0], context=card.context, **sizes)

@@ -60,7 +60,13 @@ def test_the_delta_rule(sizes):
     shape = dict(zip(("key_heads", "heads", "key_size", "value_size"), sizes, strict=True))
     random = np.random.default_rng(sizes)
     key_heads, heads, key_size, value_size = sizes
-    shapes = (49, 2 * key_heads * key_size + heads * value_size), (49, heads), (49, heads), heads, heads
+    shapes = (
+        (49, 2 * key_heads * key_size + heads * value_size),
+        (49, heads),
+        (49, heads),
+        heads,
+        heads,
+    )
     rows, decays, rates, speed, bias = (random.standard_normal(x, np.float32) for x in shapes)
     by_token = {"rows": rows, "decays": 8 * decays, "rates": 4 * rates}
 
@@ -70,12 +76,16 @@ def test_the_delta_rule(sizes):
 
     def expected(path):
         matrices, recalled = np.zeros((heads, key_size, value_size)), []
-        for row, decay, rate in zip(*(x[path].astype(float) for x in by_token.values()), strict=True):
+        for row, decay, rate in zip(
+            *(x[path].astype(float) for x in by_token.values()), strict=True
+        ):
             pair, value = np.split(row, [2 * key_heads * key_size])
             pair = pair.reshape(2, key_heads, 1, key_size).repeat(heads // key_heads, axis=1)
             query, key = pair / np.sqrt(np.square(pair).sum(-1, keepdims=True) + 1e-6)
             matrices *= np.exp(-np.exp(speed) * np.logaddexp(0, decay + bias))[:, None, None]
-            surprise = (value.reshape(heads, 1, -1) - key @ matrices) / (1 + np.exp(-rate))[:, None, None]
+            surprise = (value.reshape(heads, 1, -1) - key @ matrices) / (1 + np.exp(-rate))[
+                :, None, None
+            ]
             matrices += key.swapaxes(1, 2) * surprise
             recalled.append((query @ matrices).ravel() / key_size**0.5)
         return np.array(recalled)

@@ -20,10 +20,10 @@ PROMPT, ANSWER = "The capital is", " Paris"
 KINDS = "Logits", "InferenceSession", "PairEncoder"
 CENSUS = f"""
 import gc, sys, threading, numpy
+loaded = sum(thread.name in ("logits", "retirement") for thread in threading.enumerate())
 gc.unfreeze()  # Or those of the start are not listed.
 kinds = [type(x).__name__ for x in gc.get_objects()]
 gc.freeze()
-loaded = sum(thread.name in ("logits", "retirement") for thread in threading.enumerate())
 return {{"y": numpy.float32([[loaded, *map(kinds.count, {KINDS}), sys.getallocatedblocks()]])}}
 """
 OF_THE_BUILD = 'parameters { key: "model_dir" value { string_value: "." } }'

@@ -1,6 +1,5 @@
 """Compiles a kernel for a GPU that need not be here. It takes no torch and no C compiler."""
 
-import os
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -43,9 +42,10 @@ def compile_kernel(variant: Variant, capability: int) -> Binary:
     aligned = [names.index(name) for name, kind in types.items() if kind.endswith(ALIGNED)]
     hints = {(at,): [["tt.divisibility", 16]] for at in aligned}
     options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": False}
-    triton.knobs.cache.dir = os.environ.get("TRITON_CACHE_DIR") or _folder()
     source = ASTSource(kernel, signature, dict(variant.constants), hints)
-    made = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    with triton.knobs.cache.scope():  # The process may be a user's, with kernels of its own.
+        triton.knobs.cache.dir = _folder()
+        made = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     facts, image = made.metadata, made.asm["cubin"]
     return Binary(facts.name, image, 32 * facts.num_warps, facts.shared, facts.global_scratch_size)
 

@@ -117,7 +117,7 @@ def pinned(context: Context, size: int) -> Array:
     _call("cuMemAllocHost_v2", byref(start := c_void_p()), c_size_t(size))
     memory = (ctypes.c_uint8 * size).from_address(start.value or 0)
     context.release_with(memory, "cuMemFreeHost", start)
-    return np.frombuffer(memory, np.uint8)
+    return np.ctypeslib.as_array(memory)
 
 
 def queue_upload(address: int, array: Array) -> None:

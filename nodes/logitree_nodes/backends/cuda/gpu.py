@@ -8,7 +8,8 @@ from logitree_nodes.backends.cuda.compiler import Variant
 from logitree_nodes.backends.cuda.driver import Buffer, Context
 from logitree_nodes.backends.cuda.tiles import tiles_for
 
-_SCRATCH_BYTES = 1 << 20
+MOST_RESIDENT = 2  # Programs for each processor, of a kernel that has descriptors.
+_SCRATCH_BYTES = 1 << 20  # For those.
 
 
 class DoesNotFit(Exception):
@@ -30,10 +31,9 @@ class Gpu(Context):
         self.passed = set[object]()  # The checks that need not be repeated.
 
     def _load(self, variant: Variant) -> Kernel:
-        """Only kernels with a program for each processor have descriptors."""
         binary = compiler.compile_kernel(variant, self.capability)
-        shared, scratch = binary.shared_bytes, binary.scratch_bytes * self.processors
-        if shared > self.shared_bytes or scratch > _SCRATCH_BYTES:
+        assert binary.scratch_bytes * MOST_RESIDENT * self.processors <= self._scratch.size
+        if (shared := binary.shared_bytes) > self.shared_bytes:
             raise DoesNotFit(f"needs {shared:,} bytes of shared memory, of {self.shared_bytes:,}")
         function = driver.load(binary.image, binary.name, shared)
         return Kernel(function, binary.threads, shared, (self._scratch.address, 0))

@@ -8,6 +8,7 @@ import numpy as np
 from logitree_nodes.backends.cuda import driver
 from logitree_nodes.backends.cuda.driver import Buffer
 from logitree_nodes.backends.cuda.gpu import Gpu
+from logitree_nodes.backends.cuda.products import each_tile, factors, tiles_of
 from logitree_nodes.backends.cuda.program import (
     ALIGNMENT,
     Count,
@@ -16,14 +17,7 @@ from logitree_nodes.backends.cuda.program import (
     Tensor,
     power_of_two,
 )
-from logitree_nodes.backends.cuda.rows import (
-    TWO_TERMS,
-    Rows,
-    each_tile,
-    factors,
-    move,
-    tiles_of,
-)
+from logitree_nodes.backends.cuda.rows import TWO_TERMS, Rows, move
 from logitree_nodes.backends.cuda.staging import Staging
 from logitree_nodes.backends.reducer import Reductions, in_parts
 from logitree_nodes.kernels.cuda import head as kernels
@@ -90,15 +84,12 @@ class Head:
         x = self._factor(program, hidden, sent["rows"], count := len(sharpness))
         picked = self._pick(program, x, sent, len(entries.rows))
         parts, joined = self._reduce(program, x, sent, picked)
-        found = [
-            staging.receive(joined, count, _FIELDS),
-            staging.receive(picked, len(entries.rows)),
-        ]
+        fields = staging.receive(joined, count, _FIELDS)
+        target_logits, best = staging.receive(picked, len(entries.rows)), []
         if (top := int(asked["top"][0])) > 1:
-            found += [staging.receive(x, count, top) for x in self._best(program, x, parts, top)]
+            best = [staging.receive(y, count, top) for y in self._best(program, x, parts, top)]
 
         def summary() -> Summary:
-            fields, target_logits, *best = found
             most, total, first, moment, beaten, marked = np.hsplit(fields, _FIELDS)
             wanted = zip(EXTRAS, (moment, beaten[:, 0] + 1, marked), strict=True)
             own = [values for column, values in wanted if column in reductions.columns]
@@ -114,7 +105,8 @@ class Head:
     def _pick(self, program: Direct, x: Rows, sent: dict[str, Tensor], count: int) -> Tensor:
         out, tile = program.new(entries := Count(count), 1), self._small
         program.launch(
-            *(kernels.pick, Grid(entries, per=tile.rows), tile.warps, min(tile.stages, 3)),
+            kernels.pick,
+            Grid(entries, per=tile.rows, warps=tile.warps, stages=3),
             **factors(x, self._weights, self._bias),
             readings=sent["readings"],
             targets=sent["targets"],
@@ -136,7 +128,8 @@ class Head:
             extras = {"marks": sent["marks"], "targets": sent["targets"], "target_logits": picked}
         self._on_each_tile(program, kernels.reduce, x, **both, **extras)
         program.launch(
-            *(kernels.summarise, Grid(x.rows, per=_JOINED_ROWS), 4),
+            kernels.summarise,
+            Grid(x.rows, per=_JOINED_ROWS),
             **both,
             out=joined,
             rows=x.rows,
@@ -150,15 +143,21 @@ class Head:
     def _best(self, program: Direct, x: Rows, parts: Tensor, top: int) -> list[Tensor]:
         """The ids of each row's top few, and their logits."""
         count, places = min(top, self._blocks), program.new(x.rows, self._blocks, "int32")
-        both: dict[str, Any] = {"parts": parts, "places": places, "rows": x.rows, "blocks": self._blocks}
         blocks = power_of_two(self._blocks)
         at_once = max(_SORTED_NUMBERS // max(blocks, self.tile.columns), 1)
-        both |= {"count": Count(count), "BM": at_once, "BB": blocks}
-        program.launch(kernels.choose, grid := Grid(x.rows, per=at_once), 8, **both)
+        both: dict[str, Any] = {
+            "parts": parts,
+            "places": places,
+            "rows": x.rows,
+            "count": Count(count),
+        }
+        both |= {"blocks": self._blocks, "BM": at_once, "BB": blocks}
+        program.launch(kernels.choose, grid := Grid(x.rows, per=at_once, warps=8), **both)
         seen = self._look(program, x, places, count)
         ids, logits = program.new(x.rows, top, "int32"), program.new(x.rows, top)
         program.launch(
-            *(kernels.merge, grid, 8),
+            kernels.merge,
+            grid,
             **both,
             seen=seen,
             top_ids=ids,
@@ -176,7 +175,8 @@ class Head:
 
     def _on_each_tile(self, program: Direct, kernel: Any, x: Rows, **arguments: Any) -> None:
         program.launch(
-            *(kernel, *each_tile(self.gpu, x.rows, self.vocabulary, self.tile)),
+            kernel,
+            each_tile(self.gpu, x.rows, self.vocabulary, self.tile),
             **factors(x, self._weights, self._bias) | arguments,
             rows=x.rows,
             width=self.vocabulary,
@@ -190,6 +190,7 @@ class Head:
         return [slice(at, at + step) for at in range(0, count, step)]
 
     def _row_bytes(self, top: int) -> int:
+        """Of all the tensors that one entry may need."""
         top = min(top, self.vocabulary)
         seen = min(top, self._blocks) * self.tile.columns + 2 * top
         return 4 * (self._weights.stride + 2 + (_FIELDS + 1) * (self._blocks + 1) + seen)

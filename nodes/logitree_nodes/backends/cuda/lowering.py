@@ -1,5 +1,7 @@
-"""From a build's graphs to those that CUDA runs: each operator whose kernel passes its check becomes
-launches, and each other keeps its standard body."""
+"""From a build's graphs to those that CUDA runs.
+
+An operator whose kernels pass their check becomes launches. Any other keeps its standard body.
+"""
 
 import logging
 from pathlib import Path
@@ -7,12 +9,12 @@ from pathlib import Path
 import onnx_ir as ir
 from tqdm import tqdm
 
-from logitree_nodes.backends.cuda import checks, operators
-from logitree_nodes.backends.cuda.attention import SelfAttention
+from logitree_nodes.backends.cuda import checks
 from logitree_nodes.backends.cuda.driver import OutOfMemory
 from logitree_nodes.backends.cuda.gpu import DoesNotFit, Gpu
 from logitree_nodes.backends.cuda.head import Head
-from logitree_nodes.backends.cuda.operators import Operator
+from logitree_nodes.backends.cuda.operators import OPERATORS
+from logitree_nodes.backends.cuda.operators.base import Operator
 from logitree_nodes.backends.cuda.rewriting import Rewriter
 from logitree_nodes.backends.cuda.runner import Runner
 from logitree_nodes.backends.cuda.weights import Weights
@@ -22,13 +24,6 @@ from logitree_nodes.runtime.card import HEAD_FILE, TRUNK_FILE
 
 _log = logging.getLogger(__name__)
 
-OPERATORS: dict[str, type[Operator]] = {
-    kind.__name__: kind
-    for kind in (
-        *(operators.Norm, operators.Store, operators.MatrixProduct, operators.MatrixExperts),
-        *(operators.Convolution, operators.Recurrence, SelfAttention),
-    )
-}
 Chosen = dict[ir.Node, Operator]
 
 
@@ -103,7 +98,7 @@ def _proven_head(graph: ir.Graph, gpu: Gpu, weights: Weights, device: Device) ->
     """The graph then ends with the rows that go into it."""
     call = graph[-1]
     tensors = [x.const_value for x in call.inputs if x and x.const_value]
-    variant = repr(([(x.dtype, x.shape) for x in tensors], [x.value for x in call.attributes.values()]))
+    variant = repr([*((x.dtype, x.shape) for x in tensors), *call.attributes.values()])
     try:
         head = head_of(call, gpu, weights, device.plan.logits_bytes)
         if variant not in gpu.passed:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 from itertools import count
+from typing import cast
 
 import onnx_ir as ir
 from onnx_ir import Value
@@ -10,7 +11,7 @@ from onnx_ir import Value
 from logitree_nodes.backends.cuda import driver
 from logitree_nodes.backends.cuda.driver import Buffer
 from logitree_nodes.backends.cuda.gpu import Gpu, Kernel
-from logitree_nodes.backends.cuda.program import Argument, Count, Grid, Program, Tensor
+from logitree_nodes.backends.cuda.program import Argument, Count, Grid, Program, Tensor, fixed
 from logitree_nodes.graphs.graph import data_type
 
 DOMAIN = "logitree.cuda"
@@ -40,8 +41,8 @@ class Node(Program):
 
     def pool(self, value: Value) -> Tensor:
         """The output to which the back end binds the same memory as to this input."""
-        assert value.dtype and value.shape and isinstance(width := value.shape[1], int)
-        return self.new(Count(of=value), width, value.dtype.numpy().name)
+        assert value.dtype and value.shape
+        return self.new(Count(of=value), cast(int, value.shape[1]), value.dtype.numpy().name)
 
     def layout(self, name: str) -> tuple[Tensor, Count]:
         """An input of the graph that only kernels take. `layout.py` knows it by its name."""
@@ -67,11 +68,11 @@ class Node(Program):
         tensors = [*inputs, *self._outputs]
 
         def term(x: Argument) -> tuple[int, ...]:
-            if (value := _value(x)) is not None:
-                fact = (_ROWS, x.times, x.plus) if isinstance(x, Count) else (_ADDRESS, 1, 0)
-                return fact[0], tensors.index(value), *fact[1:]
-            fixed = x.address if isinstance(x, Tensor) else x.plus if isinstance(x, Count) else x
-            return _CONSTANT, 0, 0, fixed
+            if (value := _value(x)) is None:
+                return _CONSTANT, 0, 0, fixed(x)
+            if isinstance(x, Count):
+                return _ROWS, tensors.index(value), x.times, x.plus
+            return _ADDRESS, tensors.index(value), 1, 0
 
         words = [*_functions(), len(self._updated), len(inputs), len(self._outputs)]
         words.append(len(self._launches))

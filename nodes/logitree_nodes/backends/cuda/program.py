@@ -43,6 +43,8 @@ class Grid(NamedTuple):
     items: Count
     per: int = 1
     times: int = 1
+    warps: int = 4
+    stages: int = 1
     programs: int = (1 << 31) - 1
     fewest: int = 1
     most: int = 1 << 62
@@ -61,7 +63,7 @@ class Program(ABC):
     @abstractmethod
     def _add(self, kernel: Kernel, grid: Grid, arguments: list[Argument]) -> None: ...
 
-    def launch(self, kernel: Any, grid: Grid, warps: int, stages: int = 1, /, **given: Any) -> None:
+    def launch(self, kernel: Any, grid: Grid, /, **given: Any) -> None:
         """A parameter that is left out is None."""
         types, constants, arguments = [], [], list[Argument]()
         for name in kernel.arg_names:
@@ -71,7 +73,8 @@ class Program(ABC):
                 types.append((name, _type(value)))
                 arguments.append(_bits(value) if isinstance(value, float) else value)
         assert not given, given
-        loaded = self.gpu.kernel(Variant(kernel, tuple(types), tuple(constants), warps, stages))
+        variant = Variant(kernel, tuple(types), tuple(constants), grid.warps, grid.stages)
+        loaded = self.gpu.kernel(variant)
         self._add(loaded, grid, [*arguments, *loaded.last_arguments])
 
 
@@ -90,11 +93,15 @@ class Direct(Program):
     def _add(self, kernel: Kernel, grid: Grid, arguments: list[Argument]) -> None:
         if grid.fewest <= (count := grid.items.plus) <= grid.most:
             programs = min(-(-count // grid.per) * grid.times, grid.programs)
-            cells = [
-                x.address if isinstance(x, Tensor) else x.plus if isinstance(x, Count) else x
-                for x in arguments
-            ]
+            cells = list(map(fixed, arguments))
             driver.launch(kernel.function, programs, kernel.threads, kernel.shared_bytes, cells)
+
+
+def fixed(argument: Argument) -> int:
+    """Of one that depends on no value of a graph."""
+    if isinstance(argument, Tensor):
+        return argument.address
+    return argument.plus if isinstance(argument, Count) else argument
 
 
 def aligned(size: int) -> int:

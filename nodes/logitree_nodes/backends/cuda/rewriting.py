@@ -8,7 +8,7 @@ from onnx_ir.passes.common import RemoveUnusedFunctionsPass, RemoveUnusedNodesPa
 
 from logitree_nodes.backends.cuda.driver import Buffer
 from logitree_nodes.backends.cuda.nodes import DOMAIN, Node
-from logitree_nodes.backends.cuda.operators import Operator
+from logitree_nodes.backends.cuda.operators.base import Operator
 from logitree_nodes.backends.cuda.program import Count, Tensor
 from logitree_nodes.backends.cuda.rows import Rows, converted
 from logitree_nodes.backends.cuda.runner import Lowered
@@ -27,7 +27,7 @@ class Rewriter:
         rows = converted(node, rows._replace(rows=Count(of=first)), operator.takes)
         results = operator.write(node, rows, form)
         self._model.graph.insert_after(call, launches := node.finished())
-        launches.name = f"{operator.title}, {call.name}"  # A profile has it.
+        launches.name = f"{operator.title}; {call.name}"  # A profile has it.
         for old, result in zip(call.outputs, results, strict=True):
             new = (result.data if isinstance(result, Rows) else result).at
             assert isinstance(new, Value)
@@ -44,7 +44,7 @@ class Rewriter:
     def finished(self) -> Lowered:
         model, graph = self._model, self._model.graph
         RemoveUnusedNodesPass()(model)
-        RemoveUnusedFunctionsPass()(model)
+        RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
         graph.opset_imports[DOMAIN] = 1
         for unused in [value for value in graph.inputs if not value.uses()]:
             graph.inputs.remove(unused)

@@ -27,7 +27,7 @@ class AttentionTiles(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    products: tuple[Tile, Tile, Tile]  # By their terms, from 1.
+    products: tuple[Tile, Tile, Tile]  # By their terms, from 1. All have the same rows.
     few_rows: tuple[Tile, Tile, Tile]  # For when those would leave most processors idle.
     attention: dict[tuple[int, int], AttentionTiles]  # By the largest head, and a key's terms.
     copy_engine: bool = False  # Writes the products' results.

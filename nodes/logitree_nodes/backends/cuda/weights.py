@@ -1,6 +1,8 @@
 """A graph's weights, each of which goes to the GPU when a kernel first needs it."""
 
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +17,8 @@ from logitree_nodes.runtime.arrays import Array
 
 class Weights:
     def __init__(self, gpu: Gpu) -> None:
+        self._tensor: Callable[[Any], Tensor]
+        self._matrix: Callable[[Any, str], Rows]
         self._tensor = cache(lambda tensor: Tensor(Buffer.of(gpu, array_of(tensor))))
         self._matrix = cache(lambda tensor, precision: uploaded(gpu, array_of(tensor), precision))
 

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from onnx_ir import Value
@@ -33,7 +34,7 @@ def recurrence(
     return graph.call("Recurrence", recur, *inputs, *others, **sizes)
 
 
-def recur(graph: Graph, *operands: Value, **sizes: int) -> list[Value]:
+def recur(graph: Graph, *operands: Value, **sizes: Any) -> list[Value]:
     *inputs, speed, bias, segments, states = operands
 
     def step(body: Graph, state: Value, *own: Value) -> list[Value]:

@@ -56,5 +56,5 @@ def turn(
 def turn_to(graph: Graph, rows: Value, *others: Value | None, **shape: int) -> list[Value]:
     positions, *tables = others
     waves = (graph.op("Gather", table, positions) for table in tables)
-    tile = (graph.op("Unsqueeze", value, [0]) for value in (rows, *waves))
-    return [graph.op("Squeeze", turn(graph, *tile, **shape), [0])]
+    tile, *its_waves = (graph.op("Unsqueeze", value, [0]) for value in (rows, *waves))
+    return [graph.op("Squeeze", turn(graph, tile, *its_waves, **shape), [0])]

@@ -67,7 +67,9 @@ def place_and_attend(graph: Graph, *operands: Any, **attributes: Any) -> list[Va
     count, own = len(Operands._fields), Settings(**attributes)
     x, layout = Operands[Value](*operands[:count]), Layout(*operands[count:])
     parts = graph.ops("Split", len(own.widths), x.rows, own.widths, axis=1)
-    turning = {"pairs": own.pairs, "interleaved": own.interleaved} if own.pairs else {}
+    turning: dict[str, Any] = (
+        {"pairs": own.pairs, "interleaved": own.interleaved} if own.pairs else {}
+    )
 
     def placed(rows: Value, scale: Value | None, heads: int = 0) -> Value:
         if scale is not None:
@@ -87,5 +89,6 @@ def place_and_attend(graph: Graph, *operands: Any, **attributes: Any) -> list[Va
     if x.query_factors is not None:
         queries = graph.op("Mul", queries, graph.op("Gather", x.query_factors, layout.positions))
     shape = {name: attributes[name] for name in ("heads", "kv_heads", "scale", "window", "cap")}
-    moving = x.moving_cosines, x.moving_sines
-    return attend(graph, queries, *pools, *layout, *moving, **shape, **turning) + pools * own.keeps
+    others = *layout, x.moving_cosines, x.moving_sines
+    mixed = attend(graph, queries, pools[0], pools[1], *others, **shape, **turning)
+    return mixed + pools * own.keeps

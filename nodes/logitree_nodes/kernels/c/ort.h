@@ -49,7 +49,7 @@ typedef void (*const Api)(void);
 ORT_FUNCTIONS(DECLARE)
 
 #define ORT(api, name, ...) ((Type_##name)(api)[PLACE_##name])(__VA_ARGS__)
-#define ORT_TRY(name, ...)                                                                             \
+#define ORT_TRY(name, ...)                                                                         \
     for (Status *failed = ORT(api, name, __VA_ARGS__); failed;) return failed
 
 typedef struct {

@@ -73,8 +73,8 @@ def attend(
     columns = tl.program_id(0) % PARTS * BV + tl.arange(0, BV)[None, :]
     pools = keys + kv * (SIZE << SPLIT), values + kv * (SIZE << SPLIT), columns
     seer = query, positions, last, tl.load(tile + 4), scale
-    sums = tl.full((BM,), LOWEST, tl.float32), tl.zeros((BM,), tl.float32)
-    sums = sums[0], sums[1], tl.zeros((BM, BV), tl.float32)
+    most, total = tl.full((BM,), LOWEST, tl.float32), tl.zeros((BM,), tl.float32)
+    sums = most, total, tl.zeros((BM, BV), tl.float32)
     # Only the blocks at the window's start and at the diagonal need a mask.
     edge = (lowest + 1) // BN * BN
     bounds = 0, 0, edge, last + 1

@@ -10,8 +10,8 @@ import onnxruntime as ort
 
 PROVIDER = "CUDAExecutionProvider"
 INSTALL = (
-    "run `pip uninstall -y onnxruntime onnxruntime-gpu`, "
-    "then `pip install 'onnxruntime-gpu[cuda,cudnn]'`"
+    "install logitree with its gpu extra, "
+    "then run `pip install --force-reinstall --no-deps onnxruntime-gpu`"
 )
 
 

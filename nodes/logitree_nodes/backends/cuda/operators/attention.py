@@ -8,7 +8,7 @@ import numpy as np
 from logitree_nodes.backends.cuda.gpu import DoesNotFit
 from logitree_nodes.backends.cuda.layout import TileList
 from logitree_nodes.backends.cuda.nodes import Node
-from logitree_nodes.backends.cuda.operators import Operator
+from logitree_nodes.backends.cuda.operators.base import Operator
 from logitree_nodes.backends.cuda.program import Count, Grid, Tensor, power_of_two
 from logitree_nodes.backends.cuda.rows import TWO_TERMS, Rows
 from logitree_nodes.backends.cuda.tiles import AttentionTiles, Tile
@@ -56,9 +56,8 @@ class SelfAttention(Operator):
         angles = random.uniform(0, 7, (tokens, own.pairs))
         arrays = {f"{x}cosines": np.cos(angles) for x in ("", "moving_")}
         arrays |= {f"{x}sines": np.sin(angles) for x in ("", "moving_")}
-        arrays |= {
-            f"{x}_scale": random.uniform(0.5, 1.5, own.size) for x in ("query", "key", "value")
-        }
+        for name in "query_scale", "key_scale", "value_scale":
+            arrays[name] = random.uniform(0.5, 1.5, own.size)
         arrays["query_factors"] = random.uniform(0.5, 1.5, (tokens, 1))
         weights = {Operands._fields.index(name): x.astype(np.float32) for name, x in arrays.items()}
         return {"scale": own.size**-0.5, "window": min(own.window, tokens * 2 // 3)}, weights
@@ -86,7 +85,8 @@ class SelfAttention(Operator):
         if own.keeps:
             heads = max(_PLACED_NUMBERS // self._half, 1)
             node.launch(
-                *(placing.place, Grid(rows.rows.scaled(own.kv_heads), per=heads), 1),
+                placing.place,
+                Grid(rows.rows.scaled(own.kv_heads), per=heads, warps=1),
                 key_gain=weight(x.key_scale),
                 value_gain=weight(x.value_scale),
                 slots=Tensor(x.slots, "int64"),
@@ -115,23 +115,21 @@ class SelfAttention(Operator):
 
     def _attend(self, node: Node, rows: Rows, form: str, arguments: dict[str, Any]) -> Rows:
         own, x, weight = self._own, self._x, self.weights.tensor
-        out, group = (
-            Rows.new(node, rows.rows, own.heads * own.size, form),
-            own.heads // own.kv_heads,
-        )
+        out = Rows.new(node, rows.rows, own.heads * own.size, form)
+        group = own.heads // own.kv_heads
         for tile, wanted in self._tile_lists(group):
             (tiles, count), values = node.layout(wanted.name), min(2 * self._half, tile.values)
-            grid = Grid(count, times=own.kv_heads * -(-own.size // values))
-            moving = {}
-            if wanted.moved:
-                moving = {"shifts": node.layout("shifts")[0]}
-                moving |= {"moving_cosines": weight(x.moving_cosines), "moving_sines": weight(x.moving_sines)}
+            programs = own.kv_heads * -(-own.size // values)
             node.launch(
-                *(attention.attend, grid, tile.warps, tile.stages),
+                attention.attend,
+                Grid(count, times=programs, warps=tile.warps, stages=tile.stages),
                 gain=weight(x.query_scale),
                 factors=weight(x.query_factors),
                 tiles=tiles,
                 paths=node.layout("paths")[0],
+                shifts=node.layout("shifts")[0] if wanted.moved else None,
+                moving_cosines=weight(x.moving_cosines) if wanted.moved else None,
+                moving_sines=weight(x.moving_sines) if wanted.moved else None,
                 out=out.data,
                 out_stride=out.stride,
                 scale=own.scale,
@@ -141,7 +139,7 @@ class SelfAttention(Operator):
                 BM=tile.rows,
                 BN=tile.columns,
                 BV=values,
-                **arguments | moving,
+                **arguments,
             )
         return out
 
@@ -170,6 +168,6 @@ class SelfAttention(Operator):
         """Of a head's dimensions in a pool, as `placing.halves` has them."""
         size, pairs = self._own.size, self._own.pairs if place == _KEYS else 0
         if pairs and self._own.interleaved:
-            return np.r_[0:size:2, 1:size:2]
+            return np.asarray(np.r_[0:size:2, 1:size:2])
         middle = (size + 1) // 2 + pairs
-        return np.r_[:pairs, 2 * pairs : middle, pairs : 2 * pairs, middle:size]
+        return np.asarray(np.r_[:pairs, 2 * pairs : middle, pairs : 2 * pairs, middle:size])
