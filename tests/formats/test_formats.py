@@ -81,7 +81,9 @@ def test_and_those_for_a_gpu_in_format_5(tmp_path, monkeypatch, family, toleranc
     shutil.unpack_archive(HERE / "v5-gpu.zip", tmp_path)
     checkpoint, stored = checkpoints.write(family, tmp_path / "checkpoint"), tmp_path / family
     recipe = Recipe(Card.read(stored).precision)
-    assert Card.read(built_model(str(checkpoint), recipe)).fingerprint == Card.read(stored).fingerprint
+    assert (
+        Card.read(built_model(str(checkpoint), recipe)).fingerprint == Card.read(stored).fingerprint
+    )
     pairs, spans = engine.random_spans(np.random.default_rng(0), 8)
     expected = engine.Engine(checkpoint).score(pairs, spans=spans)["logprobs"]
     monkeypatch.setattr(engine, "built_model", lambda *_: stored)

@@ -73,7 +73,7 @@ def product(
             GATED=gated,
             ADDS=adds,
             PIECE=piece,
-            FLATTEN=bool(piece) and not x.terms and activation != "gelu",  # Those need registers.
+            FLATTEN=bool(piece) and activation != "gelu",  # Whose erf needs the registers.
             BM=tile.rows,
             BN=tile.columns,
         )

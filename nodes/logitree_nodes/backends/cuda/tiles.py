@@ -3,8 +3,8 @@
 A tile's rows change no sum, so a kernel may have several. Attention's columns, which are keys, are
 the same in all tiles that one token may meet.
 
-The first of the H100's for products and for attention were the fastest of many on that GPU. The
-others are large ones that fit, and that spill no register: `make test-compiled` holds both.
+Each is a large one that fits, and that spills no register: `make test-compiled` holds both. Only
+the H100's first for products and for attention were chosen by their time on a GPU.
 """
 
 from typing import NamedTuple
@@ -53,7 +53,7 @@ _A100 = Tiles(
     few_rows=(Tile(32, 64, 4, 4), Tile(32, 64, 4, 3), Tile(32, 64, 4, 3)),
     attention={
         (128, 1): AttentionTiles(Tile(64, 64, 4, 3), Tile(64, 32, 4, 1)),
-        (256, 1): AttentionTiles(Tile(64, 16, 4, 3, 256), Tile(64, 32, 4, 1)),
+        (256, 1): AttentionTiles(Tile(64, 16, 4, 3, 256), Tile(32, 16, 4, 1)),
         (512, 1): AttentionTiles(Tile(32, 16, 4, 2, 256), Tile(16, 16, 8, 2)),
         (128, 2): AttentionTiles(Tile(32, 32, 4, 3), Tile(32, 16, 4, 1)),
         (256, 2): AttentionTiles(Tile(32, 16, 4, 2), Tile(16, 16, 8, 1)),

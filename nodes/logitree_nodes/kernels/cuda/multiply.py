@@ -11,7 +11,6 @@ import triton.language as tl
 from logitree_nodes.kernels.cuda.functions import Block, Number, Pointer
 
 BK = tl.constexpr(64)  # Every tile takes the same steps along the depth, and so has the same bits.
-_RUN = tl.constexpr(512)
 _BAND = tl.constexpr(8)
 
 
@@ -63,21 +62,18 @@ def multiply(
 ) -> Block:
     """`top` and `side` are None for operands that were `gathered`."""
     sums = tl.zeros((BM, BN), tl.float32)
-    if TERMS == 1:
-        for step in range(tl.cdiv(depth, BK)):
-            x, at = _step(left[0], top, step * BK, depth), step * BK
-            sums = tl.dot(x, _step(right[0], side, at, depth).T, sums)
-    else:
-        # Tensor cores cut their sums where float32 would round, so runs are added outside them.
-        for first in range(0, depth, _RUN):
-            run = tl.zeros((BM, BN), tl.float32)
-            for at in range(first, tl.minimum(first + _RUN, depth), BK):
-                x, weights = _step(left[0], top, at, depth), _step(right[0], side, at, depth).T
-                run = tl.dot(_step(left[1], top, at, depth), weights, run)
-                if TERMS == 3:
-                    run = tl.dot(x, _step(right[1], side, at, depth).T, run)
-                run = tl.dot(x, weights, run)
-            sums += run
+    for step in range(tl.cdiv(depth, BK)):
+        at = step * BK
+        x, weights = _step(left[0], top, at, depth), _step(right[0], side, at, depth).T
+        if TERMS == 1:
+            sums = tl.dot(x, weights, sums)
+        else:
+            # Tensor cores cut their sums where float32 would round. So the small terms go first,
+            # and each step is added outside them.
+            small = tl.dot(_step(left[1], top, at, depth), weights)
+            if TERMS == 3:
+                small = tl.dot(x, _step(right[1], side, at, depth).T, small)
+            sums += tl.dot(x, weights, small)
     return sums
 
 
