@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from logitree_nodes import ModelError
 from logitree_nodes.backends import selection
 from logitree_nodes.backends.cuda import driver
 from tests.gpu.models import TOLERANCES
@@ -111,3 +112,24 @@ def test_where_no_kernel_can_run(llama, monkeypatch, caplog, cause):
         monkeypatch.setattr(selection, "Context", lambda _: type("Old", (), {"capability": 75}))
     monkeypatch.setattr(driver, "load", None)
     assert cause in warnings_of(llama, caplog)[-1]
+
+
+def test_a_kernel_that_loses_the_gpu_stops_the_start(llama, gpu, monkeypatch, caplog):
+    alter(
+        monkeypatch, "place", lambda _: monkeypatch.setattr(gpu, "is_lost", lambda: True) or 1 / 0
+    )
+    with pytest.raises(ModelError, match=r"^SelfAttention .* spoilt the GPU .* LOGITREE_ISA=onnx"):
+        on_cuda(llama)
+    assert "standard body" not in caplog.text
+
+
+def test_the_launcher_gives_the_drivers_error(llama, monkeypatch, caplog):
+    from tests.support import interpreter
+
+    if driver.library() is not interpreter.library:
+        pytest.skip("a real driver cannot be made to refuse")
+    run = interpreter._run
+    monkeypatch.setattr(
+        interpreter, "_run", lambda x, *y: run(x, *y) if x.kernel.__name__ != "place" else 1 / 0
+    )
+    assert "cuLaunchKernel failed with error 1" in warnings_of(llama, caplog)[0]

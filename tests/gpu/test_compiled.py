@@ -1,9 +1,10 @@
-"""Every kernel compiles for every generation, fits its shared memory, and spills no register in its
-inner loop. No GPU is needed for that."""
+"""Every kernel compiles for every generation, fits its shared memory, spills no register in its
+inner loop, and a token's sums have one order in all its tiles. No GPU is needed for that."""
 
 import json
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 
@@ -29,6 +30,12 @@ def test_each_entry_of_the_tiles_table(capability):
         for x in kernels
         if x["moved"] and {"SIZE": 512, "SPLIT": 1}.items() <= x["constants"].items()
     ]
-    assert [x for x in kernels if x["spills"]] == known
+    assert [x for x in kernels if x["spills"] and x not in known] == []
     for kernel in (x for x in kernels if x["kernel"] in ("product", "attend", "reduce", "look")):
         assert kernel["multiplies"], "it uses the tensor cores, in a loop that was found"
+
+    orders = defaultdict(set)  # Of the kernels that one token may meet in two passes.
+    for x in (x for x in kernels if x["kernel"] in ("attend", "reduce") and not x["moved"]):
+        assert x["sums"]
+        orders[*map(x["constants"].get, ("SIZE", "SPLIT", "TERMS"))].add(tuple(x["sums"]))
+    assert [each for each in orders.values() if len(each) > 1] == []

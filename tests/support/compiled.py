@@ -13,6 +13,7 @@ import sys
 import tempfile
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -119,7 +120,11 @@ def _launch_all(gpu, decoder, precision):
 
 
 def facts(variant, capability):
-    binary = compiler.compile_kernel(variant, capability)
+    with mock.patch.object(triton, "compile", wraps=triton.compile) as compiling:
+        binary = compiler.compile_kernel(variant, capability)
+        with triton.knobs.cache.scope():
+            triton.knobs.cache.dir = compiler._folder()
+            laid_out = triton.compile(*compiling.call_args.args).asm["ttgir"]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(binary.image)
         command = triton.knobs.nvidia.cuobjdump.path, "-sass", file.name
@@ -130,11 +135,21 @@ def facts(variant, capability):
         "kernel": binary.name,
         "constants": {name: x for name, x in variant.constants if name.isupper()},
         "moved": "shifts" in dict(variant.types),
+        "sums": sums_in(laid_out),
+        "instructions": len(code),
         "shared_bytes": binary.shared_bytes,
         "multiplies": bool(loops),
         "loops": [len(loop) for loop in loops],
         "spills": sum(name.startswith(("LDL", "STL")) for x in loops or [code] for _, name, _ in x),
     }
+
+
+def sums_in(text):
+    """How the columns of each `tl.sum` lie among the threads, which decides its order."""
+    layouts = dict(re.findall(r"(?m)^(#\w+) = (.*)$", text))
+    pattern = r'"tt.reduce"[^\n]*\n[^\n]*\n[^\n]*addf.*?\(tensor<\d+x(\d+)xf32, (#\w+)>'
+    found = {f"{width} {layouts[name]}" for width, name in re.findall(pattern, text, re.S)}
+    return sorted(re.sub(r"warpsPerCTA = \[\d+", "", each) for each in found)
 
 
 def inner_loops(code):

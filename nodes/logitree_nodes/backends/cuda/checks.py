@@ -25,6 +25,7 @@ from logitree_nodes.scoring.summary import Entries, Extras, summarise
 # Of the largest result. They leave room for some roundings, and none for a wrong term.
 _TOLERANCES = {"float32": 5e-5, "float16": 5e-3, "bfloat16": 4e-2}
 _TRIED_IDS = 2000
+_FEW_TOKENS = 60  # Another order in a sum changes only some tokens' bits.
 
 
 class Wrong(Exception):
@@ -35,6 +36,7 @@ def check(operator: Operator, form: str, device: Device) -> None:
     """A sequence goes on from the pool, a second forks from it, and a third sees moved keys."""
     trial, random = Trial(operator, form, device), np.random.default_rng(0)
     length, fork = operator.tried_tokens, operator.tried_tokens // 2
+    again = min(length - fork - 1, _FEW_TOKENS)  # The first one's last, in a pass of their own.
     path, branch, other = np.split(random.permutation(length + 9), [length, length + 3])
     shifts = np.array([0, 0, 5, 5, 0, 0]) if "key_shifts" in trial.names else None
     runs = [
@@ -42,7 +44,7 @@ def check(operator: Operator, form: str, device: Device) -> None:
         Run(path, np.arange(3, length)),
         Run(np.concatenate([path[:fork], branch]), np.arange(fork, fork + 3)),
     ]
-    states = {int(other[3]): 1, int(path[2]): 1, int(path[fork - 1]): 2, int(path[-2]): 3}
+    states = {int(other[3]): 1, int(path[2]): 1, int(path[fork - 1]): 2, int(path[-again - 1]): 3}
     rows = {
         f"rows.{at}": random.standard_normal((length + 2, width), np.float32)
         for at, width in operator.widths.items()
@@ -57,7 +59,8 @@ def check(operator: Operator, form: str, device: Device) -> None:
     precision = form if form in ("float16", "bfloat16") else operator.precision
     for name, expected in trial.expected(rows | pools, layout).items():
         _agree(batch[name], expected, precision)
-    own, layout = slice(length - 2, length - 1), Layout([Run(path, np.array([length - 1]))], states)
+    own = slice(length - 1 - again, length - 1)
+    layout = Layout([Run(path, np.arange(length - again, length))], states)
     for name, alone in trial.run({x: array[own] for x, array in rows.items()}, layout).items():
         _equal(alone, batch[name] if name.startswith(POOLS) else batch[name][own])
 
@@ -71,7 +74,8 @@ def check_head(head: Head, call: ir.Node) -> None:
     temperatures, marks = random.choice([0.7, 1], count), random.random(vocabulary, np.float32)
     targets, extras = random.integers(vocabulary, size=count), Extras(True, True, marks)
     entries = Entries(np.arange(count), targets, temperatures, np.full(count, 5), extras)
-    last = entries.part(slice(-1, None))._replace(tops=np.ones(1, int), extras=Extras())
+    last = entries.part(slice(-_FEW_TOKENS, None))
+    last = last._replace(tops=np.ones_like(last.tops), extras=Extras())
     with Staging(head.gpu) as staging:
         logits = head.take(staging, tensor, rows)
         results = [head.summarise(staging, tensor, asked) for asked in (entries, last)]
@@ -87,8 +91,8 @@ def check_head(head: Head, call: ir.Node) -> None:
         slack = 1e-5 * (ours.dtype == float)  # Only sums have any.
         if not np.allclose(ours, theirs, slack, slack, equal_nan=True):
             raise Wrong("gives a summary that is not that of its logits")
-    for ours, theirs in zip(alone.arrays, batch[-1:].arrays, strict=False):
-        _equal(ours.ravel(), theirs.ravel()[:1])
+    for ours, theirs in zip(alone.arrays, batch[-_FEW_TOKENS:].arrays, strict=False):
+        _equal(ours, theirs[:, :1] if theirs.ndim > 1 else theirs)
 
 
 def _agree(ours: Array, expected: Array, precision: str) -> None:

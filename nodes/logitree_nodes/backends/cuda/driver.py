@@ -68,6 +68,10 @@ class Context:
         """A thread must, before it asks for anything else here."""
         _call("cuCtxSetCurrent", self._handle)
 
+    def is_lost(self) -> bool:
+        """After one access outside its memory, a process can do nothing more on that GPU."""
+        return bool(library().cuCtxSynchronize())
+
     def free_bytes(self) -> int:
         self.enter()
         _call("cuMemGetInfo_v2", byref(free := c_size_t()), byref(c_size_t()))

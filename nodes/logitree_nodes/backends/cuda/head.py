@@ -38,7 +38,8 @@ class Head:
         self, gpu: Gpu, weights: Rows, bias: Tensor | None, cap: float, room_bytes: int
     ) -> None:
         self.gpu, self._weights, self._bias, self._cap = gpu, weights, bias, cap
-        self.tile, self._small = tiles_of(gpu, weights)
+        large, self._small = tiles_of(gpu, weights)
+        self.tile = large if weights.terms else gpu.tiles.head or large
         self.vocabulary, self.depth = weights.rows.plus, weights.width
         self._blocks = -(-self.vocabulary // self.tile.columns)
         self._room_bytes = max(room_bytes, self._row_bytes(self.vocabulary))

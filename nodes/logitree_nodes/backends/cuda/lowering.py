@@ -3,6 +3,7 @@
 An operator whose kernels pass their check becomes launches. Any other keeps its standard body.
 """
 
+import gc
 import logging
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from logitree_nodes.backends.cuda.weights import Weights
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.session import cause
 from logitree_nodes.runtime.card import HEAD_FILE, TRUNK_FILE
+from logitree_nodes.runtime.node import ModelError
 
 _log = logging.getLogger(__name__)
 
@@ -39,13 +41,16 @@ def lower(folder: Path, gpu: Gpu, device: Device) -> tuple[Runner, Runner, Head 
         progress.update()
         chosen = _proven(chosen, gpu.passed, device, progress)
     forms = {call: result_form(call, chosen) for call in chosen}
-    runners = []
+    lowered = {}
     for name, model in models.items():
         rewriter = Rewriter(model)
         for call in [call for call in model.graph if call in chosen]:
             rewriter.replace(chosen[call], forms[call])
-        runners.append(Runner(rewriter.finished(), device, folder / name))
-    return runners[0], runners[1], head
+        lowered[name] = rewriter.finished()
+    weights.forget()  # What only the checks have used makes room, though cycles may hold it.
+    gc.collect()
+    trunk, rest = (Runner(graph, device, folder / name) for name, graph in lowered.items())
+    return trunk, rest, head
 
 
 def operators_of(model: ir.Model, gpu: Gpu, weights: Weights) -> Chosen:
@@ -77,7 +82,7 @@ def _proven(chosen: Chosen, passed: set[object], device: Device, progress: tqdm)
                     checks.check(operator, form, device)
                     passed.add((variant, form))
                 except Exception as error:
-                    _give_way(operator.title, error)
+                    _give_way(operator.title, error, operator.gpu)
                     chosen = {call: x for call, x in chosen.items() if x.group != operator.group}
             progress.update()
     return chosen
@@ -105,7 +110,7 @@ def _proven_head(graph: ir.Graph, gpu: Gpu, weights: Weights, device: Device) ->
             checks.check_head(head, call)
         gpu.passed.add(variant)
     except Exception as error:
-        _give_way("The head", error)
+        _give_way("The head", error, gpu)
         return None
     rows = call.inputs[0]
     assert rows
@@ -113,9 +118,14 @@ def _proven_head(graph: ir.Graph, gpu: Gpu, weights: Weights, device: Device) ->
     return head
 
 
-def _give_way(title: str, error: Exception) -> None:
+def _give_way(title: str, error: Exception, gpu: Gpu) -> None:
     """Compilers and runtimes have errors with no common base."""
     if isinstance(error, OutOfMemory):
         raise error
+    if gpu.is_lost():
+        raise ModelError(
+            f"{title} has a kernel that spoilt the GPU for this process ({cause(error)}): set "
+            "LOGITREE_ISA=onnx to run without the kernels"
+        ) from error
     fault = error if isinstance(error, checks.Wrong | DoesNotFit) else f"fails ({cause(error)})"
     _log.warning("%s runs as its slower standard body, since its kernel %s", title, fault)

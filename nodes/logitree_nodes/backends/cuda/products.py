@@ -38,7 +38,7 @@ def most_few_rows(gpu: Gpu, weights: Rows) -> int:
 
 def each_tile(gpu: Gpu, rows: Count, width: int, tile: Tile) -> Grid:
     """Of no more programs than can run at once. Those of a small tile leave room for others."""
-    resident = 1 if tile in gpu.tiles.products else MOST_RESIDENT
+    resident = 1 if tile.warps > 4 else MOST_RESIDENT
     across = -(-width // tile.columns)
     return Grid(rows, tile.rows, across, tile.warps, tile.stages, resident * gpu.processors)
 

@@ -30,6 +30,7 @@ class Tiles(NamedTuple):
     products: tuple[Tile, Tile, Tile]  # By their terms, from 1. All have the same rows.
     few_rows: tuple[Tile, Tile, Tile]  # For when those would leave most processors idle.
     attention: dict[tuple[int, int], AttentionTiles]  # By the largest head, and a key's terms.
+    head: Tile | None = None  # In 16 bits, if that product's leaves it too few registers.
     copy_engine: bool = False  # Writes the products' results.
     long_stretch: int = 512  # The fewest tokens that take attention's long tile.
 
@@ -43,11 +44,14 @@ _HOPPER = Tiles(
         (512, 1): AttentionTiles(Tile(64, 16, 4, 3), Tile(64, 16, 4, 1)),
         (128, 2): AttentionTiles(Tile(64, 32, 4, 3), Tile(64, 32, 4, 1), Tile(128, 32, 8, 5)),
         (256, 2): AttentionTiles(Tile(64, 32, 4, 3), Tile(16, 16, 4, 1)),
-        (512, 2): AttentionTiles(Tile(16, 16, 4, 1), Tile(16, 16, 8, 1)),
+        (512, 2): AttentionTiles(Tile(16, 16, 8, 1), Tile(16, 16, 8, 1)),
     },
     copy_engine=True,
 )
-_BLACKWELL = _HOPPER._replace(products=(Tile(128, 256, 8, 3), *_HOPPER.products[1:]))
+_BLACKWELL = _HOPPER._replace(  # Its tiles of 64 and of 128 rows need not add in one order.
+    products=(Tile(128, 256, 8, 3), *_HOPPER.products[1:]),
+    attention={size: tiles._replace(long=None) for size, tiles in _HOPPER.attention.items()},
+)
 _A100 = Tiles(
     products=(Tile(128, 256, 8, 3), Tile(128, 64, 8, 3), Tile(128, 64, 8, 3)),
     few_rows=(Tile(32, 64, 4, 4), Tile(32, 64, 4, 3), Tile(32, 64, 4, 3)),
@@ -57,8 +61,9 @@ _A100 = Tiles(
         (512, 1): AttentionTiles(Tile(32, 16, 4, 2, 256), Tile(16, 16, 8, 2)),
         (128, 2): AttentionTiles(Tile(32, 32, 4, 3), Tile(32, 16, 4, 1)),
         (256, 2): AttentionTiles(Tile(32, 16, 4, 2), Tile(16, 16, 8, 1)),
-        (512, 2): AttentionTiles(Tile(16, 16, 4, 1), Tile(16, 16, 8, 1)),
+        (512, 2): AttentionTiles(Tile(16, 16, 8, 1), Tile(16, 16, 8, 1)),
     },
+    head=Tile(128, 128, 8, 3),
 )
 _SMALLER = _A100._replace(products=(Tile(128, 128, 8, 3), *_A100.products[1:]))  # In 99 KB.
 _GENERATIONS = {80: _A100, 90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL}

@@ -1,9 +1,5 @@
 """A graph's weights, each of which goes to the GPU when a kernel first needs it."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
@@ -17,16 +13,27 @@ from logitree_nodes.runtime.arrays import Array
 
 class Weights:
     def __init__(self, gpu: Gpu) -> None:
-        self._tensor: Callable[[Any], Tensor]
-        self._matrix: Callable[[Any, str], Rows]
-        self._tensor = cache(lambda tensor: Tensor(Buffer.of(gpu, array_of(tensor))))
-        self._matrix = cache(lambda tensor, precision: uploaded(gpu, array_of(tensor), precision))
+        self._gpu = gpu
+        self._tensors: dict[object, Tensor] = {}
+        self._matrices: dict[object, Rows] = {}
 
     def tensor(self, weight: Value | None) -> Tensor | None:
-        return None if weight is None else self._tensor(weight.const_value)
+        if weight is None or (stored := weight.const_value) is None:
+            return None
+        if stored not in self._tensors:
+            self._tensors[stored] = Tensor(Buffer.of(self._gpu, array_of(stored)))
+        return self._tensors[stored]
 
     def matrix(self, weight: Value, precision: str) -> Rows:
-        return self._matrix(weight.const_value, precision)
+        stored = weight.const_value
+        assert stored is not None
+        if stored not in self._matrices:
+            self._matrices[stored] = uploaded(self._gpu, array_of(stored), precision)
+        return self._matrices[stored]
+
+    def forget(self) -> None:
+        """Each then lasts only as long as a node that reads it."""
+        self._tensors, self._matrices = {}, {}
 
 
 def array_of(tensor: ir.TensorProtocol) -> Array:

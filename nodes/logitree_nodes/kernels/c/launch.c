@@ -1,6 +1,7 @@
 // The operators with which ONNX Runtime's CUDA provider launches compiled kernels. They need no
 // header or library of CUDA's: a node's attribute has the addresses of the driver's two functions.
 // backends/cuda/nodes.py writes that attribute, which never reaches a file.
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "ort.h"
@@ -47,6 +48,13 @@ static Api *api;
 
 static Status *failure(const char *why) { return ORT(api, CreateStatus, ORT_BAD_ARGUMENT, why); }
 
+static Status *outcome(const char *function, int code) {
+    if (!code) return NULL;
+    char why[64];
+    snprintf(why, sizeof why, "CUDA's %s failed with error %d", function, code);
+    return failure(why);
+}
+
 static Status *evaluate(Term term, Facts *facts, int64_t *result) {
     void *tensor = facts->tensors[term.tensor], *found = NULL;
     int64_t *rows = &facts->rows[term.tensor];
@@ -67,8 +75,8 @@ static Status *start_from_input(const Program *program, Facts *facts) {
     ORT_TRY(GetTensorMutableData, facts->tensors[0], &from);
     ORT_TRY(GetTensorMutableData, facts->tensors[program->input_count], &to);
     size_t size = facts->rows[program->input_count] * program->outputs[0].width * sizeof(float);
-    if (from == to || !program->copy((int64_t)to, (int64_t)from, size, NULL)) return NULL;
-    return failure("CUDA refused a copy");
+    if (from == to) return NULL;
+    return outcome("cuMemcpyDtoDAsync", program->copy((int64_t)to, (int64_t)from, size, NULL));
 }
 
 static Status *start(const Program *program, const Launch *launch, Facts *facts) {
@@ -82,7 +90,7 @@ static Status *start(const Program *program, const Launch *launch, Facts *facts)
     int64_t grid = least(pieces(count, launch->per) * launch->times, launch->programs);
     int code = program->launch(launch->function, grid, 1, 1, launch->threads, 1, 1, launch->shared,
                                NULL, arguments, NULL);
-    return code ? failure("CUDA refused to launch a kernel") : NULL;
+    return outcome("cuLaunchKernel", code);
 }
 
 static Status *run(void *kernel, void *context) {

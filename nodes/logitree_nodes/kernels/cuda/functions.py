@@ -1,4 +1,4 @@
-"""What several kernels compute of single numbers."""
+"""What several kernels compute."""
 
 from typing import TypeAlias
 
@@ -40,6 +40,17 @@ def capped(x: Block, CAP: tl.constexpr) -> Block:
     """CAP * tanh(x / CAP). An infinity becomes NaN, or its overflow would pass for a score."""
     fall = tl.exp2(tl.abs(x) * (-2 * LOG2E / CAP))
     return tl.fma(tl.fdiv(1 - fall, 1 + fall), tl.where(x < 0, -CAP, CAP), x - x)
+
+
+@triton.jit
+def sum_in_pairs(x: Block) -> Block:
+    """Of each row, as a column. The order of `tl.sum` follows the compiler's layout, and so may
+    differ between two tiles."""
+    if x.shape[1] == 1:
+        return x
+    else:  # noqa: RET505  The compiler needs it, to end the recursion.
+        even, odd = tl.split(tl.reshape(x, x.shape[0], x.shape[1] // 2, 2))
+        return sum_in_pairs(even + odd)
 
 
 @triton.jit

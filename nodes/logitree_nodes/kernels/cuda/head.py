@@ -99,7 +99,8 @@ def reduce(
         tl.store(at + plane, tl.sum(terms, 1), live)
         if marks is not None:
             tl.store(at + 3 * plane, tl.sum(terms * tl.maximum(exponents, -1000.0), 1), live)
-            marked = terms * tl.load(marks + side + columns, columns < width - side, 0.0)
+            ids = side + tl.arange(0, BN)
+            marked = terms * tl.load(marks + ids, ids < width, 0.0)[None, :]
             tl.store(at + 5 * plane, tl.sum(marked, 1), live)
 
 

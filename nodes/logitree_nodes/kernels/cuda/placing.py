@@ -10,7 +10,7 @@ they reach to 4 million, and are exact to 22 bits or 1e-9. A number past that is
 import triton
 import triton.language as tl
 
-from logitree_nodes.kernels.cuda.functions import Block, Number, Pointer, inverse_rms
+from logitree_nodes.kernels.cuda.functions import Block, Number, Pointer, inverse_rms, sum_in_pairs
 
 HIGH = tl.constexpr(64.0)  # What a high term counts.
 LOW = tl.constexpr(1 / 2048)  # What a low term counts, in high ones. So it is rarely subnormal.
@@ -78,7 +78,7 @@ def halves(
     a = tl.load(heads + first, at < HALF, 0.0).to(tl.float32)
     b = tl.load(heads + second, at < SIZE // 2, 0.0).to(tl.float32)
     if gain is not None:
-        scale = inverse_rms(tl.sum(tl.fma(a, a, b * b), 1), SIZE, EPSILON)[:, None]
+        scale = inverse_rms(sum_in_pairs(tl.fma(a, a, b * b)), SIZE, EPSILON)
         a = a * scale * tl.load(gain + first, at < HALF, 0.0)
         b = b * scale * tl.load(gain + second, at < SIZE // 2, 0.0)
     return a, b

@@ -10,9 +10,7 @@ import onnx_ir as ir
 from logitree_nodes.backends.cuda.gpu import Gpu
 from logitree_nodes.backends.cuda.nodes import Node
 from logitree_nodes.backends.cuda.program import Tensor
-from logitree_nodes.backends.cuda.rows import (
-    Rows,
-)
+from logitree_nodes.backends.cuda.rows import Rows
 from logitree_nodes.backends.cuda.weights import Weights
 from logitree_nodes.graphs.graph import Body
 from logitree_nodes.runtime.arrays import Array

@@ -4,12 +4,7 @@ from logitree_nodes.backends.cuda.nodes import Node
 from logitree_nodes.backends.cuda.operators.base import Operator
 from logitree_nodes.backends.cuda.products import most_few_rows, product
 from logitree_nodes.backends.cuda.program import Tensor
-from logitree_nodes.backends.cuda.rows import (
-    TWO_TERMS,
-    Rows,
-    factor_form,
-    move,
-)
+from logitree_nodes.backends.cuda.rows import TWO_TERMS, Rows, factor_form, move
 from logitree_nodes.graphs.operators.matrices import activated_product
 from logitree_nodes.graphs.operators.norm import normalise_heads
 from logitree_nodes.graphs.operators.store import scatter

@@ -4,13 +4,7 @@ from logitree_nodes.backends.cuda.nodes import Node
 from logitree_nodes.backends.cuda.operators.base import Operator
 from logitree_nodes.backends.cuda.products import product, tiles_of
 from logitree_nodes.backends.cuda.program import Count, Grid, Tensor, power_of_two
-from logitree_nodes.backends.cuda.rows import (
-    Rows,
-    converted,
-    factor_form,
-    move,
-    whole_rows,
-)
+from logitree_nodes.backends.cuda.rows import Rows, converted, factor_form, move, whole_rows
 from logitree_nodes.graphs.operators.matrices import mixed_experts
 from logitree_nodes.kernels.cuda import experts
 

@@ -3,9 +3,7 @@
 from logitree_nodes.backends.cuda.nodes import Node
 from logitree_nodes.backends.cuda.operators.base import Operator
 from logitree_nodes.backends.cuda.program import Grid, Tensor, power_of_two
-from logitree_nodes.backends.cuda.rows import (
-    Rows,
-)
+from logitree_nodes.backends.cuda.rows import Rows
 from logitree_nodes.graphs.operators.recurrence import convolve, recur
 from logitree_nodes.kernels.cuda import recurrence
 
