@@ -1,4 +1,4 @@
-"""Real models on the CUDA kernels, through the interpreter. It takes half an hour, so CI leaves it
+"""Real models on the CUDA kernels, through the interpreter. It takes ten minutes, so CI leaves it
 out: `make test-interpreted ARGS=-s` shows the errors."""
 
 import pytest

@@ -30,6 +30,7 @@ from logitree_nodes.runtime.node import ModelError
 _log = logging.getLogger(__name__)
 
 _ASSUMED_CONTEXT = 1024
+_WRITERS = 4  # Of matrices, which go out in slabs. Panels are packed whole, one at a time.
 
 
 class _Context(msgspec.Struct):
@@ -69,7 +70,7 @@ def _write_graphs(checkpoint: Checkpoint, recipe: Recipe, card: Card, target: Pa
     total = sum(graph.weight_bytes for graph in graphs.values())
     with tqdm(desc="Building", total=total, unit="B", unit_scale=True) as progress:
         for name, graph in graphs.items():
-            graph.save(target / name, progress.update)
+            graph.save(target / name, progress.update, _WRITERS if recipe.in_matrices else 1)
     return replace(
         card,
         vocabulary=decoder.head.weight.shape[1],

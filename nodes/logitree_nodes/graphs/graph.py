@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import compress, count
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -82,21 +82,16 @@ class Graph:
     def op(self, kind: str, *operands: Operand, **attributes: Any) -> Value:
         return self.ops(kind, 1, *operands, **attributes)[0]
 
-    def ops(
-        self, kind: str, outputs: int | list[bool], *operands: Operand, **attributes: Any
-    ) -> list[Value]:
-        """`kind` may start with a domain. `outputs` is a count, or says which are wanted."""
+    def ops(self, kind: str, outputs: int, *operands: Operand, **attributes: Any) -> list[Value]:
+        """`kind` may start with a domain."""
         domain, _, kind = kind.rpartition(".")
-        wanted = [True] * outputs if isinstance(outputs, int) else outputs
-        values = [Value(name=self._name(kind) if named else "") for named in wanted]
+        values = [Value(name=self._name(kind)) for _ in range(outputs)]
         inputs, name = [self.value(operand) for operand in operands], self._name(kind)
         self._graph.append(
             ir.node(kind, inputs, attributes, domain=domain, outputs=values, name=name)
         )
         self._graph.opset_imports.setdefault(domain, 1)
-        for value, named in zip(values, wanted, strict=True):
-            value.name = value.name if named else ""
-        return list(compress(values, wanted))
+        return values
 
     def call(self, kind: str, body: Body, *operands: Operand, **attributes: Any) -> list[Value]:
         """One of our operators: a function of the model, for which a kernel may stand in.
@@ -166,7 +161,7 @@ class Graph:
 
         return self.loop(times, append, onto)[0]
 
-    def save(self, path: Path, written: Callable[[int], Any]) -> None:
+    def save(self, path: Path, written: Callable[[int], Any], threads: int = 1) -> None:
         """Weights go to a file beside the graph, since a protobuf ends at 2 GB."""
         ir.save(
             self.model(),
@@ -174,6 +169,7 @@ class Graph:
             external_data=f"{path.name}.data",
             alignment=4096,  # They are read where they are mapped, a cache line at a time.
             align_threshold=0,
+            max_workers=threads,
             callback=lambda tensor, _: written(tensor.nbytes),
         )
 
