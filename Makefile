@@ -30,10 +30,10 @@ test test-thorough test-triton test-native: export OPENBLAS_NUM_THREADS = 1
 serve: $(VENV)/ready
 	@$(VENV)/bin/logitree serve $(if $(MODEL),"$$MODEL") $(DEVICE_FLAG) $(ARGS)
 
-test: .venv/ready
+test: .venv/cuda-kernels
 	.venv/bin/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-test-thorough: .venv/ready
+test-thorough: .venv/cuda-kernels
 	.venv/bin/pytest -n 2 --dist worksteal -m "thorough and not triton and not gpu" $(ARGS)
 
 lint: .venv/ready
@@ -58,7 +58,7 @@ test-corpus: .venv-reference/ready
 	.venv-reference/bin/pytest -m corpus tests/corpus $(ARGS)
 
 # Triton's environment has numpy 1.26, so the tests of the nodes' Python run there too.
-test-triton: .venv/ready .venv-triton/ready
+test-triton: .venv/cuda-kernels .venv-triton/ready
 	.venv/bin/pytest -m triton $(ARGS)
 	.venv-triton/bin/pytest -n 2 --dist worksteal tests/nodes --ignore tests/nodes/kernels
 
@@ -68,7 +68,7 @@ test-install: .venv/ready
 test-native: .venv/ready
 	.venv/bin/pytest -n 2 -m native tests/native $(ARGS)
 
-test-compiled: .venv/ready
+test-compiled: .venv/cuda-kernels
 	.venv/bin/pytest -n 2 -m compiled tests/gpu/test_compiled.py $(ARGS)
 
 test-browser: .venv/ready
@@ -99,10 +99,15 @@ fuzz: .venv-fuzz/ready
 clean:
 	rm -rf .venv .venv-*
 
-.venv/ready: $(PROJECT) deploy/cuda-constraints.txt
+.venv/ready: $(PROJECT)
 	@echo "Installing into $(@D), which takes about a minute"
 	$(NEW_VENV)
-	$(@D)/bin/pip install -q --no-compile $(CUDA_PINS) -e '.[dev]'
+	$(@D)/bin/pip install -q --no-compile -c constraints.txt -e '.[dev]'
+	@touch $@
+
+# It takes 1 GB, which a server on a CPU is spared.
+.venv/cuda-kernels: .venv/ready deploy/cuda-constraints.txt
+	$(@D)/bin/pip install -q --no-compile $(CUDA_PINS) -e '.[cuda-kernels]'
 	@touch $@
 
 .venv-gpu/ready: $(PROJECT) deploy/cuda-constraints.txt

@@ -45,11 +45,10 @@ class CudaBackend:
         self._stagings = deque(Staging(self._gpu) for _ in range(_PASSES))
         self.pool = Pool(self._trunk.session, device)
         self.slot_bytes, self.state_bytes = self.pool.slot_bytes, self.pool.state_bytes
-        self.head_rows = (
-            device.plan.pass_tokens if self._head else device.plan.head_rows(card.vocabulary)
-        )
+        plan = device.plan
+        self.head_rows = plan.pass_tokens if self._head else plan.head_rows(card.vocabulary)
         # These serve only the operators that have given way to their standard bodies.
-        self._tiling = Tiling(device.plan, card.head_size, self.pool.gathered_bytes)
+        self._tiling = Tiling(plan, card.head_size, self.pool.gathered_bytes)
         self._reducer = make_reducer(device, "float32")
 
     def allocate(self, slots: int, states: int) -> None:

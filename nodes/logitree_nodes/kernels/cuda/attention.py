@@ -72,7 +72,7 @@ def attend(
 
     columns = tl.program_id(0) % PARTS * BV + tl.arange(0, BV)[None, :]
     pools = keys + kv * (SIZE << SPLIT), values + kv * (SIZE << SPLIT), columns
-    seer = query, positions, last, tl.load(tile + 4), scale
+    queries = query, positions, last, tl.load(tile + 4), scale
     most, total = tl.full((BM,), LOWEST, tl.float32), tl.zeros((BM,), tl.float32)
     sums = most, total, tl.zeros((BM, BV), tl.float32)
     # Only the blocks at the window's start and at the diagonal need a mask.
@@ -84,7 +84,7 @@ def attend(
     for part in tl.static_range(1 if window is None else 0, 3):
         for first in range(bounds[part], bounds[part + 1], BN):
             sums = _see(
-                *(sums, seer, pools, first, paths, shifts, moving_cosines, moving_sines, window),
+                *(sums, queries, pools, first, paths, shifts, moving_cosines, moving_sines, window),
                 *(HEADS, SIZE, PAIRS, CAP, SPLIT, BN, part != 1),
             )
     mixed = sums[2] * (1 / sums[1] * (HIGH if SPLIT else 1.0))[:, None]
@@ -95,7 +95,7 @@ def attend(
 @triton.jit
 def _see(
     sums: Block,
-    seer: Block,
+    queries: Block,
     pools: Block,
     first: Number,
     paths: Pointer,
@@ -113,7 +113,7 @@ def _see(
 ) -> Block:
     """One block of keys. One that a query cannot see leaves its three sums exactly as they were."""
     most, total, mixed = sums
-    query, positions, last, path, scale = seer
+    query, positions, last, path, scale = queries
     keys, values, columns = pools
     seen = first + tl.arange(0, BN)
     steps = path + (tl.minimum(seen, last) if MASKED else seen)
@@ -133,10 +133,8 @@ def _see(
             is_seen &= seen[None, :] > positions - window
         scores = tl.where(is_seen, scores, -INFINITY)
     higher = tl.maximum(most, tl.max(scores, 1) * (scale * LOG2E))
-    weights, shrink = (
-        tl.exp2(tl.fma(scores, scale * LOG2E, -higher[:, None])),
-        tl.exp2(most - higher),
-    )
+    weights = tl.exp2(tl.fma(scores, scale * LOG2E, -higher[:, None]))
+    shrink = tl.exp2(most - higher)
     total = tl.fma(total, shrink, tl.sum(weights, 1))
     BV: tl.constexpr = columns.shape[1]
     value = _terms_at(values + slots + columns, columns < SIZE, SIZE, SPLIT, SIZE // BV * BV < SIZE)
