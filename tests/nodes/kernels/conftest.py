@@ -12,9 +12,9 @@ def sanitised(monkeypatch):
     """tests/native runs this folder again, on a library that it has compiled with sanitizers."""
     if path := os.environ.get("SANITISED_KERNELS"):
 
-        def without_arena(device, usual=session._options):
+        def without_arena(*arguments, usual=session._options):
             """In an arena, a read past one tensor would only find the next."""
-            options = usual(device)
+            options = usual(*arguments)
             options.enable_cpu_mem_arena = False
             return options
 

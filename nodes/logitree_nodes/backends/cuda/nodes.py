@@ -16,6 +16,7 @@ from logitree_nodes.graphs.graph import data_type
 
 DOMAIN = "logitree.cuda"
 _CONSTANT, _ADDRESS, _ROWS = range(3)
+_MOST = 32  # Tensors of a node, and arguments of a kernel.
 _numbers = count()
 
 
@@ -66,6 +67,7 @@ class Node(Program):
         read = [x for x in map(_value, terms) if x is not None and x not in self._outputs]
         inputs = list(dict.fromkeys(self._updated + read))
         tensors = [*inputs, *self._outputs]
+        assert max(len(tensors), *(len(arguments) for *_, arguments in self._launches)) <= _MOST
 
         def term(x: Argument) -> tuple[int, ...]:
             if (value := _value(x)) is None:
