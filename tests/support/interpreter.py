@@ -49,7 +49,8 @@ class Memory:
 
     def check(self, addresses, size):
         if self.strict and addresses.size:
-            starts, ends = np.array(sorted((x, end) for x, (_, end) in [*self.blocks.items()])).T
+            blocks = self.blocks.copy()  # The collector may free one at any allocation.
+            starts, ends = np.array(sorted((x, end) for x, (_, end) in blocks.items())).T
             owners = starts.searchsorted(addresses := addresses.astype(np.int64), "right") - 1
             assert ((owners >= 0) & (addresses + size <= ends[owners])).all(), "outside a tensor"
 
