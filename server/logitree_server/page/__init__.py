@@ -11,10 +11,11 @@ from starlette.routing import Route
 
 from logitree_server.openapi import description
 
+_HERE = Path(__file__).parent
 _FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
+    **{f"/{file.name}": (file.name, "text/javascript") for file in _HERE.glob("*.js")},
 }
 _HEADERS = {
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -34,8 +35,7 @@ def page_routes() -> list[Route]:
 
         return Route(path, endpoint)
 
-    here = Path(__file__).parent
-    routes = [route(path, (here / name).read_bytes, kind) for path, (name, kind) in _FILES.items()]
+    routes = [route(path, (_HERE / name).read_bytes, kind) for path, (name, kind) in _FILES.items()]
     return [
         *routes,
         route("/openapi.json", lambda: msgspec.json.encode(description()), "application/json"),
