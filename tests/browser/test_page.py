@@ -1,51 +1,18 @@
-"""The page in a real Chromium, on a phone's screen and on a wide one."""
+"""What each section shows, against the client's results."""
 
 import json
 import math
-import os
-import shutil
 import subprocess
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from logitree import Client
-from tests.support import servers, tokenizers
+from tests.browser.steps import PANELS, copied, submit
+from tests.support import tokenizers
 
 pytestmark = pytest.mark.browser
 
 MARKUP = """<img src=x onerror="document.title='x'"> it's $(echo) </p><b>&amp;"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    assert program, "install chromium, or name it in $CHROMIUM"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture(params=[360, 1280], ids=["phone", "desktop"])
-def page(request, browser, server):
-    screen = {"viewport": {"width": request.param, "height": 700}, "has_touch": True}
-    with browser.new_context(
-        **screen, permissions=["clipboard-read", "clipboard-write"]
-    ) as context:
-        page, faults, urls = context.new_page(), [], []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", lambda request: urls.append(request.url))
-        page.goto(server.url())
-        yield page
-        origins = {url.split("/")[2] for url in urls}
-        assert not faults and origins <= {server.http, page.url.split("/")[2]}
-        assert page.title() == "logitree" and not page.locator("img").count()
-        assert page.evaluate("document.documentElement.scrollWidth") <= request.param
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with Client(server.url()) as client:
-        yield client
 
 
 def test_tokens_by_keyboard_alone(page, client):
@@ -69,24 +36,23 @@ def test_tokens_by_keyboard_alone(page, client):
     expect(page.locator("#alternatives .picked span")).to_have_text(json.dumps(score.tokens[-1]))
 
 
-def test_one_of_several_models_is_picked(browser, llama, gpt2, client):
-    with servers.embedded(f"a={gpt2}", f"b={llama}") as both, browser.new_page() as page:
-        page.goto(both.url())
-        expect(page.get_by_label("Model").locator("option")).to_have_text(["a", "b"])
-        page.get_by_role("button", name="Score").click()
-        expect(page.locator("#tokens")).to_contain_text("Madrid")
-        page.get_by_label("Model").select_option("b")
-        expect(page.locator("#score ~ .stale")).to_be_visible()
-        score = client.score("", page.locator("#score textarea").input_value())
-        page.get_by_role("button", name="Score").click()
-        expect(page.locator("#score ~ .status")).to_contain_text(
-            f"perplexity {math.exp(-score.sum / len(score.tokens)):.1f}"
-        )
-        page.get_by_label("Temperature").fill("0")
-        page.get_by_label("Most tokens").fill("5")
-        page.get_by_role("button", name="Generate").click()
-        made = client.generate("Once upon a time", temperature=0, max_tokens=5).text
-        expect(page.locator("#generated")).to_have_text(f"Once upon a time{made}")
+def test_one_of_several_models_is_picked(page, both, client):
+    page.goto(both.url())
+    expect(page.get_by_label("Model").locator("option")).to_have_text(["a", "b"])
+    page.get_by_role("button", name="Score").click()
+    expect(page.locator("#tokens")).to_contain_text("Madrid")
+    page.get_by_label("Model").select_option("b")
+    expect(page.locator("#score ~ .stale")).to_be_visible()
+    score = client.score("", page.locator("#score textarea").input_value())
+    page.get_by_role("button", name="Score").click()
+    expect(page.locator("#score ~ .status")).to_contain_text(
+        f"perplexity {math.exp(-score.sum / len(score.tokens)):.1f}"
+    )
+    page.get_by_label("Temperature").fill("0")
+    page.get_by_label("Most tokens").fill("5")
+    page.get_by_role("button", name="Generate").click()
+    made = client.generate("Once upon a time", temperature=0, max_tokens=5).text
+    expect(page.locator("#generated")).to_have_text(f"Once upon a time{made}")
 
 
 def test_choices_as_bars_and_as_curl(page, client):
@@ -118,22 +84,7 @@ def test_a_generation_and_an_error(page, client):
     expect(page.locator(".failed")).to_contain_text("the model takes 320")
 
 
-def submit(page, name, text):
-    """Fills a panel's first field, and returns its section."""
-    page.locator(f"#{name} textarea").first.fill(text)
-    page.keyboard.press("Control+Enter")
-    section = page.locator(f"section:has(#{name})")
-    expect(section.locator(".status")).not_to_have_text("Working…")
-    return section
-
-
-def copied(section):
-    section.get_by_role("button", name="Copy as curl").click()
-    expect(section.get_by_text("Copied.")).to_be_visible()
-    return section.page.evaluate("navigator.clipboard.readText()")
-
-
-@pytest.mark.parametrize("name", ["score", "choose", "generate"])
+@pytest.mark.parametrize("name", PANELS)
 def test_a_result_is_marked_when_its_input_changes_and_cleared_when_a_request_fails(page, name):
     section = submit(page, name, "Hi")
     result, stale = section.locator(".result").first, section.get_by_text("input has changed")
@@ -188,14 +139,17 @@ def test_alternatives_stand_by_their_token_and_a_click_pins_them(page):
     expect(alternatives).to_be_hidden()
 
 
+def generated_by(command):
+    events = subprocess.check_output(command, shell=True).split(b"data: ")[1:]
+    return "".join(json.loads(event)["text_output"] for event in events)
+
+
 def test_a_generation_streams_in_view_and_its_command_repeats_it(page):
     section = submit(page, "generate", "Hi")
     expect(page.locator("#generated")).to_be_in_viewport(ratio=1)
     command = copied(section)
     expect(section.locator(".status")).to_contain_text("Finished")
-    events = subprocess.check_output(command, shell=True).split(b"data: ")[1:]
-    text = "".join(json.loads(event)["text_output"] for event in events)
-    assert page.locator("#generated").text_content() == "Hi" + text
+    assert page.locator("#generated").text_content() == "Hi" + generated_by(command)
 
     section.get_by_label("Start").fill("Another")
     expect(section.locator(".command")).to_contain_text('"Another"')
@@ -215,20 +169,68 @@ def test_trailing_spaces_and_methods_are_explained(page):
     assert len(explained - {""}) == 5
 
 
-@pytest.fixture(scope="module")
-def guarded(repository):
-    with servers.embedded("--model-repository", repository, "--api-key", "right") as running:
-        yield running
+# Each is one extended grapheme cluster by Unicode's annex 29.
+GRAPHEMES = [
+    *["❤\ufe0f", "🇫🇷", "🇩🇪", "👍🏽", "👩\u200d💻", "1\ufe0f\u20e3", "👨\u200d👩\u200d👧"],
+    *["e\u0301", "a\u0323\u0308", "कि", "น้ำ", "\u1112\u1161\u11ab", "ש\u05c1"],
+]
 
 
-def test_a_wrong_key_and_a_right_one_are_told_apart(page, guarded):
-    page.goto(guarded.url())
-    section, status = submit(page, "score", "Hi"), page.locator("#key-status")
-    expect(section.locator(".failed")).to_contain_text("Enter the API key")
-    expect(status).to_be_empty()
-    for key, verdict in ("wrong", "wrong"), ("ключ", "wrong"), ("right", "right"):
-        page.get_by_label("API key").fill(key)
-        page.keyboard.press("Enter")
-        expect(status).to_have_text(f"That API key is {verdict}.")
-    expect(page.locator(".failed")).to_have_count(0)
-    expect(submit(page, "score", "Hi").locator("#tokens")).to_have_text("Hi")
+def test_a_grapheme_is_one_span(page, both):
+    page.goto(both.url())
+    for model in "a", "b":  # A byte-level tokenizer, and SentencePiece's.
+        page.get_by_label("Model").select_option(model)
+        tokens = submit(page, "score", "Hi" + "".join(GRAPHEMES)).locator("#tokens span")
+        assert tokens.all_text_contents()[-len(GRAPHEMES) :] == GRAPHEMES
+
+
+def test_letters_that_join_are_drawn_as_in_plain_text(page):
+    tokens = submit(page, "score", "سلسبيل").locator("#tokens")
+    width = """line => {
+        const range = new Range();
+        range.selectNodeContents(line);
+        return range.getBoundingClientRect().width;
+    }"""
+    cut = tokens.evaluate(width)
+    tokens.evaluate("line => line.textContent = line.textContent")
+    assert cut == pytest.approx(tokens.evaluate(width), abs=1)
+
+
+@pytest.mark.parametrize("press", ["click", "tap"])
+def test_a_second_press_unpins_a_token(page, press):
+    tokens = submit(page, "score", "Hi yes yes").locator("#tokens span")
+    own = page.locator("#alternatives .picked span")
+    for token, text in (tokens.first, '"Hi"'), (tokens.last, '" yes"'):
+        getattr(token, press)()
+        expect(own).to_have_text(text)
+    getattr(tokens.last, press)()
+    expect(own).to_be_hidden()
+    tokens.first.hover()
+    expect(own).to_have_text('"Hi"')
+
+
+def test_a_tie_is_not_called_a_pick(page):
+    form = page.locator("#choose")
+    form.get_by_label("Method").select_option("pmi")  # With no prompt, each score is log 1.
+    section = submit(page, "choose", "")
+    expect(section.locator(".status")).to_have_text(
+        'A tie between " positive", " negative", and " neutral".'
+    )
+    expect(section.locator(".picked")).to_have_count(0)
+
+    form.get_by_label("Method").select_option("sum")
+    rare = " zqxjzqxjzqxj"
+    form.get_by_label("Choices").fill(f"{rare}\n yes\n yes")
+    expect(submit(page, "choose", "Hi").locator(".status")).to_contain_text('" yes" and " yes".')
+    form.get_by_label("Choices").fill(f"{rare}\n{rare}\n yes")
+    expect(submit(page, "choose", "Hi").locator(".status")).to_have_text('It picks " yes".')
+
+
+def test_a_command_that_is_copied_first_gives_the_next_generation(page):
+    section = page.locator("section:has(#generate)")
+    section.get_by_label("Most tokens").fill("12")
+    for start in "Hi", "Another":
+        section.get_by_label("Start").fill(start)
+        expected = start + generated_by(copied(section))
+        assert submit(page, "generate", start).locator("#generated").text_content() == expected
+    assert submit(page, "generate", start).locator("#generated").text_content() != expected
