@@ -53,6 +53,19 @@ def test_each_method_against_fresh_passes(client, llama, method):
     assert (result.index, result.choice) == (np.argmax(scores), CHOICES[np.argmax(scores)])
 
 
+@pytest.mark.parametrize("method", ["sum", "pmi"])
+def test_a_choice_leaves_out_the_one_that_extends_it(client, llama, method):
+    def apart(prompt):
+        short, long = (math.exp(total(llama, prompt, ids)) for ids in (rest[:1], rest))
+        assert long / short > 2e-4
+        return np.log([short - long, long])
+
+    prompt, rest = (ids := TOKENIZER.encode("Hi yes is").ids)[:2], ids[2:]
+    scores = apart(prompt) - (apart([1]) if method == "pmi" else 0)
+    found = client.choose("Hi", [" yes", " yes is"], method=method).scores
+    assert found == pytest.approx(scores, abs=3e-5)
+
+
 @pytest.mark.parametrize("method", ["sum", "pmi", "greedy"])
 def test_all_options_take_one_pass(client, method):
     request = {"prompt": PROMPT, "choices": ["Positiva", "Negativa"], "method": method}

@@ -70,6 +70,7 @@ def _option(inputs: Tensors, text: bytes, row: int, row_alone: int) -> ScoredCho
         ids=inputs["continuation_ids"][row, :length],
         logprobs=inputs["logprobs"][row],
         total=float(inputs["sum"][row, 0]),
+        logprobs_alone=inputs["logprobs"][row_alone] if row_alone >= 0 else None,
         total_alone=float(inputs["sum"][row_alone, 0]) if row_alone >= 0 else np.nan,
         top_ids=inputs["top_ids"][row],
         top_logprobs=inputs["top_logprobs"][row],

@@ -1,4 +1,4 @@
-"""Where a request's choices part ways, and what `greedy` must know where one starts another."""
+"""Where a request's choices part ways, and what must be known where one starts another."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -39,6 +39,19 @@ def forks(continuations: Continuations) -> Iterator[Fork]:
         waiting += [(place + 1, own) for own in fork.going_on.values()]
         if fork.going_on:
             yield fork
+
+
+def extensions(continuations: Continuations) -> dict[int, list[int]]:
+    """For each choice that starts others, the nearest of those, each distinct one once."""
+    keys = [np.asarray(ids, np.int64).tobytes() for ids in continuations]
+    found, open_keys = defaultdict[bytes, list[int]](list), list[bytes]()
+    for key, choice in sorted({key: at for at, key in enumerate(keys)}.items()):
+        while open_keys and not key.startswith(open_keys[-1]):
+            open_keys.pop()
+        if open_keys:
+            found[open_keys[-1]].append(choice)
+        open_keys.append(key)
+    return {at: found[key] for at, key in enumerate(keys) if key in found}
 
 
 def greedy_top_k(continuations: Continuations, has_choice_set: bool) -> Steps[list[int]]:

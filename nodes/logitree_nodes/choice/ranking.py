@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitree_nodes.choice.forks import forks
+from logitree_nodes.choice.forks import extensions, forks
 from logitree_nodes.runtime.arrays import Doubles, Ints
 from logitree_nodes.runtime.turns import Steps
 
@@ -15,7 +15,8 @@ class ScoredChoice(NamedTuple):
     ids: Sequence[int] | Ints
     logprobs: Doubles
     total: float
-    total_alone: float  # After an empty prompt, for `pmi`.
+    logprobs_alone: Doubles | None  # After an empty prompt, for `pmi`.
+    total_alone: float
     top_ids: Ints  # [tokens, top], for `greedy` where one option starts another.
     top_logprobs: Doubles
 
@@ -49,10 +50,28 @@ def _ending(longer: ScoredChoice, at: int, allowed: Container[int]) -> float:
 
 def _each(score: Callable[[ScoredChoice], float]) -> _Method:
     def method(options: Sequence[ScoredChoice]) -> Steps[list[float]]:
-        yield
-        return list(map(score, options))
+        apart = list(options)
+        for at, longer in extensions([option.ids for option in options]).items():
+            apart[at] = _without(options[at], [options[x] for x in longer])
+            yield
+        return list(map(score, apart))
 
     return method
+
+
+def _without(option: ScoredChoice, longer: Sequence[ScoredChoice]) -> ScoredChoice:
+    """A choice is made only if none that extends it is, so that 1 does not also count 10."""
+
+    def ending(rows: Sequence[Doubles | None]) -> float:
+        own = zip(rows, longer, strict=True)
+        rests = [row[len(option.ids) : len(x.ids)].sum() for row, x in own if row is not None]
+        with np.errstate(all="ignore"):
+            return float(np.log(np.maximum(-np.expm1(np.logaddexp.reduce(rests)), 0)))
+
+    return option._replace(
+        total=option.total + ending([x.logprobs for x in longer]),
+        total_alone=option.total_alone + ending([x.logprobs_alone for x in longer]),
+    )
 
 
 METHODS: dict[bytes, _Method] = {

@@ -21,7 +21,8 @@ def choose(method, table, *texts):
         top_ids = [np.array([words.index(word) for word in best]) for best in ranked]
         top = [np.log(sorted(row.values(), reverse=True)) for row in rows]
         ids = tuple(map(words.index, own))
-        options.append(ScoredChoice(text, ids, logprobs, logprobs.sum(), math.nan, top_ids, top))
+        totals = logprobs.sum(), None, math.nan
+        options.append(ScoredChoice(text, ids, logprobs, *totals, top_ids, top))
     index, probabilities = winner(np.array(finish(METHODS[method.encode()](options))))
     return index, probabilities.tolist()
 
@@ -57,3 +58,16 @@ def test_an_impossible_option_never_wins():
     index, probabilities = winner(np.array([np.nan, -np.inf, -900.0]))
     assert (index, probabilities.tolist()) == (2, [0, 0, 1])
     assert winner(np.array([np.nan, -np.inf]))[0] == -1
+
+
+@pytest.mark.parametrize("method", ["sum", "per_char"])
+def test_a_choice_leaves_out_those_that_extend_it(method):
+    table = {"": {"1": 0.8, "2": 0.2}, "1": {"0": 0.9, "1": 0.05}, "1 0": {"0": 0.1}}
+    texts, odds = ["1 0", "1", "2", "1 0 0", "1", "1 1"], [0.648, 0.04, 0.2, 0.072, 0.04, 0.04]
+    if method == "per_char":
+        odds = [x ** (1 / len(text)) for x, text in zip(odds, texts, strict=True)]
+    assert choose(method, table, *texts) == (0, pytest.approx(np.divide(odds, sum(odds))))
+
+
+def test_a_choice_that_always_goes_on_is_impossible():
+    assert choose("sum", {"": {"1": 0.5}, "1": {"0": 1.0}}, "1", "1 0") == (1, [0, 1])
