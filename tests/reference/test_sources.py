@@ -1,5 +1,7 @@
 """Wrappers, FP8 and LoRAs, as transformers and PEFT write and read them."""
 
+import re
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -179,3 +181,30 @@ def test_a_lora_of_smollm2(transformers, tmp_path):
     merged = trained(model, tmp_path, 0.01, use_rslora=True, **PATTERNS).merge_and_unload()
     assert np.abs(reference_logprobs(merged, ids[:2], ids[2:])[0] - plain).max() > 0.1
     assert_agrees(merged, tmp_path, [(ids[:2], ids[2:])])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("kind", "settings", "targets"),
+    [
+        ("llama", TIED, ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj", "lm_head"]),
+        ("phi3", {"pad_token_id": 0}, "all-linear"),
+        ("gptj", {"rotary_dim": 4}, "all-linear"),
+        ("qwen3_5_text", RECURRENT, "all-linear"),
+    ],
+)
+def test_a_lora_bias_for_layers_that_have_none(transformers, tmp_path, kind, settings, targets):
+    """PEFT cannot merge these, so the reference is its adapted model."""
+    base = tiny(transformers, tmp_path / "base", kind, **settings)
+    adapted = trained(base, tmp_path / "lora", target_modules=targets, lora_bias=True)
+    assert_agrees(adapted, tmp_path / "lora")
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "opt", "gpt_neox"])
+def test_a_tied_model_that_stores_only_its_head(transformers, tmp_path, kind):
+    model = tiny(transformers, tmp_path, kind, **TIED, hidden_size=64)
+    weights = load_file(path := tmp_path / "model.safetensors")
+    [embedding] = (x for x in weights if re.search(r"(embed_tokens|wte|embed_in)\.", x))
+    weights["embed_out.weight" if kind == "gpt_neox" else "lm_head.weight"] = weights.pop(embedding)
+    save_file(weights, path)
+    assert_agrees(model, tmp_path)

@@ -1,5 +1,6 @@
 """A decoder described by its weights. Each model family fills this in, and knows no ONNX."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, TypeVar
@@ -15,6 +16,8 @@ T = TypeVar("T")
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Activation = Literal["gelu", "gelu_fast", "gelu_new", "gelu_pytorch_tanh", "relu", "silu", "swish"]
 
+_WITHOUT_BIAS = re.compile(r"\.(experts\.|router\.|gate$)")  # The experts' operator has none.
+
 
 @dataclass(frozen=True)
 class Linear:
@@ -25,6 +28,7 @@ class Linear:
     def read(weights: Weights, name: str, inputs: int, outputs: int, *, bias: bool) -> "Linear":
         """As torch stores it, outputs first."""
         weight = weights.get(f"{name}.weight", outputs, inputs).transposed()
+        bias = bias or (weights.has_new_bias(name) and not _WITHOUT_BIAS.search(name))
         return Linear(weight, weights.get(f"{name}.bias", outputs) if bias else None)
 
     @staticmethod

@@ -58,6 +58,23 @@ def test_it_scores_as_the_merged_model(llama, lora, tmp_path, settings, scales):
     assert_scores(lora, merge(llama, tmp_path / "merged", tensors, scales))
 
 
+def test_a_bias_for_a_layer_that_has_none(llama, lora, tmp_path):
+    bias = np.linspace(-1, 1, 48, dtype="f")
+    tensors = write_lora(lora, llama, edit=lambda x: x.update({f"{QUERY}.lora_B.bias": bias}))
+    assert_scores(lora, merge(llama, tmp_path / "merged", tensors | {f"{QUERY}.bias": 3 * bias}))
+
+
+def test_a_tied_base_that_stores_only_its_head(llama, lora, tmp_path):
+    weights = load_file(llama / "model.safetensors")
+    weights[f"{EMBEDDING}.weight"] = weights["lm_head.weight"]
+    both = edited(llama, tmp_path / "both", weights, tie_word_embeddings=True)
+    del weights[f"{EMBEDDING}.weight"]
+    assert_scores(head := edited(both, tmp_path / "head", weights), both)
+    assert_scores(lora, merge(both, tmp_path / "merged", write_lora(lora, head)))
+    with pytest.raises(ModelError, match=f"no tensor {EMBEDDING}"):
+        built_model(str(edited(head, tmp_path / "untied", weights, tie_word_embeddings=False)))
+
+
 def test_a_narrow_base_does_not_round_the_sum(llama, lora, tmp_path):
     weights = load_file(llama / "model.safetensors")
     narrow = edited(
@@ -234,7 +251,7 @@ def adding(name, *shape):
         ({"edit": lambda tensors: tensors.pop(f"{UP}.lora_B.weight")}, "no B for .*up_proj"),
         (adding("model.layers.3.mlp.up_proj.lora_A.weight", 4, 48), "layers.3.* its base lacks"),
         (adding(f"{UP}.lora_E", 4, 1), "lora_E, which its base lacks"),
-        (adding(f"{UP}.lora_B.bias", 100), "up_proj.bias, which its base lacks"),
+        (adding("model.norm.lora_B.bias", 48), "cannot give this layer a lora_bias: model.norm"),
         (adding(f"{EMBEDDING}.weight", 410, 48), "but no lm_head.weight"),
     ],
 )

@@ -18,6 +18,8 @@ _log = logging.getLogger(__name__)
 
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|embed_in)\.weight$")
 _HEAD, _NEOX_HEAD = "lm_head.weight", "embed_out.weight"
+_EMBEDDINGS = dict.fromkeys(["gpt2", "gptj"], "transformer.wte")
+_EMBEDDINGS |= {"gpt_neox": "gpt_neox.embed_in", "opt": "model.decoder.embed_tokens"}
 _SLAB = 4096  # Rows that are multiplied at once, which bounds the copy in float64.
 _OTHER_BASE = "pass the model that it was trained on as --base"
 
@@ -55,6 +57,8 @@ def merged(
             result |= dict.fromkeys(ends, _untie(changes, embedding, head) or base[embedding])
         _check_sizes(result, changes, ends)
     for name, change in changes.items():
+        if name not in result and (zeros := _missing_bias(name, change, result)):
+            result[name] = zeros
         if name not in result:
             raise ModelError(f"the LoRA changes {name}, which its base lacks: {_OTHER_BASE}")
         # PEFT too goes by the kind of layer, and not by fan_in_fan_out.
@@ -63,6 +67,25 @@ def merged(
             raise ModelError(f"{name} is stored as {tensor.dtype}: use an unquantised --base")
         result[name] = _changed(tensor, change, adapter.settings, inputs_first)
     return result
+
+
+def _missing_bias(name: str, change: Change, base: dict[str, Tensor]) -> Tensor | None:
+    """`lora_bias` gives one to a layer that has none."""
+    offset, module = change.tensors.get("offset"), name.removesuffix(".bias")
+    if not offset or f"{module}.weight" not in base:
+        return None
+    shape = base[f"{module}.weight"].shape[:1]
+    return Tensor("F32", shape, lambda at: np.zeros(shape, np.float32)[at])
+
+
+def with_embedding(tensors: dict[str, Tensor], config: dict[str, Any]) -> dict[str, Tensor]:
+    """safetensors stores one name of a tied pair, and it may be the head's."""
+    head = next(filter(tensors.__contains__, [_HEAD, _NEOX_HEAD]), None)
+    is_untied = config.get("tie_word_embeddings") is False
+    if not head or is_untied or any(map(_EMBEDDING.search, tensors)):
+        return tensors
+    name = _EMBEDDINGS.get(str(config.get("model_type")), "model.embed_tokens")
+    return {f"{name}.weight" if own == head else own: x for own, x in tensors.items()}
 
 
 def _is_tied(embedding: Tensor, head: Tensor | None, config: dict[str, Any]) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from logitree_nodes.graphs.checkpoint.files import read_json, typed
 from logitree_nodes.graphs.checkpoint.fp8 import widened
-from logitree_nodes.graphs.checkpoint.merging import merged
+from logitree_nodes.graphs.checkpoint.merging import merged, with_embedding
 from logitree_nodes.graphs.checkpoint.model import Checkpoint
 from logitree_nodes.graphs.checkpoint.tensors import FLOATS, Tensor, read_tensors, stored_name
 from logitree_nodes.graphs.checkpoint.weight import Weight
@@ -32,10 +32,11 @@ class Weights:
         stored = {name: x for path in weight_files(checkpoint) for name, x in read(path).items()}
         beside = towers(stored)
         text = {text_name(name): x for name, x in stored.items() if outermost(name) not in beside}
-        self._tensors = widened(text, checkpoint.config)
+        self._tensors = base = with_embedding(widened(text, checkpoint.config), checkpoint.config)
         if checkpoint.adapter:
             self._tensors = merged(self._tensors, checkpoint.adapter, checkpoint.config, beside)
         self._asked: set[str] = set()
+        self._new_biases = {x for x in self._tensors.keys() - base.keys() if x.endswith(".bias")}
 
     def __contains__(self, name: object) -> bool:
         return name in self._tensors
@@ -56,11 +57,18 @@ class Weights:
         stored, read = FLOATS[tensor.dtype].replace("64", "32"), tensor.view or tensor.read
         return Weight(name, left, lambda: read(index).reshape(left), stored=stored)
 
+    def has_new_bias(self, module: str) -> bool:
+        """Whether a LoRA has given it one."""
+        return stored_name(f"{module}.bias", self) in self._new_biases
+
     def skip(self, *names: str) -> None:
         """A checkpoint may have these, though the model has no use for them."""
         self._asked.update(names)
 
     def unused(self) -> list[str]:
+        """Raises for what a LoRA adds, since the model was trained with that."""
+        if lost := self._new_biases - self._asked:
+            raise ModelError(f"logitree cannot give this layer a lora_bias: {min(lost)}")
         return sorted(
             name for name in self._tensors.keys() - self._asked if not _BUFFER.search(name)
         )

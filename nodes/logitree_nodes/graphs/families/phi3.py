@@ -29,7 +29,10 @@ class _Phi(llama.Llama[_Config]):
         else:
             return super().linear(name, inputs, outputs)
         own, tensor = slice(start, start + outputs), f"{module}.{fused}.weight"
-        return Linear(self.weights.get(tensor, total, inputs, part=(own,)).transposed())
+        module, get = tensor.removesuffix(".weight"), self.weights.get
+        has_bias = self.weights.has_new_bias(module)
+        bias = get(f"{module}.bias", total, part=(own,)) if has_bias else None
+        return Linear(get(tensor, total, inputs, part=(own,)).transposed(), bias)
 
     def rope(self, index: int) -> Rope:
         config, nested = self.config, nested_rope(self.checkpoint.config)
