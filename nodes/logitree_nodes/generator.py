@@ -44,7 +44,7 @@ class Generator(Node):
         self._starting = Turns()
         if self._card.unapplied:
             _log.warning(
-                "Generation does not apply this model's generation_config.json, which sets %s",
+                "Of this model's generation_config.json, generation does not apply %s",
                 ", ".join(self._card.unapplied),
             )
 

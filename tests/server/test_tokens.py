@@ -18,7 +18,7 @@ def marked(tmp_path_factory):
     tokenizer.save(str(folder / "tokenizer.json"))
     added = {tokenizer.get_vocab_size(): {"content": "<|turn|>", "special": True}}
     (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
-    settings = {"eos_token_id": 2, "repetition_penalty": 1.1, "top_p": 1.0}
+    settings = {"eos_token_id": 2, "num_beams": 4, "repetition_penalty": 1.1, "top_p": 1.0}
     (folder / "generation_config.json").write_text(json.dumps(settings))
     with servers.embedded(folder) as running:
         running.folder = folder
@@ -78,7 +78,7 @@ def test_a_generated_byte_token_has_its_own_text(server):
 
 
 def test_a_setting_that_generation_does_not_apply_is_named(marked):
-    assert "which sets repetition_penalty=1.1\n" in marked.output
+    assert "does not apply num_beams=4\n" in marked.output
 
 
 def test_an_added_token_keeps_its_accents(tmp_path):

@@ -22,6 +22,10 @@ class SamplingRequest(Prompted, kw_only=True):
     temperature: Annotated[float, Meta(ge=0), about("0 is greedy.", flag=True)] = 1.0
     top_k: Annotated[Count, about("Applied after the temperature. 0 is off.", flag=True)] = 0
     top_p: Annotated[float, Meta(ge=0, le=1), about("Applied last. 1 is off.", flag=True)] = 1.0
+    repetition_penalty: Annotated[
+        Annotated[float, Meta(gt=0)] | None,
+        about("Lowers the tokens so far. 1 is off. By default, the model's own.", flag=True),
+    ] = None
     seed: Annotated[
         int | None, about("On a CPU, a seed gives one text, whoever else is calling.", flag=True)
     ] = None
@@ -64,6 +68,7 @@ class GenerationOptions(PromptOptions, total=False):
     temperature: float
     top_k: int
     top_p: float
+    repetition_penalty: float
     seed: int
     stop: str | Sequence[str]
     logit_bias: Mapping[int, float]

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from logitree_nodes.builder.tokenizer_folder import SETTINGS_FILE, read_tokenizer
 from logitree_nodes.graphs.checkpoint import Checkpoint
 from logitree_nodes.runtime.card import TOKENIZER_FILE, Card, StateTokens
+from logitree_nodes.runtime.generation_config import GenerationConfig
 from logitree_nodes.runtime.node import ModelError
 from logitree_nodes.scoring.rules import BANNED_NAMES
 from logitree_nodes.text.tokenizer_file import automatic_bos, lowest_ids
@@ -52,6 +53,7 @@ def write_tokenizer(checkpoint: Checkpoint, target: Path) -> Card:
     bos_id, templates = automatic_bos(tokenizer), _chat_templates(checkpoint)
     if bos_id is None:
         bos_id = _special_id(named, tokenizer, "bos_token", config.bos_token_id)
+    settings = checkpoint.read_json(_GENERATION) if checkpoint.has(_GENERATION) else {}
     return Card(
         vocabulary=0,
         context=0,
@@ -64,7 +66,8 @@ def write_tokenizer(checkpoint: Checkpoint, target: Path) -> Card:
         named_templates=templates,
         special_tokens=usual | {role: token for role, token in named.items() if token},
         splits_special=tokenizer.encode_special_tokens,
-        unapplied=_unapplied(checkpoint),
+        generation=(generation := GenerationConfig.among(settings)),
+        unapplied=_unapplied(settings, generation),
         word_starts=word_starts(tokenizer),
     )
 
@@ -92,12 +95,11 @@ def _special_id(
     return next(iter(in_config), None) if isinstance(in_config, list) else in_config
 
 
-def _unapplied(checkpoint: Checkpoint) -> tuple[str, ...]:
-    stored = checkpoint.read_json(_GENERATION) if checkpoint.has(_GENERATION) else {}
+def _unapplied(stored: dict[str, object], applied: GenerationConfig) -> tuple[str, ...]:
     return tuple(
         f"{name}={json.dumps(stored[name])[:40]}"
         for name, neutral in _NEUTRAL.items()
-        if stored.get(name) not in (None, [], neutral)
+        if stored.get(name) not in (None, [], neutral) and not applied.applies(name)
     )
 
 

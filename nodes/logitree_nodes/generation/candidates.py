@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitree_nodes.runtime.arrays import Doubles, Floats, Ints
+from logitree_nodes.runtime.arrays import Bools, Doubles, Floats, Ints
 from logitree_nodes.scoring.rules import RowOptions
 from logitree_nodes.scoring.summary import Summary
 
@@ -13,7 +13,13 @@ _SUM_ERROR = 1e-5  # Relative. A GPU may sum the exponentials in float32.
 
 
 class Bias:
-    def __init__(self, amounts: Mapping[int, float]) -> None:
+    """Amounts are added to logits. Those of `seen` ids are then divided by the repetition penalty,
+    or multiplied if they are negative."""
+
+    def __init__(
+        self, amounts: Mapping[int, float], seen: Bools | None = None, penalty: float = 1.0
+    ) -> None:
+        self._seen, self._penalty = seen, penalty
         self.ids = np.array(sorted(amounts), np.int64)
         self.amounts = np.array([amounts[token] for token in self.ids.tolist()], np.float64)
 
@@ -21,15 +27,32 @@ class Bias:
         scores = logits.astype(np.float64)
         scores[self.ids] += self.amounts
         scores[np.isnan(scores)] = -np.inf
-        return scores
+        return self._penalised(scores, slice(None))
 
     def on_some(self, ids: Ints, logits: Doubles) -> tuple[Doubles, Doubles]:
-        """The scores of these ids, and the amounts of the biased ids that are not among them."""
-        if not len(self.ids):
-            return logits, self.amounts
-        at = self.ids.searchsorted(ids).clip(max=len(self.ids) - 1)
-        biased = self.ids[at] == ids
-        return logits + np.where(biased, self.amounts[at], 0), np.delete(self.amounts, at[biased])
+        """The scores of these ids, and the amounts of the biased ids that are not among them.
+
+        A penalty of 1 or more lowers a logit by an unknown amount, so there it counts as a ban.
+        """
+        scores, others = logits, self.amounts
+        if len(self.ids):
+            at = self.ids.searchsorted(ids).clip(max=len(self.ids) - 1)
+            biased = self.ids[at] == ids
+            scores = logits + np.where(biased, self.amounts[at], 0)
+            others = np.delete(self.amounts, at[biased])
+        if self._seen is not None:
+            count = np.count_nonzero(self._seen) - np.count_nonzero(self._seen[ids])
+            others = np.concatenate([others, np.full(count, -np.inf)])
+        return self._penalised(scores, ids), others
+
+    def _penalised(self, scores: Doubles, ids: Ints | slice) -> Doubles:
+        if self._seen is None:
+            return scores
+        at, scores = np.flatnonzero(self._seen[ids]), scores.copy()
+        scores[at] = np.where(
+            scores[at] < 0, scores[at] * self._penalty, scores[at] / self._penalty
+        )
+        return scores
 
 
 class Candidates(NamedTuple):

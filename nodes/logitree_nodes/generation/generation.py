@@ -10,9 +10,11 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from logitree_nodes.generation.options import SamplingOptions
+from logitree_nodes.generation.penalties import Penalties
 from logitree_nodes.generation.sampler import Sampler
 from logitree_nodes.runtime.arrays import Floats
 from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.generation_config import GenerationConfig
 from logitree_nodes.runtime.node import Reply, Tensors
 from logitree_nodes.runtime.turns import finish
 from logitree_nodes.scoring import rules
@@ -46,9 +48,9 @@ class Generation:
         self._end = 0  # Of the ids that this step feeds.
         self._next_piece()
         self._last_length = min(len(prompt) + options.max_tokens, card.context + 1)  # Rule 5.
-        self._end_ids = {card.eos_id, *card.end_ids}
+        self._end_ids = {x for x in (card.eos_id, *card.end_ids) if x is not None}
         banned = {token for token in card.banned_ids if token < card.vocabulary}
-        self._sampler = Sampler(options, banned - self._end_ids, card.vocabulary)
+        self._sampler = Sampler(options, banned - self._end_ids, card.vocabulary, self._penalties())
         # After a lone start token the text starts here, so a dummy space is not part of it.
         self._text_start = int(prompt == [card.start_id])
         self._detokenizer = IncrementalDetokenizer(lexicon.tokenizer, prompt[self._text_start :])
@@ -60,6 +62,14 @@ class Generation:
         self._started = time.perf_counter()
         if not options.max_tokens:
             self._finish("length")
+
+    def _penalties(self) -> Penalties | None:
+        config = self._card.generation
+        if penalty := self.options.repetition_penalty:
+            config = msgspec.structs.replace(config, repetition_penalty=penalty)
+        if config == GenerationConfig():
+            return None
+        return Penalties(config, self._ids, self._end_ids, self._card.vocabulary)
 
     @property
     def fed_ids(self) -> list[int]:
@@ -114,6 +124,7 @@ class Generation:
 
     def _append(self, token: int, described: dict[str, Any]) -> None:
         self._ids.append(token)
+        self._sampler.push(token)
         ended, full = token in self._end_ids, len(self._ids) == self._last_length
         piece = "" if ended else self._detokenizer.push([token])
         piece += self._detokenizer.flush() if ended or full else ""

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from logitree_nodes.runtime.generation_config import Penalty
 from logitree_nodes.runtime.node import InputError, Request
 from logitree_nodes.scoring.rules import MAX_TOP_K
 from logitree_nodes.tensors.rows import decode_text
@@ -25,6 +26,7 @@ _RULES = {
     "temperature": "a finite number, 0 or more",
     "top_p": "a number from 0 to 1",
     "top_k": "an integer, 0 or more",
+    "repetition_penalty": "a number above 0 and up to a million, such as 1.1, or 1 for none",
     "seed": "an integer",
     "stop": "a string of 1 to 1024 characters, or a list of up to 256. This limit is fixed",
     "logit_bias": 'JSON from ids to numbers within ±1e30, such as {"464": -100}',
@@ -40,6 +42,7 @@ class SamplingOptions(msgspec.Struct, frozen=True):
     temperature: Annotated[float, Meta(ge=0, le=_FINITE)] = 1.0
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     top_k: _Count = 0
+    repetition_penalty: Penalty | None = None
     seed: int | None = None
     stop: Annotated[list[_Stop], Meta(max_length=256)] = []
     logit_bias: _Bias = {}

@@ -10,6 +10,7 @@ import numpy as np
 
 from logitree_nodes.generation.candidates import Bias, Candidates, read_candidates, weigh
 from logitree_nodes.generation.options import SamplingOptions
+from logitree_nodes.generation.penalties import Penalties
 from logitree_nodes.runtime.arrays import Doubles, Floats, Ints
 from logitree_nodes.scoring.rules import MAX_TOP_K, RowOptions
 from logitree_nodes.scoring.summary import Summary, best_ids
@@ -20,19 +21,27 @@ _MISSES, _REST = 3, 16  # After so many summaries in a row fall short, so many t
 
 
 class Sampler:
-    """Bias, then bans, temperature, top-k and top-p. Each token takes one draw of its own."""
+    """Bias and bans, then penalties, temperature, top-k and top-p. Each token takes one draw."""
 
     def __init__(
-        self, options: SamplingOptions, banned_ids: Collection[int], vocabulary: int
+        self,
+        options: SamplingOptions,
+        banned_ids: Collection[int],
+        vocabulary: int,
+        penalties: Penalties | None = None,
     ) -> None:
         self._temperature, self._top_p = options.temperature, options.top_p
         self._top_k = min(options.top_k, vocabulary) if options.temperature else 1
-        self._bias = Bias(options.logit_bias | dict.fromkeys(banned_ids, -np.inf))
+        self._amounts = options.logit_bias | dict.fromkeys(banned_ids, -np.inf)
+        self._penalties = penalties
+        self._repeats = (penalties.seen, penalties.factor) if penalties else (None, 1.0)
+        self._usual_bias = self._bias = Bias(self._amounts, *self._repeats)
         raised = self._bias.amounts.max(initial=0)
         # Each biased id may drop out of the best, and one that is raised may come from anywhere.
         top = (self._top_k or _CANDIDATES) + len(self._bias.ids)
-        top = max(top, _CANDIDATES) if raised else top
+        top = max(top, _CANDIDATES) if raised or penalties else top
         self._summarised = top <= min(MAX_TOP_K, vocabulary) and raised <= _LARGE_BIAS
+        self._summarised &= self._repeats[1] >= 1
         self.question = RowOptions(1.0 if self._top_k else self._temperature, top)
         self._misses = self._rest = 0
         seed = None if options.seed == -1 else options.seed  # As llama.cpp and vLLM mean it.
@@ -41,6 +50,17 @@ class Sampler:
         self._by_id = seed is not None
         self._random = np.random.default_rng(seed and seed % (1 << 64))
         self._draw = self._random.random()
+        self._renew_bias()
+
+    def push(self, token: int) -> None:
+        """Takes the token that was chosen."""
+        if self._penalties:
+            self._penalties.push(token)
+            self._renew_bias()
+
+    def _renew_bias(self) -> None:
+        amounts = self._penalties.added_to(self._amounts) if self._penalties else None
+        self._bias = Bias(amounts, *self._repeats) if amounts else self._usual_bias
 
     @property
     def wants_row(self) -> bool:

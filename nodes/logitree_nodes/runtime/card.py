@@ -1,14 +1,17 @@
 """What the nodes need to know about a built model, stored beside its graphs."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from logitree_nodes.runtime import digests
 from logitree_nodes.runtime.arrays import Floats
 from logitree_nodes.runtime.disk import reading
+from logitree_nodes.runtime.generation_config import GenerationConfig
 from logitree_nodes.runtime.node import InputError, ModelError
 
 _log = logging.getLogger(__name__)
@@ -20,7 +23,8 @@ Format 1 has no chat template, and its graphs cannot move or isolate a block. Fo
 none of our operators, and their heads give every row's logits and no summary. Formats 1 to 3 have
 no fingerprint and no digests. Up to format 4, a model in float16 has the graphs of one in float32,
 and no head gives ranks or entropy. Up to format 5, a build for a GPU has no operators of the CUDA
-kernels, and in format 5 one in 16 bits is `paged`.
+kernels, and in format 5 one in 16 bits is `paged`, and the card only names its settings for
+generation.
 """
 
 CARD_FILE = "card.json"
@@ -66,7 +70,8 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     named_templates: dict[str, str] = {}  # Its others, such as tool_use.
     special_tokens: dict[str, str] = {}  # By role, such as bos_token, for the template.
     splits_special: bool = False  # A special token's name in a text is encoded as plain text.
-    unapplied: tuple[str, ...] = ()  # Settings of generation_config.json that `generate` lacks.
+    generation: GenerationConfig = GenerationConfig()
+    unapplied: tuple[str, ...] = ()  # The other settings of generation_config.json, as name=JSON.
     word_starts: bytes | None = None  # A bit for each id, which is set if it starts with a space.
 
     @property
@@ -134,4 +139,15 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
         digests.check(folder, CARD_FILE, TOKENIZER_FILE)
         if card.fingerprint and not digests.read(folder):
             _log.warning("%s has no %s, so its files are not checked", folder, digests.DIGESTS_FILE)
-        return card
+        return card if card.format_version > 5 else _with_generation(card)
+
+
+def _with_generation(card: Card) -> Card:
+    """From the settings that it names. A long value was cut short, and stays unapplied."""
+    settings, named = {}, [text.partition("=") for text in card.unapplied]
+    for name, _, value in named:
+        with suppress(msgspec.DecodeError):
+            settings[name] = msgspec.json.decode(value)
+    config = GenerationConfig.among(settings)
+    rest = tuple("".join(x) for x in named if not config.applies(x[0]))
+    return replace(card, generation=config, unapplied=rest)

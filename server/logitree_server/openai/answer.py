@@ -23,7 +23,15 @@ R = TypeVar("R", bound=Sampling)
 P = TypeVar("P")
 
 _GENERATIONS_AT_ONCE = 32  # Half of those that run together, which leaves room for other callers.
-_AS_GIVEN = "temperature", "top_p", "top_k", "stop", "logit_bias", "cache_salt"
+_AS_GIVEN = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "repetition_penalty",
+    "stop",
+    "logit_bias",
+    "cache_salt",
+)
 
 
 class _Ready(NamedTuple, Generic[P]):

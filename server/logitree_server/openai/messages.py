@@ -46,6 +46,7 @@ class Sampling(Struct, forbid_unknown_fields=True, kw_only=True):
     temperature: Annotated[float, Meta(ge=0)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     top_k: Count | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
     seed: _Int64 | None = None
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=256)] | None = None
     logit_bias: dict[_Id, float] | None = None

@@ -6,7 +6,9 @@ import pytest
 
 from logitree_nodes.generation.candidates import Bias, read_candidates
 from logitree_nodes.generation.options import SamplingOptions
+from logitree_nodes.generation.penalties import Penalties
 from logitree_nodes.generation.sampler import Sampler
+from logitree_nodes.runtime.generation_config import GenerationConfig
 from logitree_nodes.scoring.rules import RowOptions
 from logitree_nodes.scoring.summary import Summary
 
@@ -230,3 +232,23 @@ def test_it_asks_for_no_more_candidates_than_it_needs(options, top):
 )
 def test_options_that_go_straight_to_a_whole_row(options):
     assert Sampler(SamplingOptions(**options), [0, 1], 5000).wants_row
+
+
+@pytest.mark.parametrize("limits", [{}, {"temperature": 0}, {"top_k": 40}, {"top_p": 0.8}], ids=str)
+def test_a_penalty_gives_the_same_ids_from_summaries(limits):
+    random, size, sufficed = np.random.default_rng(0), 900, 0
+    for seed in range(60):
+        options, factor = SamplingOptions(seed=seed, **limits), random.choice([0.8, 1.05, 1.3, 9])
+        ids = random.integers(size, size=random.choice([1, 30, 600])).tolist()
+        penalties = Penalties(GenerationConfig(repetition_penalty=factor), ids, [], size)
+        sampler, draws = Sampler(options, [], size, penalties), np.random.default_rng(seed)
+        for _ in range(5):
+            row = random.normal(random.choice([0, -9]), 4, size).astype(np.float32)
+            changed = row.astype(float)
+            changed[ids] = np.where(row[ids] < 0, changed[ids] * factor, changed[ids] / factor)
+            token, from_summary = choose(sampler, row)
+            assert token == reference(changed, options, [], draws)
+            sampler.push(token)
+            ids.append(token)
+            sufficed += from_summary
+    assert sufficed > 60
