@@ -7,6 +7,7 @@ from argparse import Namespace
 from dataclasses import fields
 
 from logitree import InvalidRequestError
+from logitree_cli.terminal import say, shown
 from logitree_server import logs, server
 from logitree_server.host.catalog import Catalog
 from logitree_server.settings import Limits, Settings
@@ -20,7 +21,7 @@ def checked_settings(arguments: Namespace) -> Settings:
     if arguments.api_key is not None and not arguments.api_key.strip():
         raise InvalidRequestError("--api-key is empty")
     if not key and os.environ.get("LOGITREE_API_KEY"):
-        print("LOGITREE_API_KEY is only white space, so callers need no key", file=sys.stderr)
+        say("LOGITREE_API_KEY is only white space, so callers need no key")
     if not (key.isascii() and key.isprintable()):
         raise InvalidRequestError(
             "the API key must be printable ASCII: change --api-key or LOGITREE_API_KEY"
@@ -33,6 +34,8 @@ def checked_settings(arguments: Namespace) -> Settings:
         grpc_port=arguments.grpc_port,
         limits=Limits(**{limit.name: getattr(arguments, limit.name) for limit in fields(Limits)}),
         api_key=key or None,
+        allowed_origins=arguments.allow_origin,
+        allowed_hosts=arguments.allow_host,
         tls=arguments.tls_cert and (arguments.tls_cert, arguments.tls_key),
     )
     server.check(settings)
@@ -45,7 +48,10 @@ async def serve(catalog: Catalog, settings: Settings, name: object, log_level: s
         if "score_text" in catalog.models:
             example = f"{http}/score/text -H 'Content-Type: application/json' -d '{_EXAMPLE}'"
             example += ' -H "Authorization: Bearer $LOGITREE_API_KEY"' * bool(settings.api_key)
-        print(f"Serving {name} at {http} and {grpc}. Open the first in a browser, or try:\n")
+        print(
+            shown(f"Serving {name} at {http} and {grpc}.")
+            + " Open the first in a browser, or try:\n"
+        )
         print(f"curl {example}\n", flush=True)
 
     with logs.structured(log_level):

@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -18,7 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from logitree.core.errors import LogitreeError, OverloadedError, UnauthorizedError, with_remedy
 from logitree_server import logs, page, rerank
-from logitree_server.access import check_key
+from logitree_server.access import Browsers, ForeignError, check_key
 from logitree_server.holding import Holding
 from logitree_server.host.catalog import Catalog
 from logitree_server.json_routes import json_routes
@@ -40,10 +41,14 @@ def http_app(catalog: Catalog, settings: Settings, metrics: Metrics) -> ASGIApp:
     routes = [*json_routes(catalog), *kserve_routes(catalog), *OpenAIRoutes(catalog).routes]
     routes += [*rerank.rerank_routes(catalog), *page.page_routes(), Route("/metrics", scrape)]
     kinds = LogitreeError, HTTPException, ClientDisconnect
+    middleware = [Middleware(_Guard, settings, metrics), Middleware(Holding)]
+    if origins := settings.allowed_origins:  # So that those pages can read the replies too.
+        cors = Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
+        middleware.insert(0, cors)
     app = Starlette(
         routes=routes,
         exception_handlers=dict.fromkeys(kinds, error_response),
-        middleware=[Middleware(_Guard, settings, metrics), Middleware(Holding)],
+        middleware=middleware,
     )
     app.router.redirect_slashes = False  # To curl, a redirect is an empty reply.
     app.state.limits = settings.limits
@@ -55,6 +60,7 @@ class _Guard:
 
     def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
         self._app, self._key, self._metrics = app, settings.api_key, metrics
+        self._browsers = Browsers(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, status, started = dict(scope["headers"]), 0, time.monotonic()
@@ -69,6 +75,8 @@ class _Guard:
             await send(message)
 
         try:
+            if not (self._key or is_health):
+                self._browsers.check(headers)
             if not (is_health or scope["path"] in page.PATHS):
                 check_key(self._key, headers.get(b"authorization", b""))
             await self._app(scope, receive, send_named)
@@ -95,7 +103,7 @@ async def error_response(request: Request, error: BaseException) -> Response:
     match error:
         case OverloadedError():
             return response(str(error), error.http_status, {"retry-after": "1"})
-        case UnauthorizedError():
+        case UnauthorizedError() if not isinstance(error, ForeignError):
             return response(str(error), error.http_status, {"www-authenticate": "Bearer"})
         case LogitreeError():
             return response(with_remedy(str(error)), error.http_status)

@@ -89,4 +89,6 @@ class Settings:
     grpc_port: int
     limits: Limits = Limits()
     api_key: str | None = field(default=None, repr=False)
+    allowed_origins: Sequence[str] = ()
+    allowed_hosts: Sequence[str] = ()
     tls: tuple[Path, Path] | None = None  # The certificate chain, and its key.

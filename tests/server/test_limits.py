@@ -131,7 +131,7 @@ def test_a_body_of_many_prompts_holds_nobody_up_and_ends_with_its_caller(server)
 
     body, before = json.dumps({"prompt": ["a"] * 200_000, "max_tokens": 0}).encode(), tokenized()
     with connection(server) as caller:
-        head = b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n"
+        head = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n"
         caller.sendall(head % len(body) + body)
         while tokenized() < before + 10:
             pass
@@ -143,7 +143,7 @@ def test_a_body_of_many_prompts_holds_nobody_up_and_ends_with_its_caller(server)
 def test_silent_connections_are_closed_and_keep_nobody_out(tight):
     *silent, stalled, endless = (connection(tight) for _ in range(22))
     silent[-1].sendall(b"GET / HTTP/1.1\r\nhalf: a head")
-    stalled.sendall(b"POST /score HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{")
+    stalled.sendall(b"POST /score HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{")
     endless.sendall(b"GET / HTTP/1.1\r\nlong: " + b"a" * 70_000)
     assert tight.get("/v2/health/ready").status_code == 200
     assert [own.recv(12) for own in (stalled, endless)] == [b"HTTP/1.1 408", b"HTTP/1.1 431"]

@@ -16,6 +16,22 @@ def add_server_options(command: argparse.ArgumentParser) -> "argparse._ArgumentG
     add("--http-port", type=values.port, default=8000, help="default: 8000; 0 picks one")
     add("--grpc-port", type=values.port, default=8001, help="default: 8001; 0 picks one")
     add("--api-key", metavar="KEY", help="that callers must send (default: $LOGITREE_API_KEY)")
+    add(
+        "--allow-origin",
+        type=values.origin,
+        action="append",
+        default=[],
+        metavar="URL",
+        help="a site whose pages may call the server, or *; may be repeated",
+    )
+    add(
+        "--allow-host",
+        type=values.host,
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a further name of a server on loopback that has no key, or *; may be repeated",
+    )
     add("--tls-cert", type=Path, metavar="PEM", help="with --tls-key, turns TLS on for both ports")
     add("--tls-key", type=Path, metavar="PEM")
     add(

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 
 
 def count(text: str) -> int:
@@ -67,6 +68,19 @@ def port(text: str) -> int:
     if count(text) > 65535:
         raise argparse.ArgumentTypeError(f"must be from 0 to 65535, not {text}")
     return int(text)
+
+
+def origin(text: str) -> str:
+    """As a browser writes it, with no port if that is the usual one."""
+    if not re.fullmatch(r"\*|[a-z][a-z+.-]*://[^/\s*]+", own := text.lower().removesuffix("/")):
+        raise argparse.ArgumentTypeError(f"must be like https://example.com, not {text!r}")
+    return own.removesuffix(":443" if own.startswith("https:") else ":80")
+
+
+def host(text: str) -> str:
+    if not (found := re.fullmatch(r"(\*|[\w.-]+)(:\d+)?", text)):
+        raise argparse.ArgumentTypeError(f"must be a name such as example.com, not {text!r}")
+    return found[1].removesuffix(".")
 
 
 def template(text: str) -> tuple[str, str]:
