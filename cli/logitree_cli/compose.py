@@ -10,6 +10,7 @@ from pathlib import Path
 import jinja2
 
 from logitree import InvalidRequestError
+from logitree_cli.terminal import shown
 from logitree_server.host import launch
 
 _CHECKOUT = Path(__file__).resolve().parents[2]
@@ -37,11 +38,11 @@ def run(arguments: Namespace) -> None:
     for path, text in files.items():
         path.write_text(text, encoding="utf-8")
         path.chmod(0o644)  # The proxy has a user of its own, and no secret is in them.
-    print(f"Wrote {' and '.join(map(str, files))}.")
+    print(shown(f"Wrote {' and '.join(map(str, files))}."))
     if not (can_build or arguments.image):
         print("Name an image with --image, or build it in a checkout of logitree:\n")
         print(f"docker build -f {_DOCKERFILE} -t {_IMAGE} .\n")
-    print(f"To start:\n\ncd {shlex.quote(str(folder.absolute()))} && docker compose up")
+    print(shown(f"To start:\n\ncd {shlex.quote(str(folder.absolute()))} && docker compose up"))
 
 
 def proxy_config(count: int) -> str:
@@ -62,7 +63,10 @@ def _serve(arguments: Namespace, mounts: dict[str, str]) -> list[str]:
         launch.recipe_for(vars(arguments), model)  # Or each replica would refuse it for ever.
         words.append(f"{name}=" * bool(name) + _inside(model, mounts))
     flags = vars(arguments) | {"base": arguments.base and _inside(arguments.base, mounts)}
-    for name in "precision", "weights", "context", "base", "cache_mb":
+    if template := arguments.chat_template:
+        own = f"/mnt/{len(mounts) + 1}/chat_template.jinja"
+        flags["chat_template"] = mounts.setdefault(os.path.realpath(template), own)
+    for name in "precision", "weights", "context", "base", "chat_template", "cache_mb":
         if flags[name] is not None:
             words.append(f"--{name.replace('_', '-')}={flags[name]}")
     return [*words, "--host=0.0.0.0", "--device=cuda"]

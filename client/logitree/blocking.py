@@ -1,6 +1,7 @@
 """Runs async code for a blocking caller, on a thread of its own, so a notebook's loop is no bar."""
 
 import asyncio
+import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
@@ -21,17 +22,31 @@ def check_may_block() -> None:
         raise RuntimeError("render() must not wait for a client: list the handle in parts()")
 
 
+def check_process(
+    owner: int, what: str = "this client was made", remedy: str = "make a client in each process"
+) -> None:
+    if os.getpid() != owner:
+        raise RuntimeError(
+            f"{what} before this process was forked, and would hang here: {remedy}, or start the "
+            "processes with multiprocessing's spawn"
+        )
+
+
 class LoopThread:
     def __init__(self, cleanup: _Cleanup | None = None) -> None:
-        self._loop = asyncio.new_event_loop()
+        self._loop, self._process = asyncio.new_event_loop(), os.getpid()
         thread = _Thread(target=_run, args=(self._loop, cleanup), daemon=True)
         thread.start()
         self.close = weakref.finalize(self, _stop, self._loop, thread)
 
     def start(self, call: Coroutine[Any, Any, T]) -> Future[T]:
-        if not self.close.alive:
+        try:
+            check_process(self._process)
+            if not self.close.alive:
+                raise RuntimeError("the client is closed")
+        except RuntimeError:
             call.close()
-            raise RuntimeError("the client is closed")
+            raise
         return asyncio.run_coroutine_threadsafe(call, self._loop)
 
     def wait(self, call: Coroutine[Any, Any, T]) -> T:

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_args, get_origin, get
 import msgspec
 from msgspec import Meta
 
+from logitree.blocking import check_process
 from logitree.core.errors import LogitreeError, UnavailableError, with_remedy
 from logitree.core.fields import plain
 from logitree.core.host import Host, Tensors
@@ -27,6 +28,7 @@ class ModelOptions(TypedDict, total=False):
     device: str
     weights: Location
     base: Location
+    chat_template: Location
     context: Annotated[int, Meta(ge=1)]
     cache_mb: Annotated[int, Meta(ge=0)]
     threads: Annotated[int, Meta(ge=0)]
@@ -70,7 +72,7 @@ class Embedded:
         from logitree_server.host import launch
         from logitree_server.host.in_process import InProcess
 
-        self._timeout, self._retries = timeout, Retries(retries)
+        self._timeout, self._retries, self._process = timeout, Retries(retries), os.getpid()
         name = None if model is None else _read("model", model, Location)
         folder = options.get("model_repository")
         try:
@@ -106,6 +108,7 @@ class Embedded:
         self._close()
 
     def _open(self) -> Host:
+        check_process(self._process)
         if not self._host:
             raise RuntimeError("the client is closed")
         return self._host

@@ -180,7 +180,7 @@ class Logits(Monitored):
         """Masked ids are left out, so padding may be on either side. Their rows are NaN."""
         inputs, mask, whole = request.inputs, read_mask(request.inputs), request.wants("logits")
         shape = len(mask), mask.shape[1] if whole else 1, self._card.vocabulary
-        check_cells(*shape)
+        check_cells("logits" if whole else "last_logits", *shape)
         leases = _leases(inputs, len(mask))
         logits, jobs = (yield from full(shape, np.nan, np.float32)), {}
         for row, scope in enumerate(_scopes(inputs, leases)):

@@ -76,7 +76,8 @@ def test_an_option_may_be_null_as_the_description_says(server, route):
 )
 def test_type_checkers_know_every_option(kind, keywords):
     positional = {"key", *sum(kind.required(), ())}
-    assert keywords.__annotations__.keys() == declared(kind).keys() - positional
+    of_ids = {"continuation_mask", "prompt_spans"} if kind is TextRequest else set()
+    assert keywords.__annotations__.keys() == declared(kind).keys() - positional | of_ids
 
 
 def test_values_as_python_programs_have_them():

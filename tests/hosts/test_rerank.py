@@ -116,7 +116,7 @@ def test_a_long_passage_is_cut_only_on_request(client, llama):
         ({"documents": ["\ud800"]}, r"documents\[0\] has a lone surrogate"),
         ({"documents": [{"image": "x"}]}, r"documents\[0\] has no text, only \['image'\]"),
         ({"documents": [{"a": "x"}], "rank_fields": ["b"]}, r"documents\[0\] has none of"),
-        ({"top_n": 0}, "top_n must be 1 or more"),
+        ({"top_n": -1}, "top_n must be 0 or more"),
         ({"max_tokens_per_doc": 0}, "max_tokens_per_doc must be 1 or more"),
         ({"truncation_direction": "up"}, "truncation_direction must be"),
         ({"method": "best"}, "method must be query_likelihood or yes_no"),
@@ -129,7 +129,11 @@ def test_a_long_passage_is_cut_only_on_request(client, llama):
         ({"template": "{{ passage }}{{ query }}"}, "the template names 'passage'"),
         ({"template": "{{ document }}{{ query.__class__ }}"}, "the template has '{{ query.__c"),
         ({"template": "{% for x in y %}{{ document }}{{ query }}"}, "the template has '{% for"),
-        ({"template": "{{document}}" + "{{query}}" * 7000, "query": "a" * 9000}, "the template wo"),
+        (
+            {"template": "{{document}}" + "{{query}}" * 63, "query": "a" * 300_000},
+            "the template wo",
+        ),
+        ({"template": "{{document}}" + "{{query}}" * 5000}, "the template has 5001 slots"),
         ({"template": "a" * 70000}, "template has 70000 bytes"),
     ],
 )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 
-from logitree_nodes import Request, Setup
+from logitree_nodes import InputError, Request, Setup
 from logitree_nodes.tokenizer import Tokenizer
 from tests.support import checkpoints
 from tests.support.chats import (
@@ -28,10 +28,11 @@ ANSWER = {"role": "assistant", "content": "Yes", "thinking": "Hm", "tool_calls":
 CHATS = [
     ([ASKED], REPLY | {"enable_thinking": False}),
     ([{"role": "system", "content": "Be brief"}, ASKED, ANSWER, ASKED], REPLY),
-    ([ASKED, called({"at": "é"}) | {"content": ""}, RESULT], REPLY | {"tools": TOOLS}),
+    ([ASKED, ANSWER, RESULT], REPLY | {"tools": TOOLS}),
     ([ASKED, ANSWER], {"add_generation_prompt": False}),
     ([ASKED, ANSWER], {"continue_final_message": True}),
 ]
+CALLING = [([ASKED, called({"at": "é"}) | {"content": ""}, RESULT], REPLY | {"tools": TOOLS})]
 THOUGHT = {"type": "thinking", "thinking": "Hm"}
 LISTED = [
     ([typed("system", "a "), typed("user", " b", "c\n")], REPLY),
@@ -58,15 +59,15 @@ def check(transformers, folder, target, chats):
 @pytest.mark.parametrize(
     ("files", "chats"),
     [
-        ({"chat_template.jinja": FOR_STRINGS}, CHATS),
+        ({"chat_template.jinja": FOR_STRINGS}, CHATS + CALLING),
         ({"chat_template.jinja": FOR_LISTS}, CHATS + LISTED),
-        ({"tokenizer_config.json": {"chat_template": NAMED, "bos_token": "<s>"}}, CHATS),
+        ({"tokenizer_config.json": {"chat_template": NAMED, "bos_token": "<s>"}}, CHATS + CALLING),
         (
             {
                 "chat_template.jinja": FOR_LISTS,
                 "additional_chat_templates/tool_use.jinja": FOR_STRINGS,
             },
-            CHATS,
+            CHATS + CALLING,
         ),
     ],
     ids=["strings", "lists", "named", "files"],
@@ -82,3 +83,5 @@ def test_smollm3(transformers, tmp_path):
     for name in "config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja":
         hf_hub_download("HuggingFaceTB/SmolLM3-3B", name, local_dir=tmp_path / "source")
     check(transformers, tmp_path / "source", tmp_path / "to", CHATS)
+    with pytest.raises(InputError, match=r"leaves out messages\[1\].tool_calls\[0\]"):
+        check(transformers, tmp_path / "source", tmp_path / "again", CALLING)

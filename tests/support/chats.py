@@ -61,6 +61,41 @@ THINKS = """\
 {%- if add_generation_prompt %}[assistant]<think>{% endif %}
 """
 
+# It has branches for four roles, writes arguments through tojson, and an empty list as tags.
+TAGGED = """\
+{%- if tools is not none %}<tools>{{ tools | tojson }}{% endif %}
+{%- for m in messages %}
+    {%- if m.role in ('system', 'user', 'tool') %}[{{ m.role }}]{{ m.content + eos_token }}
+    {%- elif m.role == 'assistant' %}[assistant]{{ '' + m.content }}
+        {%- if 'tool_calls' in m %}<calls>
+            {%- for call in m.tool_calls %}
+                {{- call.function.name }}{{ call.function.arguments | tojson }}
+            {%- endfor %}</calls>
+        {%- endif %}
+        {{- eos_token }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}[assistant]{% endif %}
+"""
+# As a vision model's, it finds nothing in a string.
+FOR_PARTS_ONLY = """\
+{%- for m in messages %}[{{ m.role }}]{{ ':' if m.content[0].type == 'image' }}
+    {%- for part in m.content %}{{ part.text if part.type == 'text' }}{% endfor %}{{ eos_token }}
+{%- endfor %}
+{%- if add_generation_prompt %}[assistant]{% endif %}
+"""
+# It writes calls only where the content is null, and their arguments only if they are text.
+FOR_NULLS = """\
+{%- for m in messages %}[{{ m.role }}]
+    {%- if m.content is none %}
+        {%- for call in m.tool_calls %}
+            {{- call.type + ':' + call.function.name + call.function.arguments }}
+        {%- endfor %}
+    {%- else %}{{ m.content }}{% endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}[assistant]{% endif %}
+"""
+
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "<é>"}}]
 ASKED = {"role": "user", "content": " Sail? "}
 RESULT = {"role": "tool", "content": "High"}

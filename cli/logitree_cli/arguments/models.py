@@ -24,6 +24,9 @@ def add_build_options(command: argparse.ArgumentParser) -> None:
         help="of the weight products: bfloat16 and float16 are for a GPU, int16 for a CPU "
         "(default: float32)",
     )
+    command.add_argument(
+        "--chat-template", metavar="FILE", help="a Jinja template, in place of the model's own"
+    )
     add_source_options(command)
 
 

@@ -132,9 +132,11 @@ def _tensors(field: Field, values: list[Any]) -> Tensors:
         return {name: to_column([(value or "").encode() for value in values], object)}
     if kind not in (IDS, TEXTS):
         return {name: to_column([0 if value is None else value for value in values], kind.dtype)}
-    lengths = list(map(len, values))
-    padded = np.full((len(values), max(lengths)), 0 if kind is IDS else b"", kind.dtype)
+    values = [() if row is None else row for row in values]
+    lengths, filler = list(map(len, values)), int(name.endswith("_mask")) if kind is IDS else b""
+    padded = np.full((len(values), max(*lengths, 1)), filler, kind.dtype)
     for target, row in zip(padded, values, strict=True):
         target[: len(row)] = row if kind is IDS else [text.encode() for text in row]
-    beside = {name.replace("_ids", "_lengths"): to_column(lengths, np.int64)} if kind is IDS else {}
-    return {name: padded} | beside
+    if not name.endswith("_ids"):
+        return {name: padded}
+    return {name: padded, name.replace("_ids", "_lengths"): to_column(lengths, np.int64)}

@@ -11,7 +11,7 @@ _BUSY = "the server is busy: "  # gRPC has one status for this and for a message
 _OUTDATED = re.compile(
     r"unknown model:? '(perplexity|rerank|vocabulary)'"
     r"|(?=.*model '(score_text|choose|generate)').*(has no|unexpected inference) (in|out)put "
-    r"'(parts|messages|isolated?|top_logprobs)'"
+    r"'(parts|messages|isolated?|top_logprobs|repetition_penalty)'"
     r"|(?=.*model 'score_ids').*(has no|unexpected inference) (in|out)put '(prompt_spans|isolated)'"
     r"|(?=.*model 'score_(ids|text)').*(has no|unexpected inference) (in|out)put "
     r"'(turn_\w+|continuation_mask|(token_)?(entropy|ranks)|words|word_\w+)'"
@@ -56,7 +56,7 @@ class InvalidRequestError(LogitreeError):
 
 
 class UnauthorizedError(LogitreeError):
-    """The API key is missing or wrong."""
+    """The API key is missing or wrong, or a server with no key does not know its name in `url`."""
 
     http_status, grpc_status = 401, "UNAUTHENTICATED"
 
@@ -121,7 +121,7 @@ def from_status(status: str, message: str) -> LogitreeError:
     if status == TooLargeError.grpc_status and (found := _GRPC_SIZE.search(message)):
         return _over_grpc_limit(*found.groups())
     message = with_remedy(message)
-    status = "503" if status in ("502", "504") else status  # From a proxy.
+    status = {"403": "401", "502": "503", "504": "503"}.get(status, status)  # Of a proxy too.
     for kind in LogitreeError.__subclasses__():
         if status in (str(kind.http_status), kind.grpc_status):
             named = _NAMES_REQUEST.fullmatch(message)

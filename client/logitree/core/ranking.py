@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from logitree.core.answers import run
 from logitree.core.errors import InvalidRequestError, TooLargeError
 from logitree.core.fields import TEXT, about, declared, plain
 from logitree.core.host import Infer
 from logitree.core.offload import offload, while_awaited
-from logitree.core.requests import CacheOptions
+from logitree.core.requests import CacheOptions, Count
 from logitree.core.results import Reply
 from logitree.core.routes.rerank import Judged, Method, PairRequest, Relevance
 
@@ -23,16 +23,16 @@ Document = str | Mapping[str, Any]
 class RerankRequest(Judged, kw_only=True):
     query: Annotated[str | dict[str, Any], about("A text, or an object with a `text`.")]
     top_n: Annotated[
-        Annotated[int, Meta(ge=1)] | None, about("How many of the best to list. By default, all.")
+        Count | None, about("How many of the best to list. By default, or with 0, all.")
     ] = None
     rank_fields: Annotated[
         list[str] | None, about("The fields to read of a document that is an object, for `text`.")
     ] = None
 
     def __post_init__(self) -> None:
-        for name in "top_n", "max_tokens_per_doc":  # In a tensor, 0 stands for the default.
-            if (count := getattr(self, name)) is not None and count < 1:
-                raise InvalidRequestError(f"{name} must be 1 or more, not {count}")
+        for name, least in ("top_n", 0), ("max_tokens_per_doc", 1):
+            if (count := getattr(self, name)) is not None and count < least:
+                raise InvalidRequestError(f"{name} must be {least} or more, not {count}")
         for name in "template", "instruction", "yes_label", "no_label":
             if getattr(self, name) == "":
                 raise InvalidRequestError(f"{name} is empty: leave it out for the usual one")
@@ -78,7 +78,7 @@ async def rank(
         found, stats = await run(infer, pairs)
     except (InvalidRequestError, TooLargeError) as error:
         raise _renamed(error, name) from None
-    best = sorted(found, key=_order)[: asked.top_n]
+    best = sorted(found, key=_order)[: asked.top_n or None]
     return Ranking(
         [Ranked(x.i, x.relevance_score, x.raw_score, x.truncated, listed[x.i]) for x in best],
         stats,
@@ -91,13 +91,15 @@ async def rank(
 def _pairs(asked: RerankRequest, documents: Sequence[object], name: str) -> list[PairRequest]:
     shared = {field: getattr(asked, field) for field in declared(Judged)}
     shared["query"] = _text("query", asked.query)
+    fields = {field: at for at, field in enumerate(dict.fromkeys(asked.rank_fields or ()))}
     return [
-        PairRequest(document=_text(f"{name}[{at}]", document, asked.rank_fields), **shared)
+        PairRequest(document=_text(f"{name}[{at}]", document, fields), **shared)
         for at, document in enumerate(while_awaited(documents))
     ]
 
 
-def _text(name: str, value: object, fields: Sequence[str] | None = None) -> str:
+def _text(name: str, value: object, fields: Mapping[str, int] | None = None) -> str:
+    """`fields` are those to read, each with its place in the text."""
     if not isinstance(value, Mapping):
         return str(TEXT.read(name, value))
     if not fields:
@@ -107,8 +109,9 @@ def _text(name: str, value: object, fields: Sequence[str] | None = None) -> str:
                 "name the fields to read in rank_fields"
             )
         return str(TEXT.read(f"{name}.text", value["text"]))
-    if not (held := [x for x in dict.fromkeys(fields) if value.get(x) is not None]):
-        raise InvalidRequestError(f"{name} has none of the rank_fields, {reprlib.repr(fields)}")
+    if not (held := [x for x in value if x in fields and value[x] is not None]):
+        raise InvalidRequestError(f"{name} has none of the rank_fields, {reprlib.repr([*fields])}")
+    held.sort(key=fields.__getitem__)
     return "\n".join(f"{x}: {_written(f'{name}.{x[:100]}', value[x])}" for x in held)
 
 

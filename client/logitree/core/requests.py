@@ -9,14 +9,19 @@ from typing import Annotated, Any, Literal, Self, TypedDict
 import msgspec
 from msgspec import UNSET, Meta, Struct
 
+from logitree.core.dialects import with_messages
 from logitree.core.errors import InvalidRequestError
-from logitree.core.fields import IDS, TEXT, about, declared, plain
+from logitree.core.fields import FLAG, IDS, TEXT, about, declared, plain
 from logitree.core.long_lists import long_ids
 
 Count = Annotated[int, Meta(ge=0)]
 Text = Annotated[str, Meta(min_length=1)]
 
 _FOR_MESSAGES = "tools", "chat_template_kwargs"
+_FOR_IDS = {
+    "continuation_mask": "send messages, to score the assistant's turns",
+    "prompt_spans": "send the prompt as parts, which may be isolated",
+}
 _SWITCHES = "verify", "entropy", "ranks", "words"
 
 _object_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
@@ -40,9 +45,20 @@ class Request(Struct, kw_only=True, dict=True):
         return _required(cls)
 
     @classmethod
+    def settings(cls) -> dict[str, Any]:
+        """With their defaults, the options whose names a data set's own columns often have."""
+        own = (x for x in declared(cls).values() if x.flag and x.kind is not FLAG)
+        return {x.name: x.default for x in own if x.name not in chain(*cls.required())}
+
+    @classmethod
+    def standard(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Under our names. Raises for a field that would change the result elsewhere, not here."""
+        return given
+
+    @classmethod
     def parse(cls, request: object) -> Self:
         """From a mapping, or a JSON object that is still `msgspec.Raw`."""
-        given, known, required = fields_of(request), declared(cls), cls.required()
+        given, known, required = cls.standard(fields_of(request)), declared(cls), cls.required()
         for either in required:
             if given.keys().isdisjoint(either):
                 raise InvalidRequestError(f"{either[0]} is missing: {_hint(cls, either[0], given)}")
@@ -102,6 +118,15 @@ class Prompted(Request, kw_only=True):
 
     def __post_init__(self) -> None:
         self.form  # noqa: B018  So that a bad prompt is refused now.
+
+    @classmethod
+    def standard(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        for name in given.keys() & _FOR_IDS:
+            if isinstance(plain(name, given[name]), list | tuple):
+                raise InvalidRequestError(f"{name} is for ids: with text, {_FOR_IDS[name]}")
+        if plain("isolate", given.get("isolate")) is False:
+            raise InvalidRequestError("isolate is for tensors: leave `isolated` out of the parts")
+        return with_messages(given)
 
     @cached_property
     def form(self) -> tuple[str, bytes]:

@@ -4,18 +4,30 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from logitree.blocking import check_process
 from logitree.core.errors import LogitreeError, ServerError, UnavailableError, from_status
 from logitree.core.host import Tensors
 from logitree.transport import address, causes, routing
 from logitree.transport.retries import RETRIES, DeadlineError, ResetError, Retries
 
 _Headers = dict[str, str]
+
+
+@cache
+def _first_grpc_process() -> int:
+    return os.getpid()
+
+
+def _check_grpc() -> None:
+    """The library's threads do not survive a fork, so even a new channel would wait for ever."""
+    check_process(_first_grpc_process(), "gRPC was used", "use an http:// URL, with a new client")
 
 
 class Transport:
@@ -31,7 +43,7 @@ class Transport:
         key = (os.environ.get("LOGITREE_API_KEY", "") if api_key is None else api_key).strip()
         if not (key.isascii() and key.isprintable()):
             raise ValueError("the API key must be printable ASCII")
-        self._authorization = {"authorization": f"Bearer {key}"} if key else {}
+        self._always = {"authorization": f"Bearer {key}"} if key else {}
         self._ca_cert = ca_cert and str(ca_cert)
         self._retries = Retries(retries)
         self._url, self._timeout = url, timeout
@@ -46,6 +58,8 @@ class Transport:
         self._network_errors: tuple[type[Exception], ...] = (OSError,)
         if not self._is_grpc:
             self._network_errors += (import_module("aiohttp").ClientError,)
+            # tritonclient unpacks at most 32 MiB, and packing floats takes longer than it saves.
+            self._always["accept-encoding"] = "identity"
 
     async def infer(
         self, model: str, inputs: Tensors, outputs: Sequence[str], **sequence: int
@@ -110,7 +124,7 @@ class Transport:
     def _headers(self, inputs: Tensors, failures: int, sequence_id: int | None = None) -> _Headers:
         """A sequence must stay on its replica, and a call that has failed may go to any."""
         key = sequence_id or (None if failures else routing.prefix_key(inputs))
-        return self._authorization | ({routing.HEADER: str(key)} if key else {})
+        return self._always | ({routing.HEADER: str(key)} if key else {})
 
     def _tensors(self, inputs: Tensors) -> list[Any]:
         tensors = []
@@ -152,6 +166,8 @@ class Transport:
 
     def _connect(self) -> Any:
         """A connection belongs to one event loop, so it is made on first use in each."""
+        if self._is_grpc:
+            _check_grpc()
         if not self._connection or self._loop is not asyncio.get_running_loop():
             # tritonclient's HTTP default would give up on any call that takes over a minute.
             http = {"ssl_context": self._tls, "conn_timeout": None}

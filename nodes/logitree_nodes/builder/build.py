@@ -47,6 +47,8 @@ def build(source: Path, target: Path, recipe: Recipe, name: str, fingerprint: st
     checkpoint = checkpoint_in(source, recipe)
     export = chosen_export(checkpoint, file_names(checkpoint.base), recipe)
     card = replace(write_tokenizer(checkpoint, target), name=name, fingerprint=fingerprint)
+    if recipe.chat_template:
+        card = replace(card, chat_template=recipe.chat_template, named_templates={})
     if export:
         card = _copy_export(checkpoint, export, recipe, card, target)
     else:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
+from msgspec.structs import replace
 
 from logitree_nodes.runtime.disk import reading, stamp
 
@@ -37,8 +38,11 @@ class Identity(msgspec.Struct, frozen=True):
         return self.stamps == _stamps(folder, self.weights)
 
     def upon(self, base: "Identity") -> "Identity":
-        both = hashlib.sha256(f"{self.fingerprint} {base.fingerprint}".encode())
-        return Identity(both.hexdigest()[:16], self.weights, self.stamps, base)
+        return replace(self.including(base.fingerprint), base=base)
+
+    def including(self, text: str) -> "Identity":
+        both = hashlib.sha256(f"{self.fingerprint} {text}".encode())
+        return replace(self, fingerprint=both.hexdigest()[:16])
 
 
 def identify(folder: Path, weights: list[str], precision: str) -> Identity:

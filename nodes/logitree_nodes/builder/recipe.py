@@ -13,6 +13,7 @@ class Recipe:
     context: int | None = None  # In place of the model's own.
     for_gpu: bool = False
     base: str | None = None  # Of a LoRA, in place of the one that it names.
+    chat_template: str | None = None  # Its source, in place of all the model's own.
 
     @property
     def local_base(self) -> Path | None:

@@ -63,6 +63,8 @@ def checkpoint_in(folder: Path, recipe: Recipe) -> Checkpoint:
 
 
 def identity_of(folder: Path, recipe: Recipe) -> Identity:
+    if template := recipe.chat_template:
+        return identity_of(folder, replace(recipe, chat_template=None)).including(template)
     if base := recipe.local_base:
         own = identify(folder, [ADAPTER_CONFIG, ADAPTER_WEIGHTS], recipe.precision)
         return own.upon(identity_of(base, replace(recipe, base=None)))

@@ -45,8 +45,8 @@ def built_model(model: str, recipe: Recipe = Recipe()) -> Path:  # noqa: B008  I
     source, recipe = located(model, recipe)
     name = os.fsencode(source.name if isinstance(source, Path) else model).decode(errors="replace")
     label = re.sub(r"[^\w.-]+", "--", name).encode()[:80].decode(errors="ignore")
-    base = [recipe.base] if recipe.base else []
-    key = _digest((source, recipe.precision, recipe.weights, recipe.context, *base))
+    given = filter(None, [recipe.base, recipe.chat_template])
+    key = _digest((source, recipe.precision, recipe.weights, recipe.context, *given))
     home = cache_root() / f"v{FORMAT_VERSION}{'-gpu' * recipe.for_gpu}" / f"{label}-{key}"
     with writing(home.parent, _ELSEWHERE):
         identity = None

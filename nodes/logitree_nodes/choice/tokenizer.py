@@ -97,7 +97,7 @@ class ChoiceTokenizer(TakingTurns):
         prompt, spans, choices, *_ = split
         if not rules.fits(len(prompt), len(longest := max(choices, key=len)), self._card.context):
             return [_Row((at, 0, 0), prompt, longest, spans)]  # Enough to say so.
-        check_cells(len(choices), len(prompt))
+        check_cells("prompt_ids", len(choices), len(prompt))
         top_k, number = [0] * len(choices), 0
         if method == b"greedy":
             top_k, number = (yield from greedy_top_k(choices, has_sets)), at + 1

@@ -9,6 +9,7 @@ from logitree_nodes.runtime.node import InputError
 from logitree_nodes.tensors.rows import MAX_TEXT_BYTES
 
 MAX_TEMPLATE_BYTES = 1 << 16
+_MOST_SLOTS = 64  # Each multiplies the work for every document.
 
 _SLOTS = "query", "document", "instruction"
 _SLOT, _CODE = re.compile(r"\{\{\s*(\w+)\s*\}\}"), re.compile(r"\{[{%].{0,30}", re.DOTALL)
@@ -31,6 +32,8 @@ class Template:
             raise InputError(f"the template names {reprlib.repr(unknown[0])}: it may use {allowed}")
         if self.names.count("document") != 1 or "query" not in self.names:
             raise InputError("the template must have {{ query }}, and one {{ document }}")
+        if (count := len(self.names)) > _MOST_SLOTS:
+            raise InputError(f"the template has {count} slots, and the limit is {_MOST_SLOTS}")
 
     @property
     def ends_in_query(self) -> bool:

@@ -28,6 +28,13 @@ class InputError(ValueError):
         return self.cause if self.index is None else f"request {self.index}: {self.cause}"
 
 
+class TensorTooLargeError(InputError):
+    """Its caller may never see that tensor, so the host adds the name of the model."""
+
+    def name_model(self, name: str) -> None:
+        self.args = (f"model {name!r} needs {self.cause}",)
+
+
 class BusyError(Exception):
     """A limit is reached for now. Hosts answer 429 or RESOURCE_EXHAUSTED with the message."""
 

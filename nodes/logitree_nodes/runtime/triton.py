@@ -18,6 +18,7 @@ from logitree_nodes.runtime.node import (
     Request,
     Setup,
     Tensors,
+    TensorTooLargeError,
     offer,
 )
 from logitree_nodes.runtime.runner import Runner
@@ -116,6 +117,8 @@ class TritonModel:
                 return self._response(names, reply.result(timeout=0))
             failure = kind("the request was cancelled", kind.CANCELLED)
         except InputError as error:
+            if isinstance(error, TensorTooLargeError):
+                error.name_model(self._node.setup.folder.parent.name)
             failure = kind(str(error), kind.INVALID_ARG)
         except BusyError as error:
             failure = kind(f"the server is busy: {error}", kind.UNAVAILABLE)

@@ -73,7 +73,7 @@ class PaddedPairs:
             own = PaddedPairs({name: array[block] for name, array in self._inputs.items()})
             terms += own._checked(block.start, card, vocabulary)
             yield
-        rows.check_cells(*self.shape, max(own.top for own in terms))
+        rows.check_cells("top_ids", *self.shape, max(own.top for own in terms))
         return terms
 
     def _checked(self, first_row: int, card: Card, vocabulary: int) -> list[Terms]:

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from logitree_nodes.runtime.arrays import Array, Bools, Doubles, Ints
-from logitree_nodes.runtime.node import InputError, Tensors
+from logitree_nodes.runtime.node import InputError, Tensors, TensorTooLargeError
 from logitree_nodes.runtime.turns import STEP_CELLS
 
 _STEP_ROWS = 256
+_ANY = "an output"
 
 MAX_CELLS = 1 << 26
 """The most elements in a tensor that a node pads: many short rows and one long one add up."""
@@ -31,11 +32,12 @@ def naming_request(row: int) -> Iterator[None]:
         raise
 
 
-def check_cells(*shape: int) -> None:
+def check_cells(name: str, *shape: int) -> None:
     if math.prod(shape) > MAX_CELLS:
-        raise InputError(
-            f"the reply needs a padded tensor of shape {list(shape)}, and the limit is "
-            f"{MAX_CELLS} elements: send fewer or shorter rows, or ask for less of each"
+        raise TensorTooLargeError(
+            f"{name} as a padded tensor of shape {list(shape)}, and the limit is {MAX_CELLS} "
+            "elements, between an ensemble's steps too: send fewer or shorter rows, or ask for "
+            "less of each"
         )
 
 
@@ -65,7 +67,8 @@ def to_column(values: Sequence[Any], dtype: DTypeLike) -> Array:
 
 
 def pad_side(side: str, rows: Sequence[Sequence[int] | Ints]) -> Tensors:
-    return {f"{side}_ids": pad(rows), f"{side}_lengths": to_column([*map(len, rows)], np.int64)}
+    ids = pad(rows, name=f"{side}_ids")
+    return {f"{side}_ids": ids, f"{side}_lengths": to_column([*map(len, rows)], np.int64)}
 
 
 def as_ids(array: Array) -> Ints:
@@ -103,20 +106,22 @@ def read_mask(inputs: Tensors) -> Bools:
     return mask.astype(bool)
 
 
-def pad(rows: Sequence[Sequence[int] | Ints], filler: int = -1) -> Ints:
+def pad(rows: Sequence[Sequence[int] | Ints], filler: int = -1, name: str = _ANY) -> Ints:
     if len(rows) > 1 and all(row is rows[0] for row in rows):  # As the prompt of many choices.
-        check_cells(*(shape := (len(rows), max(1, len(rows[0])))))
+        check_cells(name, *(shape := (len(rows), max(1, len(rows[0])))))
         return np.broadcast_to(pad(rows[:1], filler), shape)
-    return pad_with(rows, filler, np.int64)
+    return pad_with(rows, filler, np.int64, name)
 
 
 def pad_numbers(rows: Sequence[Doubles]) -> Doubles:
     return pad_with(rows, np.nan, np.float64)
 
 
-def pad_with(rows: Sequence[Sequence[Any] | Array], filler: object, dtype: DTypeLike) -> Array:
+def pad_with(
+    rows: Sequence[Sequence[Any] | Array], filler: object, dtype: DTypeLike, name: str = _ANY
+) -> Array:
     shape = len(rows), max(1, *map(len, rows))
-    check_cells(*shape)
+    check_cells(name, *shape)
     padded = np.full(shape, filler, dtype)
     for at, row in enumerate(rows):
         if length := len(row):  # What nobody has asked for is empty in every row.

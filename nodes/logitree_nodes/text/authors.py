@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
-from logitree_nodes.text.messages import Message, random_mark
+from logitree_nodes.text.dialects import Message
+from logitree_nodes.text.messages import random_mark
 
 TRACER = "logitree_tracer"  # The variable that takes the reports.
 

@@ -8,30 +8,20 @@ that they changed nothing.
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from logitree_nodes.runtime.node import InputError
 from logitree_nodes.runtime.turns import Steps
-from logitree_nodes.text.messages import (
-    Message,
-    extended,
-    has_spans,
-    join,
-    joined_roles,
-    random_mark,
-    read_messages,
-    with_parsed_arguments,
-)
+from logitree_nodes.text.dialects import Message
+from logitree_nodes.text.habits import Habits, Render, find_habits
+from logitree_nodes.text.messages import extended, has_spans, random_mark, read_messages
 from logitree_nodes.text.parts import Part, check_count, read_parts
-
-Render = Callable[[dict[str, Any]], Steps[str]]
 
 IDS = "\ufffc"  # Stands in for a part that has no text.
 
 
-def chat_parts(chat: object, render: Render) -> Steps[list[Part]]:
-    """`chat` is the messages, or the template's variables with `messages` among them.
+def chat_parts(chat: dict[str, Any], render: Render) -> Steps[list[Part]]:
+    """`chat` is the template's variables, with `messages` among them.
 
     The prompt ends where the assistant's reply starts, or inside a last message of its own.
     """
@@ -42,14 +32,15 @@ def chat_parts(chat: object, render: Render) -> Steps[list[Part]]:
 class Chat:
     variables: dict[str, Any]
     messages: list[Message]  # As the template takes them.
+    habits: Habits
     _marked: list[Message]
     _marks: "_Marks"
     _field: str  # Of the last message, if the text ends there.
 
     @staticmethod
-    def read(chat: object, render: Render, **defaults: Any) -> Steps["Chat"]:
-        variables = defaults | (chat if isinstance(chat, dict) else {"messages": chat})
-        plain = yield from read_messages(variables.get("messages"))
+    def read(chat: dict[str, Any], render: Render, **defaults: Any) -> Steps["Chat"]:
+        variables = defaults | chat
+        plain = yield from read_messages(variables["messages"])
         marks, marked, field = _Marks(), list(plain), _open_field(plain[-1], variables)
         for at, message in enumerate(plain):
             if has_spans(message):
@@ -57,9 +48,8 @@ class Chat:
                 plain[at], marked[at] = (message | {"content": text} for text in texts)
             yield
         variables = {"add_generation_prompt": not field, **variables}
-        joined = yield from joined_roles(plain, partial(rendered, render, variables))
-        plain, marked = ([join(x, at, joined) for at, x in enumerate(y)] for y in (plain, marked))
-        return Chat(variables, plain, marked, marks, field)
+        habits = yield from find_habits(plain, variables, render)
+        return Chat(variables, habits.applied(plain), habits, habits.applied(marked), marks, field)
 
     def text(self, render: Render) -> Steps[str]:
         return self._text(render, self.messages)
@@ -73,22 +63,13 @@ class Chat:
     def _text(self, render: Render, messages: list[Message]) -> Steps[str]:
         if field := self._field:
             messages = [*messages[:-1], extended(messages[-1], field, self._marks.end)]
-        whole = yield from rendered(render, self.variables, messages)
+        whole = yield from render(self.variables | {"messages": messages})
         before, end, _ = whole.partition(self._marks.end)
         if field and not end:
             raise InputError(
                 f"the chat template leaves out the last message's {field[:100]}, so it cannot go on"
             )
         return before
-
-
-def rendered(render: Render, variables: dict[str, Any], messages: list[Message]) -> Steps[str]:
-    try:
-        return (yield from render(variables | {"messages": messages}))
-    except InputError:
-        if (again := list(map(with_parsed_arguments, messages))) == messages:
-            raise
-    return (yield from render(variables | {"messages": again}))
 
 
 def _open_field(last: Message, variables: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """Reads a prompt, which comes as a text, as parts or as messages."""
 
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.tensors.rows import decode_text
 from logitree_nodes.text.authors import Stretch
 from logitree_nodes.text.chat import chat_parts
+from logitree_nodes.text.dialects import SYNONYMS, standard_chat
 from logitree_nodes.text.parts import Part, read_json, read_parts
 from logitree_nodes.text.template import Template
 from logitree_nodes.text.turns import find_turns
@@ -25,10 +27,13 @@ class PromptReader:
             for name, source in sources.items()
             if source
         }
+        quoted = re.findall(r"""['"](\w+)(?=['"])""", " ".join(filter(None, sources.values())))
+        self._known_roles = SYNONYMS.keys() & quoted
         self._has_no_template = (
             "this model was built before chat templates: build it again"
             if card.format_version < 2
-            else "this model has no chat template: send a prompt in place of messages"
+            else "this model has no chat template: send a prompt in place of messages, or give "
+            "it one with --chat-template"
         )
 
     def row(self, inputs: Tensors, row: int) -> Steps[list[Part]]:
@@ -48,10 +53,10 @@ class PromptReader:
             return (yield from chat_parts(self._chat(text), self._render))
         return [Part(text)] if text else []
 
-    def _chat(self, text: str) -> object:
+    def _chat(self, text: str) -> dict[str, Any]:
         if not self._templates:
             raise InputError(self._has_no_template)
-        return read_json(text, "messages")
+        return standard_chat(read_json(text, "messages"), self._known_roles)
 
     def _render(self, variables: dict[str, Any]) -> Steps[str]:
         """A request may name a template, and never bring one."""

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -14,7 +15,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from logitree_nodes.runtime.node import InputError
+from logitree_nodes.runtime.disk import reading
+from logitree_nodes.runtime.node import InputError, ModelError
 from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.tensors.rows import MAX_TEXT_BYTES
 from logitree_nodes.text.authors import TRACER, Reporting, Tracer
@@ -40,15 +42,15 @@ class Template:
             **special_tokens,
         }
         self._sandbox, self._source = sandbox, source
-        self._template, self._fault = None, ""
+        self._template, self.fault = None, ""
         try:
             self._template = sandbox.from_string(source)
         except (TemplateError, RecursionError, SyntaxError) as error:
-            self._fault = f"this model's chat template cannot be read: {error}"
+            self.fault = f"this model's chat template cannot be read: {error}"
 
     def render(self, variables: Mapping[str, Any]) -> Steps[str]:
         if not self._template:
-            raise InputError(self._fault)
+            raise InputError(self.fault)
         pieces, size = [], 0
         try:
             is_traced = isinstance(variables.get(TRACER), Tracer)
@@ -65,6 +67,20 @@ class Template:
     def _reporting(self) -> jinja2.Template:
         tree = Reporting().visit(self._sandbox.parse(self._source))
         return self._sandbox.from_string(tree.set_environment(self._sandbox))
+
+
+def read_template(path: Path) -> str:
+    """The source in a file that a user names."""
+    try:
+        with reading(path):
+            source = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ModelError(f"{path} is not UTF-8") from None
+    if fault := Template(source, {}).fault:
+        raise ModelError(f"{path}: {fault}")
+    if "messages" not in source or source.lstrip().startswith(('{"', "{\n")):
+        raise ModelError(f"{path} must be a Jinja template that reads `messages`, and nothing else")
+    return source
 
 
 class _GenerationTag(Extension):

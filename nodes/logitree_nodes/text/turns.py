@@ -2,12 +2,14 @@
 
 import re
 from os.path import commonprefix
+from typing import Any
 
 from logitree_nodes.runtime.node import InputError
 from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.text.authors import Stretch, Tracer
-from logitree_nodes.text.chat import IDS, Chat, Render, rendered
-from logitree_nodes.text.messages import RESULTS
+from logitree_nodes.text.chat import IDS, Chat
+from logitree_nodes.text.dialects import RESULTS
+from logitree_nodes.text.habits import Render
 from logitree_nodes.text.parts import Part
 
 _PIECE = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)  # A tag is cut nowhere.
@@ -15,18 +17,23 @@ _LONGEST_CUE = 4096
 _REMEDY = "send the turn as a continuation of the messages before it"
 
 
-def find_turns(given: object, render: Render) -> Steps[tuple[list[Part], list[Stretch]]]:
+def find_turns(given: dict[str, Any], render: Render) -> Steps[tuple[list[Part], list[Stretch]]]:
+    """A turn whose `weight` is 0 is only read, as in OpenAI's files for fine-tuning."""
     chat = yield from Chat.read(given, render, add_generation_prompt=False)
     replies = [at for at, message in enumerate(chat.messages) if message["role"] == "assistant"]
-    if not replies:
-        raise InputError("messages has no turn of the assistant: add one, or send a continuation")
+    if not (scored := {at for at in replies if chat.messages[at].get("weight") != 0}):
+        raise InputError(
+            f"messages has no turn of the assistant{' whose weight is not 0' * bool(replies)}: "
+            "add one, or send a continuation"
+        )
     parts, tracer = (yield from chat.parts(render)), Tracer(replies)
     text, stretches = tracer.read((yield from chat.text(_traced(render, tracer))))
     if text != "".join(x if isinstance(x, str) else IDS for x, _ in parts):
         raise InputError(f"the chat template hides where its turns are: {_REMEDY}")
+    stretches = [stretch for stretch in stretches if stretch.message in scored]
     if generated := [stretch for stretch in stretches if stretch.generated]:
         return parts, generated
-    if lost := set(replies) - {stretch.message for stretch in stretches}:
+    if lost := scored - {stretch.message for stretch in stretches}:
         raise InputError(f"the chat template writes no turn for messages[{min(lost)}]: {_REMEDY}")
     cues, found = dict[bool, list[str]](), list[Stretch]()
     for message, start, end, _ in stretches:
@@ -44,10 +51,11 @@ def _cues(chat: Chat, render: Render, reply: int) -> Steps[list[str]]:
     that `add_generation_prompt` adds. A template may show it in only one of these ways."""
     before = chat.messages[:reply]
     if not any(message["role"] == "user" for message in before):
-        before.append({"role": "user", "content": "?"})
-    tracer, variables = Tracer([len(before) - 1]), chat.variables | {"add_generation_prompt": True}
-    text, last = tracer.read((yield from rendered(_traced(render, tracer), variables, before)))
-    plain = yield from rendered(render, variables | {"add_generation_prompt": False}, before)
+        before += chat.habits.applied([{"role": "user", "content": "?"}])
+    tracer, variables = Tracer([len(before) - 1]), chat.variables | {"messages": before}
+    cued = yield from _traced(render, tracer)(variables | {"add_generation_prompt": True})
+    text, last = tracer.read(cued)
+    plain = yield from render(variables | {"add_generation_prompt": False})
     cut = max(len(text) - _LONGEST_CUE, 0)
     starts = [cut + _shared(text[cut:], plain[cut:]), *(stretch.end for stretch in last[-1:])]
     return [text[max(start, cut) :] for start in starts]

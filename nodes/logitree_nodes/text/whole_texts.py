@@ -73,6 +73,6 @@ class LogitsToTexts:
             yield
         if self._debug:
             print(f"[detokenizer] bytes per text: {[len(text) for text in texts]}", file=sys.stderr)
-        check_cells(len(texts), max(map(len, texts)))
+        check_cells("texts", len(texts), max(map(len, texts)))
         strings = to_column(texts, object)
         return {"texts": to_rows(strings), "strings": strings}

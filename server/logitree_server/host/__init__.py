@@ -1,1 +1,1 @@
-"""Runs a Triton model repository in this process. It knows nothing of language models."""
+"""Runs a Triton model repository in this process, and builds and swaps its language models."""

@@ -12,13 +12,14 @@ from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.builder.store import built_model
 from logitree_nodes.relevance.methods import SETTINGS
 from logitree_nodes.runtime.disk import reading
+from logitree_nodes.text.template import read_template
 from logitree_server.host.choices import named_models
 from logitree_server.host.repository import Repository
 
 Options = Mapping[str, Any]
 """By the names of `logitree serve`'s flags. None is the same as leaving one out."""
 
-_RECIPE = "precision", "weights", "context", "base"
+_RECIPE = "precision", "weights", "context", "base", "chat_template"
 _RERANKING = tuple(f"rerank_{name}" for name in SETTINGS)
 _PARAMETERS = "device", "cache_mb", "threads", "max_queued_tokens", *_RERANKING
 OPTIONS = _RECIPE + _PARAMETERS
@@ -34,7 +35,10 @@ def recipe_for(options: Options, model: str) -> Recipe:
     with reading(model):
         if not Path(model, "config.json").exists() and any(Path(model).glob("*/config.pbtxt")):
             raise ModelError(f"{model} is a repository: use `logitree serve --model-repository`")
-    return Recipe(**_given(options, _RECIPE))
+    given = _given(options, _RECIPE)
+    if (path := given.get("chat_template")) is not None:
+        given["chat_template"] = read_template(Path(path))
+    return Recipe(**given)
 
 
 def built(options: Options, model: str, device: str) -> Path:
@@ -59,7 +63,9 @@ def load_all(
     if device := options.get("device"):
         check_device(device)
     if not models and (flags := _given(options, _RECIPE)):
-        raise ModelError(f"--{min(flags)} needs a MODEL: a repository is built already")
+        raise ModelError(
+            f"--{min(flags).replace('_', '-')} needs a MODEL: a repository is built already"
+        )
     builders = {name: partial(built, options, x, device or "auto") for name, x in models.items()}
     with reading(folder := folder or WIRING):
         return Repository(folder, overrides, builders=builders, control=control)

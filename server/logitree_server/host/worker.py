@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from logitree.core.errors import InvalidRequestError, OverloadedError, ServerError, UnavailableError
 from logitree_nodes import InputError, Node, Request, Tensors
-from logitree_nodes.runtime.node import BusyError, Monitored, Reply
+from logitree_nodes.runtime.node import BusyError, Monitored, Reply, TensorTooLargeError
 from logitree_nodes.runtime.runner import Runner
 from logitree_nodes.runtime.sequences import Sequences
 from logitree_nodes.runtime.sharing import Share
@@ -97,6 +97,8 @@ class Worker(Hosted):
         try:
             return dict(await self._answer(self._in_sequence(request), on_part))
         except InputError as error:
+            if isinstance(error, TensorTooLargeError):
+                error.name_model(self.name)
             if error.index is None:
                 raise InvalidRequestError(str(error)) from None
             raise InvalidRequestError.about(error.index, error.cause) from None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from itertools import groupby, zip_longest
 from operator import itemgetter
 from typing import Any
@@ -50,10 +50,6 @@ class ChatAnswer(Answer[ChatRequest, ChunkChoice]):
         if (length := sum(len(part["ids"]) for part in self._parts)) > self._info.context:
             raise InvalidRequestError(
                 f"the messages have {length} tokens, and the model takes {self._info.context}"
-            )
-        if tools and await _are_skipped(infer, chat, self._parts):
-            raise InvalidRequestError(
-                "this model's chat template leaves out tools: describe them in a message instead"
             )
         self._count(prompt_tokens=length)
 
@@ -103,13 +99,6 @@ async def _encoded(infer: Infer, chat: dict[str, Any]) -> _Parts:
     ids, spans = outputs["prompt_ids"][0].tolist(), outputs["prompt_spans"][0].tolist()
     runs = groupby(zip_longest(ids, spans[: len(ids)], fillvalue=0), itemgetter(1))
     return [{"ids": [token for token, _ in run], "isolated": span > 0} for span, run in runs]
-
-
-async def _are_skipped(infer: Infer, without: dict[str, Any], parts: _Parts) -> bool:
-    """Whether the tools change nothing. A template skips what it was not written for."""
-    with suppress(InvalidRequestError):  # It may need them.
-        return await _encoded(infer, without) == parts
-    return False
 
 
 async def _logprobs(infer: Infer, tokens: list[Token]) -> ChatLogprobs:

@@ -19,6 +19,7 @@ RULES = messages.RULES | {
     "functions": "must be left out: send tools in its place",
     "function_call": "must be left out: send tools in its place",
     "reasoning_effort": "must be left out: set the template's variable in chat_template_kwargs",
+    "verbosity": "must be left out: ask for it in a message",
     "modalities": _TEXT_ONLY,
     "audio": _TEXT_ONLY,
     "store": "must be false, or be left out: no reply is stored",
@@ -43,6 +44,8 @@ class ChatRequest(Sampling, kw_only=True):
     # Labels and hints, which change no reply.
     metadata: dict[str, Any] | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    prediction: dict[str, Any] | None = None
     safety_identifier: str | None = None
     # Clients send these at their defaults, and no other value is implemented.
     audio: None = None
@@ -54,6 +57,7 @@ class ChatRequest(Sampling, kw_only=True):
     response_format: TextFormat | None = None
     service_tier: Literal["auto", "default"] | None = None
     store: bool | None = None
+    verbosity: Literal["medium"] | None = None
 
     def __post_init__(self) -> None:
         for name, refused in ("parallel_tool_calls", False), ("store", True):

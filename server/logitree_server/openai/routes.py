@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from logitree.core import vocabulary
+from logitree.core.errors import InvalidRequestError
 from logitree.core.long_lists import long_ids
 from logitree.core.offload import offload
 from logitree_server.holding import Held, hold, hold_all
@@ -32,6 +33,8 @@ from logitree_server.settings import Limits
 
 T = TypeVar("T")
 R = TypeVar("R", bound=messages.Sampling)
+
+_FIELDS, _NULL = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.Raw(b"null")
 
 
 class OpenAIRoutes:
@@ -103,12 +106,23 @@ class OpenAIRoutes:
 
 
 async def _read(request: Request, kind: type[T], rules: Mapping[str, str] = messages.RULES) -> T:
-    body, decoder = await read_body(request), msgspec.json.Decoder(kind)
-    return await offload(len(body), lambda: decode_json(body, decoder, limits_of(request), rules))
+    """A null is the same as leaving a field out, even one that is unknown here."""
+    body, decoder, limits = await read_body(request), msgspec.json.Decoder(kind), limits_of(request)
+
+    def read() -> T:
+        try:
+            return decode_json(body, decoder, limits, rules)
+        except InvalidRequestError:
+            if b"null" not in body:
+                raise
+        given = {n: x for n, x in decode_json(body, _FIELDS, limits).items() if x != _NULL}
+        return decode_json(msgspec.json.encode(given), decoder, limits, rules)
+
+    return await offload(len(body), read)
 
 
 def _tokens(body: bytes, limits: Limits) -> tuple[Sequence[int], str | None]:
-    fields = decode_json(body, msgspec.json.Decoder(dict[str, msgspec.Raw]), limits)
+    fields = decode_json(body, _FIELDS, limits)
     if ids := long_ids(fields.get("tokens")):  # The node checks their range.
         body = msgspec.json.encode(fields | {"tokens": []})
     decoder = msgspec.json.Decoder(messages.DetokenizeRequest)

@@ -47,7 +47,8 @@ def turns(tmp_path):
         each(PLAIN) + CUE,
         each(PLAIN) + "[assistant]",
         each("{% set m = messages[m] %}" + PLAIN, "range(messages | length)") + CUE,
-        "{% macro all() %}" + each(PLAIN, "messages[1:]") + "{% endmacro %}{{ all() }}" + CUE,
+        "{% macro all() %}" + each(PLAIN, "messages[1:]") + "{% endmacro %}"
+        "{{ messages[0].content }}{{ all() }}" + CUE,
         "{% set n = namespace(all=[]) %}"
         + each("{% set n.all = n.all + [dict(m)] %}")
         + each(PLAIN, "n.all")
@@ -74,7 +75,17 @@ def test_marks_decide_and_the_end_marker_is_the_limit(turns):
     chat = [SYSTEM, ASKED, said("Yes", reasoning="Hm")]
     assert turns(FOR_STRINGS, chat) == {2: "Yes</s>"}
     last_only = "{% if loop.last %}{% generation %}[{{ m.content }}]</s>\n{% endgeneration %}\n"
-    assert turns(each(last_only + "{% endif %}?"), [ASKED, said("a"), said("b")]) == {2: "[b]</s>"}
+    assert turns(
+        each(last_only + "{% else %}{{ m.content }}{% endif %}?"), [ASKED, said("a"), said("b")]
+    ) == {2: "[b]</s>"}
+
+
+@pytest.mark.parametrize("template", [each(PLAIN) + CUE, FOR_STRINGS])
+def test_a_turn_with_no_weight_is_only_read(turns, template):
+    chat = [ASKED, said("a", weight=0), ASKED, said("b", weight=1)]
+    assert turns(template, chat) == {3: "b</s>"}
+    with pytest.raises(InputError, match="whose weight is not 0"):
+        turns(template, chat[:2])
 
 
 def test_a_chat_that_opens_with_a_reply_or_ends_inside_one(turns):
@@ -88,8 +99,8 @@ def test_a_chat_that_opens_with_a_reply_or_ends_inside_one(turns):
     ("template", "chat", "cause"),
     [
         (each(PLAIN), [ASKED], "no turn of the assistant"),
-        (each(PLAIN, "messages[:2]"), [ASKED, said("a"), said("b")], r"no turn for messages\[2\]"),
-        ("{% set x %}" + each(PLAIN) + "{% endset %}{{ x | length }}", [said("a")], "hides"),
+        (each(PLAIN, "messages[:2]"), [ASKED, said("a"), said("")], r"no turn for messages\[2\]"),
+        ("{% set x %}" + each(PLAIN) + "{% endset %}{{ x | length }}", [said("")], "hides"),
         (each("{{ m.role }}") + "{{ 'assistant' if add_generation_prompt }}", [said("")], "tokens"),
     ],
 )

@@ -5,6 +5,7 @@ import pytest
 from logitree_nodes import InputError
 from logitree_nodes.runtime.turns import finish
 from logitree_nodes.text.chat import chat_parts
+from logitree_nodes.text.dialects import standard_chat
 from logitree_nodes.text.parts import Part
 from logitree_nodes.text.template import Template
 
@@ -14,7 +15,11 @@ ENDING = "{% if add_generation_prompt %}<assistant>{% endif %}"
 
 def parts(messages, content="{{ m.content }}.", source=None):
     template = Template(source or LOOP % content + ENDING, {"bos_token": "<s>"})
-    return [part for part in finish(chat_parts(messages, template.render)) if part.content]
+    return [
+        part
+        for part in finish(chat_parts(standard_chat(messages), template.render))
+        if part.content
+    ]
 
 
 def user(*content):
@@ -44,7 +49,6 @@ def test_the_span_is_the_right_one_when_its_text_is_in_the_system_prompt_too():
         ("{{ m.content | tojson }}", [" a\\n", "b "]),
         ("{{ m.content }}|{{ m.content.strip() }}", [" a\n", "b ", "a\n", "b"]),
         ("{% generation %}{{ m.content }}{% endgeneration %}", [" a\n", "b "]),
-        ("nothing", []),
     ],
 )
 def test_parts_follow_what_the_template_does_to_them(content, expected):

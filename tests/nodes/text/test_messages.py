@@ -1,6 +1,7 @@
 """Tools, typed parts and reasoning, and which of a folder's templates renders them."""
 
 import json
+import re
 
 import pytest
 
@@ -13,16 +14,35 @@ from logitree_nodes.runtime.turns import finish
 from logitree_nodes.text.parts import Part
 from logitree_nodes.text.prompts import PromptReader
 from tests.support import tokenizers
-from tests.support.chats import ASKED, FOR_LISTS, FOR_STRINGS, RESULT, called, typed, write_files
+from tests.support.chats import (
+    ASKED,
+    FOR_LISTS,
+    FOR_NULLS,
+    FOR_PARTS_ONLY,
+    FOR_STRINGS,
+    RESULT,
+    TAGGED,
+    TOOLS,
+    called,
+    typed,
+    write_files,
+)
+from tests.support.checkpoints import TEMPLATE
 
 THOUGHT = {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}]}
+EMPTY = {"role": "user", "content": ""}
 NAMED = [{"name": name, "template": name[0]} for name in ("default", "tool_use", "rag")]
 FOR_TOOLS = "additional_chat_templates/tool_use.jinja"
 
 
 def parts(card, *messages, **variables):
     if isinstance(card, str):
-        card = Card(vocabulary=1, context=1, chat_template=card)
+        card = Card(
+            vocabulary=1,
+            context=1,
+            chat_template=card,
+            special_tokens={"eos_token": "."} if "<calls>" in card else {},
+        )
     chat = json.dumps(variables | {"messages": messages}).encode()
     return [x for x in finish(PromptReader(card).read({"messages": chat})) if x.content]
 
@@ -41,12 +61,83 @@ def card_of(folder, files):
 @pytest.mark.parametrize("arguments", [{"at": 1.0}, '{"at": 1.0}'])
 def test_a_call_with_its_reasoning_and_its_result(arguments):
     found = text(FOR_STRINGS, ASKED, called(arguments), RESULT | {"tool_calls": None}, tools=[])
-    assert found == "[][user] Sail? [assistant](Hm)tide:at=1.0[tool]High[assistant]"
+    assert found == "[user] Sail? [assistant](Hm)tide:at=1.0[tool]High[assistant]"
+
+
+def test_a_developer_is_the_system_unless_the_template_names_one():
+    chat = {"role": "developer", "content": "In French"}, ASKED
+    assert text(TAGGED, *chat) == "[system]In French.[user] Sail? .[assistant]"
+    assert text(TEMPLATE, *chat).startswith("[system]In French")
+    assert text(TAGGED.replace("'system'", "'developer'"), *chat).startswith("[developer]In French")
+
+
+def test_a_string_is_a_text_part_for_a_template_that_wants_parts():
+    chat = {"role": "system", "content": "Be brief"}, ASKED, typed("assistant", "At ", "noon")
+    assert text(FOR_PARTS_ONLY, *chat) == "[system]Be brief[user] Sail? [assistant]At noon"
+    spans = {"role": "user", "content": ["a", {"text": "b", "isolated": True}]}
+    assert parts(FOR_PARTS_ONLY, spans)[1:3] == [Part("a"), Part("b", True)]
+    mixed = FOR_PARTS_ONLY.replace("]{{ ':'", "]{{ '' + m.content if loop.first }}{{ ':'")
+    assert text(mixed, *chat) == text(FOR_PARTS_ONLY, *chat)
+
+
+CALL = {"name": "tide", "arguments": {"port": "Oban"}}
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        called({"port": "Oban"}),
+        called('{"port":"Oban"}'),
+        {"role": "assistant", "tool_calls": [CALL]},
+        {"role": "assistant", "content": "", "tool_calls": json.dumps([{"function": CALL}])},
+        {"role": "assistant", "function_call": CALL | {"arguments": '{"port": "Oban"}'}},
+        {"from": "function_call", "value": json.dumps(CALL)},
+        {"role": "function_call", "content": json.dumps([CALL])},
+    ],
+)
+@pytest.mark.parametrize("result", [RESULT, {"from": "observation", "value": "High"}])
+def test_a_call_in_any_dialect(message, result):
+    expected = '[assistant]<calls>tide{"port": "Oban"}</calls>.[tool]High.[assistant]'
+    assert text(TAGGED, message, result) == expected
+    found = text(FOR_NULLS, message, result).replace(": ", ":")
+    assert found == '[assistant]function:tide{"port":"Oban"}[tool]High[assistant]'
+
+
+def test_empty_lists_are_no_calls_and_no_tools():
+    said = {"role": "assistant", "content": "Yes", "tool_calls": []}
+    assert text(TAGGED, said, ASKED, tools=[]) == "[assistant]Yes.[user] Sail? .[assistant]"
+
+
+@pytest.mark.parametrize(
+    ("source", "messages", "variables", "lost"),
+    [
+        (TAGGED, [ASKED, ASKED | {"role": "critic"}], {}, "messages[1], of the role 'critic'"),
+        (TAGGED, [typed("User", "a")], {}, "messages[0], of the role 'User'"),
+        ("{{ messages[0].content }}", [ASKED, ASKED], {}, "messages[1]"),
+        ("{{ messages[0].content }}", [ASKED, RESULT | {"content": {"m": 2}}], {}, "messages[1]"),
+        (TEMPLATE, [ASKED], {"tools": TOOLS}, "tools[0]"),
+        ("{{ tools[0] }}{{ messages }}", [ASKED], {"tools": TOOLS * 2}, "tools[1]"),
+        (FOR_NULLS, [called({}) | {"content": "Hm"}, RESULT], {}, "messages[0].tool_calls[0]"),
+        *(
+            (
+                TEMPLATE.replace("m.content | trim", "'' + m.content"),
+                [called({}) | {"content": content}, RESULT],
+                {},
+                "messages[0].tool_calls[0]",
+            )
+            for content in (None, "")
+        ),
+    ],
+)
+def test_what_leaves_no_trace_is_named(source, messages, variables, lost):
+    with pytest.raises(InputError, match=f"leaves out {re.escape(lost)}.* --chat-template"):
+        parts(source, *messages, **variables)
 
 
 def test_arguments_stay_text_for_a_template_that_takes_them_so():
-    source = "{{ messages[0].tool_calls[0].function.arguments }}"
-    assert text(source, called('{"at":1}'), RESULT) == '{"at":1}'
+    source = "{{ messages[0].tool_calls[0].function.arguments }}{{ messages[1].content }}"
+    assert text(source, called('{"at":1}'), RESULT) == '{"at":1}High'
+    assert text(source, called({"at": "é"}), RESULT) == '{"at": "é"}High'
 
 
 @pytest.mark.parametrize("result", [{"at": 1}, [{"at": 1}, {"at": 2}]])
@@ -80,8 +171,9 @@ def test_a_template_reads_the_lists_of_some_roles_beside_spans():
 def test_where_an_open_message_ends():
     assert text(FOR_LISTS, typed("assistant", "a", "b")).endswith("[assistant]a;b")
     assert text(FOR_LISTS, THOUGHT).endswith("[assistant](Hm);")
+    thought = {"role": "assistant", "reasoning": "Hm"}
     for source, ending in (FOR_STRINGS, "[assistant](Hm"), (FOR_LISTS, "[assistant]Hm"):
-        assert text(source, called({}), continue_final_message="reasoning").endswith(ending)
+        assert text(source, thought, continue_final_message="reasoning").endswith(ending)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +182,7 @@ def test_where_an_open_message_ends():
         ([ASKED, THOUGHT], {}, r"messages\[1\].content .* thinking, .* reasoning_content"),
         ([called({})], {}, "has tool_calls, .* add_generation_prompt"),
         ([called("{"), RESULT], {}, "refuses these messages: .* mapping"),
-        ([called({})], {"continue_final_message": "tool_calls"}, "tool_calls is no text"),
+        ([called({"a": 1})], {"continue_final_message": "tool_calls"}, "tool_calls is no text"),
         ([ASKED], {"continue_final_message": "name"}, "leaves out the last message's name"),
         ([ASKED], {"chat_template": "{{ 1 }}"}, "no chat template named .* one of default"),
         ([ASKED], {"sanitize_control_tokens": True}, "is not supported"),
@@ -120,12 +212,12 @@ def test_the_sandboxs_own_names_lead_no_further(call):
 )
 def test_the_template_without_tools_and_with_them(tmp_path, files, expected):
     card = card_of(tmp_path, files)
-    assert text(card, ASKED) + text(card, ASKED, tools=[{}]) == expected
+    assert text(card, EMPTY) + text(card, EMPTY, tools=[{}]) == expected
 
 
 def test_a_template_is_picked_by_name(tmp_path):
     card = card_of(tmp_path, {"tokenizer_config.json": {"chat_template": NAMED[1:]}})
-    assert text(card, ASKED, tools=[], chat_template="rag") == "r"
+    assert text(card, EMPTY, tools=[], chat_template="rag") == "r"
     with pytest.raises(InputError, match=r"named 'default': .* one of tool_use, rag"):
         text(card, ASKED)
 

@@ -1,14 +1,17 @@
 """/score and /score/text"""
 
 from array import array
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from msgspec import Meta, Struct
 
 from logitree.core.call import Call, Extent
+from logitree.core.dialects import with_completion
 from logitree.core.errors import InvalidRequestError
-from logitree.core.fields import TEXT, about
+from logitree.core.fields import TEXT, about, plain
 from logitree.core.host import Tensors
 from logitree.core.offload import while_awaited
 from logitree.core.requests import Continued, ContinuedOptions, Count, Request, Text, fields_of
@@ -30,6 +33,12 @@ _OF_TURNS = "turn_sums", "turn_messages", "turn_token_counts"
 class IdsRequest(Request, kw_only=True):
     prompt_ids: Annotated[_Ids, about("What the model reads first.")]
     continuation_ids: Annotated[_Ids, about("What is scored.")]
+    continuation_mask: Annotated[
+        Sequence[Count] | None, about("For each of those, 0 if it is only read, or else its turn.")
+    ] = None
+    prompt_spans: Annotated[
+        Sequence[Count] | None, about("For each id read, 0 or the number of its isolated part.")
+    ] = None
     temperature: _Temperature = 1.0
     top_k: _TopK = 0
     entropy: _Entropy = False
@@ -40,6 +49,22 @@ class IdsRequest(Request, kw_only=True):
             if not (ids := getattr(self, name)):
                 raise InvalidRequestError(f"{name} is empty")
             setattr(self, name, array("q", ids))  # A list takes five times the room.
+        mask, length = self.continuation_mask, len(self.continuation_ids)
+        if mask is not None and len(mask) != length:
+            raise InvalidRequestError(
+                f"continuation_mask has {len(mask)} numbers, for {length} continuation_ids"
+            )
+        if len(self.prompt_spans or ()) > len(self.prompt_ids) + length:
+            raise InvalidRequestError("prompt_spans has more numbers than there are ids")
+
+    @classmethod
+    def standard(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        for side in "prompt", "continuation":  # In a tensor, they cut the padding off.
+            if (length := plain(name := f"{side}_lengths", given.get(name))) is not None:
+                ids = plain(f"{side}_ids", given.get(f"{side}_ids"))
+                if isinstance(ids, Sequence) and length not in (len(ids), [len(ids)]):
+                    raise InvalidRequestError(f"{name} is for tensors: send the ids unpadded")
+        return given
 
 
 class TextRequest(Continued, kw_only=True):
@@ -74,8 +99,14 @@ class TextRequest(Continued, kw_only=True):
     def required(cls) -> list[tuple[str, ...]]:
         return [("prompt", "messages"), ("continuation", "messages")]
 
+    @classmethod
+    def standard(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        return super().standard(with_completion(given))
+
 
 class ScoreOptions(ContinuedOptions, total=False):
+    continuation_mask: Sequence[int]
+    prompt_spans: Sequence[int]
     temperature: float
     top_k: int
     entropy: bool
@@ -85,7 +116,7 @@ class ScoreOptions(ContinuedOptions, total=False):
 
 
 class Turn(Struct, frozen=True, kw_only=True):
-    message: Annotated[int, about("Its index in `messages`, from 0.")]
+    message: Annotated[int, about("Its index in `messages`, or its number in `continuation_mask`.")]
     sum: Annotated[float, about("The total of its `logprobs`.")]
     token_count: Annotated[int, about("How many of `tokens` are its own, with its end marker.")]
 
@@ -115,7 +146,7 @@ class Score(Result, frozen=True, kw_only=True):
     isolated: Annotated[bool, about("True if some part attended to itself alone.")] = False
     verification: Annotated[Verification | None, about("With `verify`.")] = None
     turns: Annotated[
-        list[Turn] | None, about("For `messages` with no continuation: the assistant's turns.")
+        list[Turn] | None, about("For `messages` with no continuation, or a mask: the turns.")
     ] = None
     entropy: Annotated[Floats, about("If asked for: each position's entropy, in nats.")] = None
     ranks: Annotated[list[int] | None, about("If asked for: each token's rank, from 1.")] = None
@@ -172,10 +203,20 @@ class IdsCall(_ScoreCall[IdsRequest]):
         sizes = len(request.prompt_ids), len(request.continuation_ids)
         return Extent(1, *sizes, max(request.top_k, 1))
 
+    def output_names(self) -> list[str]:
+        has_masks = any(request.continuation_mask for request in self.requests)
+        has_spans = any(request.prompt_spans for request in self.requests)
+        return [*super().output_names(), *["turn_sums"] * has_masks, *["isolated"] * has_spans]
+
     def _fields(self, outputs: Tensors, row: int, length: int = 0) -> dict[str, Any]:
-        prompt, ids = self.requests[row].prompt_ids, list(self.requests[row].continuation_ids)
-        own = {"prompt_tokens": len(prompt), "continuation_ids": ids}
-        return super()._fields(outputs, row, len(ids)) | own
+        ids, mask = (request := self.requests[row]).continuation_ids, request.continuation_mask
+        ids = list(compress(ids, mask) if mask else ids)
+        fields = super()._fields(outputs, row, len(ids))
+        if mask and not fields["over_ctx"]:
+            counts = sorted(Counter(filter(None, mask)).items())
+            turns = zip(counts, outputs["turn_sums"][row].tolist(), strict=False)
+            fields["turns"] = [Turn(message=at, sum=x, token_count=n) for (at, n), x in turns]
+        return fields | {"prompt_tokens": len(request.prompt_ids), "continuation_ids": ids}
 
 
 class TextCall(_ScoreCall[TextRequest]):
