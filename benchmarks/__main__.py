@@ -18,6 +18,7 @@ from benchmarks import (
     memory,
     processor,
     serving,
+    shapes,
     spans,
     speed,
     stock_client,
@@ -56,6 +57,8 @@ def main(arguments: Namespace) -> None:
         _on_one_server(subject, arguments)
     if "growth" in sections:
         growth.report(Calls(subject, arguments.precisions[0]), arguments.matching)
+    if "shapes" in sections:
+        shapes.report(arguments.matching)
     if "fairness" in sections:
         fairness.report(
             Calls(subject, arguments.precisions[0]), arguments.matching, arguments.watch

@@ -9,6 +9,7 @@ from benchmarks.workloads import BUILT_IN
 
 _USUAL = ["speed", "memory", "generation"]
 _SECTIONS = [*_USUAL, "detokenizer", "serving", "spans", "harness", "build", "growth", "fairness"]
+_SECTIONS += ["shapes"]
 _TARGETS_RELEASE = "0e082e7"
 _SAMPLE = 2048
 
@@ -70,7 +71,7 @@ def _parser(description: str | None) -> argparse.ArgumentParser:
         "--matching",
         default="",
         metavar="TEXT",
-        help="of growth and fairness, only the rows whose names have this text",
+        help="of growth, shapes and fairness, only the rows whose names have this text",
     )
     add(
         "--watch",

@@ -1,7 +1,6 @@
 """`logitree build`"""
 
 import shlex
-import sys
 from argparse import Namespace
 from collections.abc import Mapping
 from os.path import realpath
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from logitree_cli import folders, updating
 from logitree_cli.hosting import built
+from logitree_cli.terminal import say
 from logitree_nodes import ModelError
 from logitree_nodes.builder.store import all_or_nothing
 from logitree_nodes.runtime.disk import try_writing, writing
@@ -32,7 +32,7 @@ def run(arguments: Namespace) -> None:
                 folders.write_second_names(draft, draft, first)
             for name, build in others:
                 folders.write_named(draft, name, build)
-    return _tell(f"Serve it with: logitree serve --model-repository {shlex.quote(str(out))}")
+    return say(f"Serve it with: logitree serve --model-repository {shlex.quote(str(out))}")
 
 
 def _update(arguments: Namespace, models: Mapping[str, str], out: Path) -> None:
@@ -41,12 +41,8 @@ def _update(arguments: Namespace, models: Mapping[str, str], out: Path) -> None:
         try_writing(out / "logits")
         changed = updating.update(out, _builds(arguments, models))
     names = ", ".join(name or "logits" for name in changed)
-    _tell(f"A server with --model-control explicit takes this up when you load: {names}")
+    say(f"A server with --model-control explicit takes this up when you load: {names}")
 
 
 def _builds(arguments: Namespace, models: Mapping[str, str]) -> dict[str, Path]:
     return {name: built(arguments, model, arguments.device) for name, model in models.items()}
-
-
-def _tell(message: str) -> None:
-    print(message, file=sys.stderr)

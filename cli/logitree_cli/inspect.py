@@ -3,6 +3,7 @@
 from argparse import Namespace
 
 from logitree_cli.hosting import recipe_for
+from logitree_cli.terminal import shown
 from logitree_nodes.builder.inspection import Report, Sizes, inspect
 
 
@@ -10,7 +11,7 @@ def run(arguments: Namespace) -> None:
     report = inspect(arguments.model, recipe_for(arguments, arguments.model))
     for name, fact in _facts(report).items():
         if fact:
-            print(f"{name:<18}{fact}")
+            print(shown(f"{name:<18}{fact}"))
 
 
 def _facts(report: Report) -> dict[str, str | None]:

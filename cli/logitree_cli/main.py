@@ -41,10 +41,12 @@ def _run(argv: Sequence[str] | None) -> int:
 
         from logitree.core.errors import LogitreeError
         from logitree_cli.arguments import parse
+        from logitree_cli.terminal import LogFormatter
         from logitree_nodes import ModelError
 
         arguments = parse(argv)
-        logging.basicConfig(format="%(message)s")
+        (handler := logging.StreamHandler()).setFormatter(LogFormatter())
+        logging.basicConfig(handlers=[handler])
         for package in ("logitree_nodes", "logitree_server"):
             logging.getLogger(package).setLevel(logging.INFO)
         # On demand, so that scoring against a URL does not load a server.
@@ -76,4 +78,6 @@ def _cause(error: Exception) -> str:
 
 
 def _report(message: str, error: BaseException) -> None:
-    print(f"logitree: {message}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+    from logitree_cli.terminal import say
+
+    say(f"logitree: {message}", *getattr(error, "__notes__", ()))

@@ -85,7 +85,7 @@ def test_each_format_that_a_run_writes_is_read_back(folder, suffix):
     ("command", "row", "measures"),
     [
         ("perplexity", {"text": "Hi"}, {"sum", "bits_per_byte"}),
-        ("generate", {"prompt": "Hi", "seed": 1, "gold": "x"}, {"accuracy"}),
+        ("generate", {"prompt": "Hi", "gold": "x"}, {"accuracy"}),
         ("choose", {"prompt": "Hi", "choices": [" a", " b"], "correct": "b"}, set()),
         (
             "choose",
@@ -96,7 +96,7 @@ def test_each_format_that_a_run_writes_is_read_back(folder, suffix):
 )
 def test_the_results_of_each_command(folder, command, row, measures):
     for path in (paths := [folder.path / "a.xlsx", folder.path / "b.jsonl"]):
-        folder.run(command, "-o", path, rows=[row])
+        folder.run(command, "-o", path, *["--seed=1"] * (command == "generate"), rows=[row])
     summary = folder.run("compare", *paths).summary
     assert (summary["measures"].keys(), summary["changed"]) == (measures, 0)
 

@@ -135,7 +135,7 @@ def test_a_shard_appears_whole_or_not_at_all(folder, tmp_path, out):
     write(tmp_path / "in/b.jsonl", [*documents(300, words=1), {"text": None}])
     said = folder.refusal(*(command := ("perplexity", tmp_path / "in", "-o", out)))
     assert "b.jsonl: line 301: text must be a string" in said and "--on-error skip" in said
-    assert sorted(x.name for x in out.rglob("*")) == [".logitree", "a.jsonl", "a.jsonl.done"]
+    assert list(corpora.shards(out)) == ["a.jsonl"] and not list(out.rglob("*.draft"))
     summary = folder.run(*command, "--on-error", "skip").summary
     assert (summary["rows"], summary["rejected"]) == (302, 1)
     assert [row["i"] for row in read(out / ".logitree/b.jsonl.rejects")] == [300]

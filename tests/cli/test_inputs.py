@@ -89,7 +89,7 @@ def test_a_run_resumes_only_under_the_gold_that_it_began_with(run, ranked, tmp_p
 def test_a_decimal_comma_is_read(run, llama):
     cells = "0,5", ",5", "5,0E-01", "+.5", "0,500"
     text = "prompt;continuation;temperature\n" + "".join(f"{PROMPT}; yes;{x}\n" for x in cells)
-    sums = [row["sum"] for row in run("score", text)[0]]
+    sums = [row["sum"] for row in run("score", text, "--column=temperature=temperature")[0]]
     assert sums == pytest.approx([expected(llama, " yes", 0.5)] * len(cells), abs=1e-4)
 
 
@@ -103,7 +103,9 @@ def test_a_decimal_comma_is_read(run, llama):
     ],
 )
 def test_a_doubtful_setting_is_named(run, field, cell, cause):
-    said = run("score", f"prompt;continuation;{field}\nHi; yes;{cell}")[1]
+    said = run(
+        "score", f"prompt;continuation;{field}\nHi; yes;{cell}", f"--column={field}={field}"
+    )[1]
     assert f"row 2: {field} is '{cell}', {cause}" in said
 
 
@@ -131,7 +133,8 @@ def test_flags_fill_fields_that_have_no_column(run, llama, tmp_path, name, colum
 @pytest.mark.parametrize("name", ["rows.csv", "rows"])
 def test_one_prompt_under_the_settings_of_each_row(run, name):
     text = "My runs\nmax_tokens,temperature\n1,0\n3,0\n"
-    rows, _ = run("generate", text, "--prompt", PROMPT, name=name)
+    claimed = (f"--column={x}={x}" for x in ("max_tokens", "temperature"))
+    rows, _ = run("generate", text, "--prompt", PROMPT, *claimed, name=name)
     count = len(tokenizers.sentencepiece().encode(PROMPT).ids)
     assert [(x["prompt_tokens"], x["token_count"]) for x in rows] == [(count, 1), (count, 3)]
 

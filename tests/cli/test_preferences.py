@@ -128,12 +128,12 @@ def test_beside_choices_they_are_columns_like_any_other(folder):
         ({"chosen": "Hi"}, "rejected is missing"),
         (WHOLE | {"chosen": "Hi"}, "both be texts, or both be messages"),
         (WHOLE | {"chosen": chat("Hi")}, "chosen must end with a message of the assistant"),
-        (WHOLE | {"chosen": [{"from": "gpt"}]}, "messages with a role and a content"),
+        (WHOLE | {"chosen": [{"text": "Hi"}]}, "messages with a role and a content"),
         (WHOLE | {"chosen": "[{'role': 'user'}\n {'role': 'assistant'}]"}, "write it as JSON"),
         (WHOLE | {"method": "pmi"}, "is one of sum, per_token, per_char"),
         (SIDES | {"prompt": "Hi", "rejected": ""}, "rejected is empty"),
     ],
 )
 def test_what_is_no_preference_is_refused(folder, row, cause):
-    said = folder.refusal("choose", rows=[row])
+    said = folder.refusal("choose", *["--column=method=method"] * ("method" in row), rows=[row])
     assert "line 1: " in said and cause in said

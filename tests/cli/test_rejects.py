@@ -25,7 +25,7 @@ def test_each_bad_row_is_set_aside_with_its_place_and_cause(folder, tmp_path):
     ran = folder.run(
         "perplexity",
         write(tmp_path / "x.jsonl", data),
-        "--on-error=skip",
+        *("--on-error=skip", "--column=window=window", "--column=stride=stride"),
         "-o",
         out := tmp_path / "out.jsonl",
     )
@@ -49,7 +49,7 @@ def test_a_table(folder, tmp_path):
     ran = folder.run(
         "perplexity",
         write(tmp_path / "x.csv", data),
-        "--on-error=skip",
+        *("--on-error=skip", "--column=window=window"),
         "--rejects",
         path := tmp_path / "bad",
     )
@@ -65,7 +65,8 @@ def test_a_table(folder, tmp_path):
 def test_a_resumed_run_has_each_row_once(server, tmp_path, name):
     """A quote that is never closed stops even this run, in its second batch."""
     rows = [f"Hi,{'x' if n % 100 == 7 else ''}\n" for n in range(300)]
-    command = "perplexity", tmp_path / "x.csv", "--url", server.url(), "--on-error=skip", "-o"
+    command = "perplexity", tmp_path / "x.csv", "--url", server.url(), "--on-error=skip"
+    command += "--column=window=window", "-o"
     write(tmp_path / "x.csv", "".join(["text,window\n", *rows, '"Hi']).encode())
     out = tmp_path / name
     assert run(*command, out)[0] == 1

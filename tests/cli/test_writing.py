@@ -45,7 +45,8 @@ def test_a_full_disk_under_a_stream(server):
 )
 def test_a_cell_that_a_sheet_cannot_hold_is_found_at_its_row(server, tmp_path, row, column):
     rows = [{"prompt": "Hi", "continuation": " yes"} | own for own in ({}, row)]
-    status, said = run("score", "--url", server.url(), "-o", tmp_path / "x.xlsx", rows=rows)
+    flags = "--url", server.url(), *["--column=top_k=top_k"] * ("top_k" in row)
+    status, said = run("score", *flags, "-o", tmp_path / "x.xlsx", rows=rows)
     assert status == 1 and f"line 2: {column} is past the 32767 characters" in said
     assert not list(tmp_path.iterdir())
 

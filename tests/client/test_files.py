@@ -3,6 +3,7 @@ import io
 import json
 import random
 import tracemalloc
+from contextlib import nullcontext
 from dataclasses import replace
 
 import msgspec
@@ -130,10 +131,11 @@ def test_plain_text():
         ("prompt;continuation;top_k\na;b;0,5", "row 2: top_k is '0,5'"),
         ("prompt,continuation,choices\na,b,['a' 'b']", "row 2: choices is"),
         (b"prompt,continuation\n\xe9,a\n\xc3\xa9,a", "line 3: the file is neither"),
-        ('[{"a": 1},\n{"a": 2}\n{"a": 3}]', "line 3: not JSON, after item 2"),
-        ('[{"a": 1}, 5]', "item 2: not an object"),
+        ('[{"a": 1},\n{"a": 2}\n{"a": 3}]', "item 2: not a JSON object .*trailing"),
+        ('[{"a": 1},\n{"a": 2},\n{"a": 3', "line 3: not JSON, after item 2"),
+        ('[{"a": 1}, 5]', "item 2: not a JSON object"),
         ('{"requests": [], "model": 1}', "'model' beside"),
-        (b"\x1f\x8b", "compressed"),
+        (b"\x1f\x8b", "cut short"),
         ("一二 x".encode("utf-16-le"), "zero bytes"),
         ("Ā b".encode("utf-16-le"), "zero bytes"),
         (b"a\0b c", "zero bytes"),
@@ -142,7 +144,7 @@ def test_plain_text():
         (workbook(CELLS)[:900], "cannot read the file as an .xlsx"),
         (parquet(ROWS)[:-9], "cannot read the file as Parquet"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_what_is_broken_is_named(data, cause):
     with pytest.raises(InvalidRequestError, match=cause):
@@ -219,3 +221,22 @@ def test_a_stray_quote_that_joins_rows_gets_a_notice_and_a_text_of_lines_none(de
         data, notices = f"prompt,continuation\n{rows}\n".replace(",", delimiter), []
         assert len(read(data, notice=notices.append)) == 1
         assert ["row 2" in x and "--no-quoting" in x for x in notices] == [True] * count
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_json_is_cut_into_its_rows_wherever_its_pieces_end(seed, monkeypatch):
+    draw = random.Random(seed)
+    monkeypatch.setattr("logitree.files.text._PIECE", draw.choice([2, 3, 7, 1000]))
+
+    def value(depth):
+        text = "".join(draw.choices('[]{},"\\\n é🦊', k=draw.randint(0, 6)))
+        inner = [value(depth - 1) for _ in range(draw.randint(0, 3) * bool(depth))]
+        return draw.choice([text, text, 1.5, None, inner, dict(zip(text, inner, strict=False))])
+
+    rows = [{"text": value(0), "more": value(3)} for _ in range(draw.randint(0, 5))]
+    how = {"indent": draw.choice([None, 1]), "ensure_ascii": draw.random() < 0.5}
+    layouts = json.dumps(rows, **how), json.dumps({"requests": rows}, **how)
+    for text in *layouts, "\n".join(json.dumps(row, indent=1) for row in rows):
+        assert read(text, ".json", TEXTS) == rows
+        with pytest.raises(InvalidRequestError) if text else nullcontext():
+            read(text[: draw.randrange(max(len(text) - 9, 1), len(text) or 2)], ".json", TEXTS)

@@ -17,8 +17,11 @@ pytestmark = pytest.mark.corpus
 NAMES = [f"{n}{suffix}" for n in range(3) for suffix in (".jsonl.gz", ".jsonl.zst", ".parquet")]
 
 
+NODE = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 1 << 27}
+
+
 @pytest.fixture(scope="module")
-def address(tmp_path_factory):
+def cluster(tmp_path_factory):
     # Without this file, Ray asks the clouds' metadata services where it is.
     (home := tmp_path_factory.mktemp("home")).joinpath("ray_bootstrap_config.yaml").write_text("{}")
     with pytest.MonkeyPatch.context() as patch:
@@ -27,13 +30,18 @@ def address(tmp_path_factory):
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         from ray.cluster_utils import Cluster
 
-        cluster, node = Cluster(), {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 1 << 27}
+        cluster = Cluster()
         try:
-            cluster.add_node(include_dashboard=False, **node)
-            cluster.add_node(**node)
-            yield cluster.address
+            cluster.add_node(include_dashboard=False, **NODE)
+            cluster.add_node(**NODE)
+            yield cluster
         finally:
             cluster.shutdown()
+
+
+@pytest.fixture
+def address(cluster):
+    return cluster.address
 
 
 def writers(folder):
@@ -87,6 +95,33 @@ def test_the_output_has_a_single_process_s_bits_whatever_is_killed(address, llam
     assert corpora.shards(out) == corpora.shards(alone) and not list(out.rglob("*.draft"))
     ids = [row["id"] for name in NAMES for row in corpora.read(out / name)]
     assert ids == sorted(set(ids)) and 0 < len(ids) < 6300
+
+
+def test_a_slow_shard_and_nodes_that_fail_hold_up_no_job(cluster, llama, tmp_path, monkeypatch):
+    """The second node can load no model. It is replaced by one that can, and that one too."""
+    rows = documents(1000, words=20)
+    for n in range(200):
+        write(tmp_path / f"in/{n}.jsonl", rows)
+    cluster.remove_node(*cluster.worker_nodes)
+    with monkeypatch.context() as broken:
+        broken.setenv("LOGITREE_CACHE", "/dev/null/cache")
+        node = cluster.add_node(**NODE)
+    command = [servers.LOGITREE, "perplexity", tmp_path / "in", "--model", llama, "--cache-mb=8"]
+    command += ["-o", out := tmp_path / "out", "--ray", cluster.address]
+    impatient = os.environ | {"RAY_DATA_EXECUTION_NO_PROGRESS_TIMEOUT_S": "0.2"}
+    with servers.running(command, env=impatient) as (driver, log):
+        servers.wait(driver, log, lambda: "An actor cannot start" in log.read_text())
+        for _ in range(2):
+            cluster.remove_node(node)
+            node = cluster.add_node(**NODE)
+            servers.wait(driver, log, lambda: len(writers(out)) == 2)
+        assert "Traceback" not in log.read_text()
+
+
+def test_a_model_that_no_node_can_load(address, tmp_path):
+    command = "perplexity", write(tmp_path / "a.jsonl", documents(1)), "-o", f"{tmp_path}/out/"
+    ended = servers.logitree(*command, "--model", tmp_path / "x.onnx", "--ray", address)
+    assert ended.returncode == 1 and ended.stderr.endswith("x.onnx is missing\n")
 
 
 def test_the_manual_s_own_pipeline(address, llama):

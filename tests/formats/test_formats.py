@@ -10,7 +10,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from logitree import Client, InvalidRequestError, Span
-from logitree_cli.rows.outputs.folder import FORMAT_VERSION as FOLDER_VERSION
+from logitree_cli.rows.outputs.folder_records import FORMAT_VERSION as FOLDER_VERSION
 from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.builder.store import built_model
 from logitree_nodes.runtime.card import FORMAT_VERSION, Card
@@ -89,6 +89,14 @@ def test_and_those_for_a_gpu_in_format_5(tmp_path, monkeypatch, family, toleranc
     monkeypatch.setattr(engine, "built_model", lambda *_: stored)
     ours = engine.Engine(checkpoint).score(pairs, spans=spans)["logprobs"]
     np.testing.assert_allclose(ours, expected, atol=tolerance)
+
+
+def test_a_card_of_format_5_gains_the_settings_that_it_named(tmp_path):
+    named = ["repetition_penalty=1.1", "num_beams=4", "suppress_tokens=[1, 2"]
+    card = {"format_version": 5, "vocabulary": 9, "context": 9, "unapplied": named}
+    (tmp_path / "card.json").write_text(json.dumps(card))
+    found = Card.read(tmp_path)
+    assert (found.generation.repetition_penalty, list(found.unapplied)) == (1.1, named[1:])
 
 
 @pytest.mark.parametrize("version", range(1, FOLDER_VERSION + 1))

@@ -7,8 +7,9 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from logitree.embedded import ModelOptions
 from logitree_cli.arguments import values
 from logitree_cli.arguments.deploy import add_compose_options, add_gateway_options
 from logitree_cli.arguments.models import (
@@ -21,6 +22,7 @@ from logitree_cli.arguments.models import (
 from logitree_cli.arguments.rows import add_compare_options, add_row_options
 from logitree_cli.arguments.servers import add_rerank_options, add_server_options
 from logitree_cli.rows.commands import COMMANDS
+from logitree_cli.terminal import say, shown
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -31,8 +33,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         return argparse.Namespace(module="eval", rest=argv[1:])
     arguments = (parser := _parser()).parse_args(argv)
     if getattr(arguments, "url", None) is not None:
-        for name in ("precision", "weights", "context", "base", "device", "cache_mb", "threads"):
-            if getattr(arguments, name) is not None:
+        for name in ModelOptions.__annotations__:
+            if getattr(arguments, name, None) is not None:
                 parser.error(
                     f"--{name.replace('_', '-')} needs --model, and no --url: a server has its own"
                 )
@@ -41,16 +43,17 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             parser.error("one of the arguments --model --url is required")
         for name in ("api_key", "ca_cert", "timeout"):
             if getattr(arguments, name) is not None:
-                _notice(f"--{name.replace('_', '-')} is ignored, since it is for --url")
+                say(f"--{name.replace('_', '-')} is ignored, since it is for --url")
     if getattr(arguments, "overwrite", False) and not (arguments.output or arguments.summary):
-        _notice("--overwrite is ignored, since there is no --output")
+        say("--overwrite is ignored, since there is no --output")
     if (getattr(arguments, "threads", None) or 0) > (cores := os.cpu_count() or math.inf):
-        _notice(f"--threads is above the {cores} processors that there are, which slows the model")
+        say(f"--threads is above the {cores} processors that there are, which slows the model")
     return arguments
 
 
-def _notice(message: str) -> None:
-    print(message, file=sys.stderr)
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(shown(message))
 
 
 class _Last(argparse.Action):
@@ -61,15 +64,13 @@ class _Last(argparse.Action):
     def __call__(self, _: Any, found: argparse.Namespace, value: Any, flag: Any = None) -> None:
         if self._given and getattr(found, self.dest) != value:
             used = "" if self.dest == "api_key" else f": {value}"
-            _notice(f"{flag} is given more than once, and only the last is used{used}")
+            say(f"{flag} is given more than once, and only the last is used{used}")
         self._given = True
         setattr(found, self.dest, value)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="logitree", description="How likely is a text under a language model?"
-    )
+    parser = _Parser(prog="logitree", description="How likely is a text under a language model?")
     parser.add_argument("--version", action="version", version=f"logitree {version('logitree')}")
     commands = parser.add_subparsers(dest="command", required=True)
 

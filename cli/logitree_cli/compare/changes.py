@@ -14,6 +14,7 @@ from logitree_cli.rows.outputs import tables
 from logitree_cli.rows.outputs.drafts import ELSEWHERE, WriteError, is_stream, write_whole
 from logitree_cli.rows.outputs.formats import Format
 from logitree_cli.rows.outputs.layout import FORMAT_VERSION
+from logitree_cli.terminal import shown_json
 from logitree_nodes.runtime.disk import writing
 
 
@@ -58,7 +59,7 @@ def write_changes(rows: Sequence[Mapping[str, Any]], path: Path | None) -> None:
         raise WriteError("standard output is closed: name a file with -o")
     with writing(path or "standard output", ELSEWHERE, WriteError):
         if path is None:
-            sys.stdout.buffer.writelines(lines)
+            sys.stdout.buffer.writelines(map(shown_json, lines) if sys.stdout.isatty() else lines)
             sys.stdout.buffer.flush()
         elif not is_stream(path) and ((kind := Format.of(path)).codec or not kind.is_lines):
             if kind.is_typed:

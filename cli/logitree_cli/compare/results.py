@@ -46,6 +46,7 @@ class Result(NamedTuple):
     command: str
     over_ctx: bool
     values: dict[str, float]  # What can be averaged. A right answer is True.
+    text_bytes: int  # By which its bits per byte count.
     answer: dict[str, Any]  # What the model chose or wrote.
     copied: dict[str, Any]  # From the input row.
 
@@ -80,19 +81,22 @@ def _result(cells: Mapping[str, Any]) -> Result:
     if (version := _number(cells, "format_version") or 0) > FORMAT_VERSION:
         raise InvalidRequestError(f"it has format {version:g}: upgrade logitree")
     own = _FIELDS[command := _command(cells)]
-    answer: dict[str, Any] = {"text": _cell(cells, "text")} if command == "generate" else {}
+    answer: dict[str, Any] = {"text": plain("text", cells["text"])} if command == "generate" else {}
     if command == "choose":
         answer = {"index": _number(cells, "index"), "choice": _cell(cells, "choice")}
     asked = COMMANDS[command].known - {"gold"}  # Which two runs may well differ in.
     copied = {
-        name: _cell(cells, name)
-        for name in cells
+        name: plain(name, cell)
+        for name, cell in cells.items()
         if name not in (*own, *asked, "format_version")
         and not (command == "choose" and name.startswith("p_"))
     }
     over_ctx = "over_ctx" in own and bool(_truth(cells, "over_ctx"))
     values = {} if over_ctx else dict(_values(cells, own))
-    return Result(int(i), _cell(cells, "key"), command, over_ctx, values, answer, copied)
+    bits, per_byte = -values.get("sum", 0) / math.log(2), values.get("bits_per_byte")
+    size = max(round(bits / per_byte), 1) if per_byte else 1
+    key = None if cells.get("key") == "" else plain("key", cells.get("key"))  # An empty cell.
+    return Result(int(i), key, command, over_ctx, values, size, answer, copied)
 
 
 def _command(cells: Mapping[str, Any]) -> str:

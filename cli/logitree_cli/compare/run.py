@@ -1,7 +1,6 @@
 """`logitree compare A B`"""
 
 import math
-import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from logitree_cli.rows.notices import Notices
 from logitree_cli.rows.outputs.drafts import check_target
 from logitree_cli.rows.outputs.summary_file import SummaryFile
 from logitree_cli.rows.summary.report import aligned
+from logitree_cli.terminal import say
 
 _HEADER = "rows", "A", "B", "B - A", f"{CONFIDENCE:.0%} interval", "p", "B higher", "B lower"
 
@@ -38,7 +38,7 @@ def run(arguments: Namespace) -> None:
     if groups and (main := next(iter(whole), None)):
         own = {name or "(empty)": found[main] for name, found in groups.items() if main in found}
         lines += _table(f"{main} by {column}", own)
-    print(*lines, sep="\n", file=sys.stderr)
+    say(*lines)
     about = {"command": "compare", "a": str(a), "b": str(b), "confidence": CONFIDENCE}
     grouped = {"group_by": column, "groups": {x: _json(own) for x, own in groups.items()}}
     summary.write(

@@ -1,19 +1,20 @@
-"""`--ray`: the shards are the rows of a Ray data set. Ray places the actors, and retries."""
+"""`--ray`: an actor on each device takes one whole shard after another."""
 
 import logging
 import os
 import socket
+import threading
 from argparse import Namespace
+from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from copy import copy
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
-
-import msgspec
+from typing import Any, NamedTuple
 
 from logitree import InvalidRequestError, LogitreeError, RayScorer, ServerError, UnavailableError
+from logitree.embedded import ModelOptions
 from logitree_cli.rows.identity import Identity
 from logitree_cli.rows.inputs.items import Items
 from logitree_cli.rows.inputs.shards import Corpus, Shard
@@ -22,12 +23,12 @@ from logitree_cli.rows.outputs.folder import Folder
 from logitree_cli.rows.scorer import Scorer
 from logitree_cli.rows.worker import Finished, Worker
 
-_OPTIONS = "precision", "weights", "context", "base", "device", "cache_mb", "threads"
 _CORES = 8  # Of one actor. A pass has too little work for many more.
 _CONNECT_SECONDS = 10
+_MOST_LOSSES = 10  # With no shard finished between them, beyond one for each actor.
 
 
-class _Report(msgspec.Struct):
+class _Report(NamedTuple):
     """An actor's failure comes back as a value, since Ray would add pages of its own to it."""
 
     notices: list[str]
@@ -36,81 +37,105 @@ class _Report(msgspec.Struct):
     is_bad_input: bool = False
 
 
-class ShardScorer(RayScorer):
-    """Its rows are shards, which it reads and writes as a single process does."""
+class _Actor:
+    """It reads and writes shards as a single process does."""
 
-    def __init__(
-        self, arguments: Namespace, first: Shard, shards: Sequence[Shard], folder: Folder
-    ) -> None:
-        super().__init__(arguments.model, **{name: getattr(arguments, name) for name in _OPTIONS})
-        self.scorer = Scorer(arguments, self._host, self._loop)
-        self._shards, self._notices = shards, Notices()
-        items = Items(arguments, Corpus([first], is_one_file=False), self._notices)
-        self._worker = Worker(arguments, items, folder, self.scorer)
-
-    def __call__(self, batch: Mapping[str, Any], model: Identity | None = None) -> dict[str, Any]:
-        self.scorer.model = model or self.scorer.model
-        reports = (self._report(self._shards[at]) for at in batch["shard"])
-        return {"report": [msgspec.json.encode(report).decode() for report in reports]}
-
-    def _report(self, shard: Shard) -> _Report:
+    def start(self, arguments: Namespace, first: Shard) -> Identity | str:
+        """Its model, or why it has none."""
+        if not first.location.exists():
+            return f"a node cannot see {first.location}: all need the same file system"
+        options = {n: x for n, x in vars(arguments).items() if n in ModelOptions.__annotations__}
         try:
-            [finished] = self._worker.finish([shard])
+            self._model, self._notices = RayScorer(arguments.model, **options), Notices()
+            self._scorer = Scorer(arguments, self._model._host, self._model._loop)
+        except (LogitreeError, OSError) as error:
+            return str(error)
+        self._arguments = arguments
+        self._items = Items(arguments, Corpus([first], is_one_file=False), self._notices)
+        return self._scorer.model
+
+    def finish(self, shard: Shard, folder: Folder, model: Identity) -> _Report:
+        self._scorer.model = model
+        try:
+            [finished] = Worker(self._arguments, self._items, folder, self._scorer).finish([shard])
         except (LogitreeError, OSError) as error:
             return _Report([], None, str(error), isinstance(error, InvalidRequestError))
         return _Report(self._notices.said, finished)
 
-
-def _identify(arguments: Namespace, first: Shard, folder: Folder) -> Identity | str:
-    if not first.location.exists():
-        return f"a node of the cluster cannot see {first.location}: all need the same file system"
-    try:
-        with closing(actor := ShardScorer(arguments, first, [], folder)):
-            return actor.scorer.model
-    except (LogitreeError, OSError) as error:
-        return str(error)
+    def stand_by(self) -> None:
+        """One that cannot start keeps its place, so that Ray puts no other there."""
+        threading.Event().wait()
 
 
 class _Cluster:
+    """Ray Data's pool would give up on a long shard, and not replace an actor that is lost."""
+
     def __init__(self, arguments: Namespace, first: Shard, folder: Folder, notice: Notices) -> None:
         import ray
 
-        self._arguments, self._first, self._folder, self._notice = arguments, first, folder, notice
-        self._needs, self._actors = actors_for(
-            [x["Resources"] for x in ray.nodes() if x["Alive"]], arguments
-        )
-        # One model is loaded first, so that a wrong name fails once, and a build is made once.
-        probe = ray.remote(max_calls=1, **self._needs)(_identify)
-        if isinstance(found := ray.get(probe.remote(arguments, first, folder)), str):
-            raise UnavailableError(found)
-        self.model: Identity = found
+        self._start, self._folder, self._notice = (arguments, first), folder, notice
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        needs, self._places = actors_for(nodes, arguments)
+        self._new_actor = ray.remote(**needs)(_Actor).remote
+        self._calls: dict[Any, tuple[Any, Shard | None]] = {}  # Each actor's one call.
+        self._failed: dict[Any, str] = {}  # Why each that stands by could not start.
+        self._waiting, self._losses = deque[Shard](), 0
+        self._left = 1  # Shards. Until they are known one actor starts, so a build is made once.
+        self._first_actor, self.model = self._next_ready()
 
     def finish(self, shards: Sequence[Shard]) -> Generator[Finished, None, None]:
-        for row in self._reports(shards) if shards else ():
-            report = msgspec.json.decode(row["report"], type=_Report)
-            for notice in report.notices:
-                self._notice(notice)
-            if not report.finished:
-                raise (InvalidRequestError if report.is_bad_input else ServerError)(report.failure)
-            yield report.finished
+        self._waiting += shards
+        self._assign(self._first_actor)
+        self._left = len(shards)
+        while self._left:
+            actor, report = self._next_ready()
+            self._assign(actor)
+            if isinstance(report, _Report):
+                for notice in report.notices:
+                    self._notice(notice)
+                if not report.finished:
+                    kind = InvalidRequestError if report.is_bad_input else ServerError
+                    raise kind(report.failure)
+                self._left, self._losses = self._left - 1, 0
+                yield report.finished
 
-    def _reports(self, shards: Sequence[Shard]) -> Iterator[dict[str, Any]]:
-        import ray.data
+    def _assign(self, actor: Any) -> None:
+        import ray
 
-        size = min(self._actors, len(shards))
-        rows = [{"shard": at} for at in range(len(shards))]
-        reports = ray.data.from_items(rows, override_num_blocks=len(rows)).map_batches(
-            ShardScorer,
-            batch_size=1,
-            fn_constructor_args=(self._arguments, self._first, shards, self._folder),
-            fn_args=(self.model,),
-            # With one shard at a time, none waits behind a long one while another actor is idle.
-            compute=ray.data.ActorPoolStrategy(
-                min_size=1, initial_size=size, max_size=size, max_tasks_in_flight_per_actor=1
-            ),
-            **self._needs,
-        )
-        yield from reports.iter_rows()
+        if not self._waiting:
+            ray.kill(actor)
+            return
+        shard = self._waiting.popleft()
+        self._calls[actor.finish.remote(shard, self._folder, self.model)] = actor, shard
+
+    def _next_ready(self) -> tuple[Any, Any]:
+        """An actor that has started or finished a shard, and its answer. Meanwhile each that
+        is lost is replaced, by one that waits until the cluster has room for it."""
+        import ray
+
+        while True:
+            while len(self._calls) < min(self._left + 2 * len(self._failed), self._places):
+                actor = self._new_actor()
+                self._calls[actor.start.remote(*self._start)] = actor, None
+            if len(self._failed) == self._places:
+                raise UnavailableError(next(iter(self._failed.values())))
+            [call], _ = ray.wait(list(self._calls))
+            actor, shard = self._calls.pop(call)
+            try:
+                if not isinstance(answer := ray.get(call), str):
+                    break
+                self._calls[standing := actor.stand_by.remote()] = actor, None
+                self._failed[standing] = answer
+            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
+                ray.kill(actor)
+                self._failed.pop(call, None)
+                self._waiting += [shard] if shard else []
+                self._losses += 1
+                if self._losses > self._places + _MOST_LOSSES:
+                    raise
+        for failure in self._failed.values():
+            self._notice(f"An actor cannot start, and the others go on: {failure}")
+        return actor, answer
 
 
 def actors_for(
@@ -141,7 +166,7 @@ def cluster(
     if address == "local":  # Ray reads these as it is imported. The first keeps it on loopback.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    import ray.data
+    import ray
 
     try:
         _join(address)
@@ -153,7 +178,7 @@ def cluster(
 
 
 def _join(address: str) -> None:
-    import ray.data
+    import ray
 
     own = {"include_dashboard": False} if address == "local" else {}
     host, _, port = address.rpartition(":")
@@ -163,14 +188,12 @@ def _join(address: str) -> None:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
     except (OSError, ValueError) as error:
         raise UnavailableError(f"cannot join the Ray cluster at {address}: {error}") from None
-    ray.data.DataContext.get_current().enable_progress_bars = False
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
 
 
 def _from_anywhere(arguments: Namespace) -> Namespace:
     """With absolute paths, since an actor runs in a folder of its own."""
     own = copy(arguments)
-    for name in "model", "base", "weights":
+    for name in "model", "base", "weights", "chat_template":
         if (path := getattr(own, name)) and Path(path).exists():
             setattr(own, name, str(Path(path).absolute()))
     return own

@@ -48,6 +48,10 @@ class Command:
     def required(self) -> list[tuple[str, ...]]:
         return [sum(x, ()) for x in zip(*(kind.required() for kind in self.kinds), strict=True)]
 
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return self.kinds[0].settings()
+
     def takes(self, field: str) -> bool:
         return field in self.known or (field in SIDES and "choices" in self.known)
 

@@ -18,6 +18,7 @@ from logitree_cli.rows.outputs.folder import Folder
 from logitree_cli.rows.scorer import connected
 from logitree_cli.rows.summary.tally import Tally
 from logitree_cli.rows.worker import Finished, Worker
+from logitree_cli.terminal import shown
 
 
 class Workers(Protocol):
@@ -54,13 +55,12 @@ class Job:
             _say(f"Shards that {self._folder.location} has already: {count} of {len(self._own)}")
         if plan.changed:
             _say(f"Shards whose input or output has changed, and are done again: {plan.changed}")
-        if plan.strays:
+        if plan.strays and not self._arguments.overwrite:
             self._notices(
                 f"Shards that {self._folder.location} has from other inputs, and that are not in "
                 f"this summary: {reprlib.repr(plan.strays)}"
             )
-        with self._workers() as workers:
-            self._folder.begin(plan, workers.model)
+        with self._workers() as workers, self._folder.claimed(plan, self._own, workers.model):
             try:
                 with closing(workers.finish(plan.missing)) as finishing:
                     for finished in finishing:
@@ -71,7 +71,6 @@ class Job:
             except BaseException as error:
                 error.add_note(self._advice(count, error))
                 raise
-        self._folder.sweep(self._own)
         return Done(tally, workers.model, f"{self._folder.rejects}/", count, failures)
 
     def _workers(self) -> AbstractContextManager[Workers]:
@@ -94,13 +93,13 @@ class Job:
         return f"Shard {count} of {len(self._own)}, {finished.name}: {written}"
 
     def _advice(self, count: int, error: BaseException) -> str:
-        may_skip = isinstance(error, InvalidRequestError) and self._arguments.on_error == "stop"
+        may_skip = type(error) is InvalidRequestError and self._arguments.on_error == "stop"
         return (
             f"Shards that are finished: {count} of {len(self._own)}. The same command goes on"
-            + ", without --overwrite" * bool(self._arguments.overwrite)
+            + ", without --overwrite" * bool(self._arguments.overwrite and count)
             + ". With --on-error skip, it sets bad rows aside" * may_skip
         )
 
 
 def _say(line: str) -> None:
-    tqdm.write(line, file=sys.stderr)
+    tqdm.write(shown(line), file=sys.stderr)

@@ -1,6 +1,6 @@
 """What a run says beside its results."""
 
-import sys
+from logitree_cli.terminal import say
 
 
 class Notices:
@@ -14,4 +14,4 @@ class Notices:
         if message not in self._met:
             self._met.add(message)
             self.said.append(f"{about}: {message}" if about else message)
-            print(self.said[-1], file=sys.stderr)
+            say(self.said[-1])

@@ -1,6 +1,5 @@
 """`logitree score`, `choose`, `perplexity` and `generate`: a result for each row, in order."""
 
-import sys
 from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
@@ -21,6 +20,7 @@ from logitree_cli.rows.outputs.summary_file import SummaryFile, is_summary
 from logitree_cli.rows.scorer import connected
 from logitree_cli.rows.summary import report
 from logitree_cli.rows.summary.tally import Tally
+from logitree_cli.terminal import say
 
 _CHECKED_BYTES = 1 << 26
 
@@ -118,7 +118,7 @@ def _report(
         lines.append(f"Rows kept: {tally.rows - tally.dropped} of {tally.rows}")
     if tally.rejected:
         lines.append(f"Bad rows skipped: {tally.rejected}, which are in {rejects}")
-    print(*lines, sep="\n", file=sys.stderr)
+    say(*lines)
     about = {"command": arguments.command, "model": model.words or None}
     summary.write(about | report.as_json(tally, column) | more | {"notices": notices.said})
     if tally.rejected and not tally.rows:

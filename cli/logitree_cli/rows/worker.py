@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from logitree import InvalidRequestError
 from logitree_cli.rows.identity import Identity
-from logitree_cli.rows.inputs.groups import TooManyGroupsError
+from logitree_cli.rows.inputs.columns import FlagError
 from logitree_cli.rows.inputs.items import Entry, Items
 from logitree_cli.rows.inputs.shards import Shard
-from logitree_cli.rows.outputs.folder import Folder, stamp
+from logitree_cli.rows.outputs.folder import Folder
+from logitree_cli.rows.outputs.folder_records import Stamp, digest_of
 from logitree_cli.rows.outputs.whole import Whole
 from logitree_cli.rows.scorer import Scorer
 from logitree_cli.rows.summary.tally import Tally
@@ -26,7 +27,8 @@ class _Mark(NamedTuple):
     """What a batch is of. An empty one ends each shard."""
 
     shard: Shard
-    stamp: tuple[int, int]  # From before it was read.
+    stamp: Stamp
+    is_array: bool = False
     is_end: bool = False
     failure: str = ""
 
@@ -52,7 +54,7 @@ class Worker:
         output = None
         with closing(self._scorer.answers(batches)) as answers, ExitStack() as drafts:
             for mark, answered in answers:
-                output = output or drafts.enter_context(closing(self._folder.open(*mark[:2])))
+                output = output or drafts.enter_context(closing(self._open(mark)))
                 output.write(answered)
                 self._progress(len(answered.entries))
                 if mark.is_end:
@@ -61,16 +63,21 @@ class Worker:
                     yield finished
 
     def _batches(self, shard: Shard) -> Iterator[tuple[_Mark, Sequence[Entry]]]:
-        mark, failure = _Mark(shard, stamp(shard)), ""
+        mark, failure = _Mark(shard, stamp := Stamp.of(shard.location)), ""
         try:
+            stamp = stamp._replace(digest=digest_of(shard.location))
+            mark = _Mark(shard, stamp, self._items.source.is_array(shard))
             for batch in self._items.batches(self._items.read(shard)):
                 yield mark, batch
         except (InvalidRequestError, OSError) as error:
-            if self._arguments.on_error == "stop" or isinstance(error, TooManyGroupsError):
+            if self._arguments.on_error == "stop" or isinstance(error, FlagError):
                 raise
             is_named = isinstance(error, InvalidRequestError)
             failure = str(error) if is_named else f"{shard.location}: {error}"
         yield mark._replace(is_end=True, failure=failure), []
+
+    def _open(self, mark: _Mark) -> Whole:
+        return self._folder.open(mark.shard, mark.stamp, as_array=mark.is_array)
 
     def _end(self, mark: _Mark, output: Whole) -> Finished:
         if mark.failure:

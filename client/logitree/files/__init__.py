@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import dropwhile, islice, tee
 from typing import BinaryIO
 
 from logitree.core.errors import InvalidRequestError
@@ -14,7 +14,7 @@ from logitree.files import text
 from logitree.files.compression import unpacked
 from logitree.files.delimited import header_delimiter, read_delimited
 from logitree.files.json_rows import read_json, with_fields
-from logitree.files.rows import Bad, Reading, Row
+from logitree.files.rows import TOO_LONG, Bad, Reading, Row
 from logitree.files.table import HEADER_WITHIN
 
 _Rows = Iterator[Row | Bad]
@@ -45,7 +45,7 @@ def read_rows(file: io.BufferedReader, suffix: str, reading: Reading) -> Iterato
 def read_good_and_bad(file: io.BufferedReader, suffix: str, reading: Reading) -> _Rows:
     """`suffix` is the format's, without a codec's. It raises only where it cannot read on."""
     with unpacked(file) as content:
-        rows = _by_format(content, suffix, reading)
+        rows = _by_format(content, suffix, reading, can_seek=content is file and file.seekable())
         yield from map(_with_right_bytes, rows) if reading.skipping else rows
 
 
@@ -56,15 +56,15 @@ def _with_right_bytes(row: Row | Bad) -> Row | Bad:
     return row if is_right else Bad(row.place, text.WRONG_BYTES, row.columns)
 
 
-def _by_format(file: io.BufferedReader, suffix: str, reading: Reading) -> _Rows:
+def _by_format(file: io.BufferedReader, suffix: str, reading: Reading, *, can_seek: bool) -> _Rows:
     """The format is the user's, or else what the first bytes, the suffix or the first line say."""
     start = file.peek(8)
     if cause := next((cause for mark, cause in _REFUSED.items() if start.startswith(mark)), None):
         raise InvalidRequestError(cause)
     marked = next((kind for mark, kind in _BY_START.items() if start.startswith(mark)), None)
     kind = reading.format or marked or BY_SUFFIX.get(suffix.lower())
-    if kind in _BINARY and (reading.format or marked):
-        return _binary(file, kind, reading)
+    if kind in _BINARY and (reading.format or marked or not start.strip()):
+        return _binary(file, kind, reading, can_seek=can_seek)
     if reading.skipping and kind in ("json", "jsonl"):  # One wrong byte must not decide for all.
         pieces = text.pieces(file, reading, unmarked="utf-8")
     else:
@@ -74,25 +74,19 @@ def _by_format(file: io.BufferedReader, suffix: str, reading: Reading) -> _Rows:
     guessing = not (kind or reading.renamed or reading.header) and reading.is_met_by(
         [reading.text_field]
     )
-    head = list(_up_to_text(pieces))
-    first = "".join(head).lstrip()
+    first, pieces = text.first_text(pieces)
     if kind in ("json", "jsonl") or _is_json(first, strictly=guessing):
         reading.notice_unused("the file is JSON", "--column", "--encoding", "--format")
-        return with_fields(read_json(chain(head, pieces)), reading)
+        return with_fields(read_json(pieces, reading, is_lines=kind == "jsonl"), reading)
     if guessing and not _is_header(first, suffix, reading, first=True):
-        head += islice(pieces, HEADER_WITHIN - 1)
+        pieces, ahead = tee(pieces)
+        head = list(islice(dropwhile(str.isspace, ahead), HEADER_WITHIN))
+        del ahead  # Or it would hold on to the whole file.
         if not any(_is_header(line, suffix, reading, first=False) for line in head):
             if first and not suffix:
                 reading.notice(f"No header names {reading.needs}, so this is read as one text")
-            return _plain(chain(head, pieces), "text", reading)
-    return read_delimited(text.lines(chain(head, pieces)), reading)
-
-
-def _up_to_text(pieces: Iterator[str]) -> Iterator[str]:
-    for piece in pieces:
-        yield piece
-        if piece.strip():
-            return
+            return _plain(pieces, "text", reading)
+    return read_delimited(text.lines(pieces), reading)
 
 
 def _is_json(first: str, *, strictly: bool) -> bool:
@@ -111,15 +105,18 @@ def _is_header(line: str, suffix: str, reading: Reading, *, first: bool) -> bool
     return first or (str(delimiter) in line and f"{delimiter} " not in line)
 
 
-def _plain(pieces: Iterator[str], kind: str, reading: Reading) -> Iterator[Row]:
+def _plain(pieces: Iterator[str], kind: str, reading: Reading) -> _Rows:
     reading.notice_unused("the file is plain text", "--encoding", "--format")
-    lines = ((f"line {n}", x.removesuffix("\n")) for n, x in enumerate(text.lines(pieces), 1))
-    for place, own in [("the text", "".join(pieces))] if kind == "text" else lines:
-        if own.strip():
-            yield Row(place, fields := {reading.text_field: own}, fields)
+    lines = ((f"line {n}", line) for n, line in enumerate(text.lines(pieces), 1))
+    for place, own in [("the text", text.whole(pieces))] if kind == "text" else lines:
+        if isinstance(own, text.Long):
+            yield Bad(place, TOO_LONG, str(own))
+        elif own.strip():
+            fields = {reading.text_field: own if kind == "text" else own.removesuffix("\n")}
+            yield Row(place, fields, fields)
 
 
-def _binary(file: BinaryIO, kind: str, reading: Reading) -> _Rows:
+def _binary(file: BinaryIO, kind: str, reading: Reading, *, can_seek: bool) -> _Rows:
     if kind == "xlsx":  # Each takes a while to import.
         from logitree.files.xlsx import read_xlsx as read
     elif kind == "arrow":
@@ -127,10 +124,10 @@ def _binary(file: BinaryIO, kind: str, reading: Reading) -> _Rows:
     else:
         from logitree.files.columnar import read_parquet as read
     with tempfile.TemporaryFile() as copy:
-        if not file.seekable():
+        if not can_seek:
             shutil.copyfileobj(file, copy)
         try:
-            yield from read(file if file.seekable() else copy, reading)
+            yield from read(file if can_seek else copy, reading)
         except InvalidRequestError:
             raise
         except Exception as error:  # Neither library's errors have a common base.

@@ -1,9 +1,16 @@
 """An Arrow column as Python's values. A time that Python cannot hold is read as text."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
+import msgspec
 import pyarrow as pa
+
+from logitree.files.padding import Padded, Pairs
+
+_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType
 
 
 class NotUtf8(str):
@@ -15,9 +22,33 @@ class NotUtf8(str):
 def values(column: Any) -> list[Any]:
     column = retyped(column, _without_nanoseconds)
     try:
-        return list(column.to_pylist())
+        cells = list(column.to_pylist())
     except (OverflowError, ValueError):
-        return list(map(_cell, column))
+        cells = list(map(_cell, column))
+    return list(map(read, cells)) if (read := _reader(column.type)) else cells
+
+
+@lru_cache
+def _reader(kind: Any) -> Callable[[Any], Any] | None:
+    """What decodes the JSON in a value, and marks its objects. None if it has neither."""
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return _decoded
+    if isinstance(kind, pa.StructType):
+        own = {x.name: read for x in kind if (read := _reader(x.type))}
+        return lambda x: Padded(x, **{n: f(x[n]) for n, f in own.items()}) if type(x) is dict else x
+    if isinstance(kind, pa.MapType):
+        item = _reader(kind.item_type) or (lambda x: x)
+        return lambda x: Pairs((key, item(y)) for key, y in x) if type(x) is list else x
+    if isinstance(kind, _LISTS) and (each := _reader(kind.value_type)):
+        return lambda x: list(map(each, x)) if type(x) is list else x
+    return None
+
+
+def _decoded(text: Any) -> Any:
+    if type(text) is str:
+        with suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(text)
+    return text
 
 
 def _cell(scalar: Any) -> Any:

@@ -1,5 +1,6 @@
 """Rows from Parquet and from Arrow, whose columns have types."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -7,8 +8,9 @@ import pyarrow as pa
 from pyarrow.parquet import ParquetFile
 
 from logitree.files.arrow_values import NotUtf8, values
-from logitree.files.rows import Bad, Reading, Row, Stored
-from logitree.files.table import is_blank, is_header, no_header, read_table
+from logitree.files.padding import unpadded
+from logitree.files.rows import MAX_ROW, TOO_LONG, Bad, Reading, Row, Stored
+from logitree.files.table import Records, is_blank, is_header, no_header, read_table
 
 _ROWS = 256
 
@@ -35,13 +37,16 @@ def _rows(schema: Any, batches: Iterator[Any], reading: Reading) -> Iterator[Row
     if not (is_header(schema.names, reading) or reading.filled):
         raise no_header(reading, ", ".join(schema.names), can_be_named=False)
     reading.on_schema(schema)
-    latest, wrong = None, None
+    latest, wrong, for_model = None, None, (reading.known | {"functions"}) - {"key"}
 
-    def records() -> Iterator[tuple[str, Any]]:
+    def records() -> Records:
         nonlocal latest, wrong
         yield "the schema", schema.names
         number = 0
-        for batch in batches:
+        for batch in (own for whole in batches for own in _within_limit(whole)):
+            if batch is None:
+                yield Bad(f"row {(number := number + 1)}", TOO_LONG, None)
+                continue
             for at, cells in enumerate(zip(*map(values, batch.columns), strict=True)):
                 latest, number = Stored(batch, at), number + 1
                 wrong = next((n for n, x in enumerate(cells) if isinstance(x, NotUtf8)), None)
@@ -53,5 +58,24 @@ def _rows(schema: Any, batches: Iterator[Any], reading: Reading) -> Iterator[Row
     for row in read_table(records(), reading, keeps_blank=True):
         if isinstance(row, Row) and wrong is not None:
             yield Bad(row.place, f"the column {schema.names[wrong]!r} is not UTF-8", row.columns)
+        elif isinstance(row, Row):
+            asked = {name: unpadded(row.fields[name]) for name in row.fields.keys() & for_model}
+            yield row._replace(fields=row.fields | asked, stored=latest)
         else:
-            yield row if isinstance(row, Bad) else row._replace(stored=latest)
+            yield row
+
+
+def _within_limit(batch: Any) -> Iterator[Any]:
+    """In slices, with None for a row that is too long."""
+    if batch.nbytes <= MAX_ROW:
+        yield batch
+        return
+    for at in range(len(batch)):
+        yield row if sum(map(_own_bytes, (row := batch.slice(at, 1)).columns)) <= MAX_ROW else None
+
+
+def _own_bytes(column: Any) -> int:
+    """A slice of views or of a dictionary counts what it shares with the others too."""
+    if column.nbytes > MAX_ROW and re.search("view|dictionary", str(column.type)):
+        return len(str(values(column)))
+    return int(column.nbytes)

@@ -1,12 +1,20 @@
 """gzip and zstd. A name says how to write a file, and its first bytes how to read one."""
 
+import gzip
 import io
+import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from logitree.core.errors import InvalidRequestError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 _BY_SUFFIX = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 # pzstd starts with a frame that is to be skipped.
@@ -30,13 +38,13 @@ def unpacked(file: io.BufferedReader) -> Iterator[io.BufferedReader]:
     if not (codec := next((x for mark, x in _BY_START.items() if start.startswith(mark)), None)):
         yield file
         return
-    from pyarrow import CompressedInputStream  # It takes longer to import than all of the client.
-
+    window: dict[int, int] = {
+        zstd.DecompressionParameter.window_log_max: 31
+    }  # As `zstd --long=31` needs.
+    content: Any = gzip.open(file) if codec == "gzip" else zstd.open(file, options=window)  # noqa: SIM115
     try:
-        yield io.BufferedReader(CompressedInputStream(file, codec), 1 << 16)
-    except OSError as error:
-        if error.errno:  # Of the disk.
-            raise
+        yield io.BufferedReader(content, 1 << 16)
+    except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
         raise InvalidRequestError(
             f"cannot unpack the file as {codec}: it is cut short or damaged. "
             f"Copy it again ({error})"

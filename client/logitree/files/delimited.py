@@ -2,14 +2,17 @@
 
 import csv
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, count, islice
-from typing import Any
+from typing import Any, Self
 
 from logitree.core.errors import InvalidRequestError
-from logitree.files.rows import Bad, Reading, Row
+from logitree.files.margins import without_margins
+from logitree.files.rows import MAX_ROW, TOO_LONG, Bad, Reading, Row
 from logitree.files.table import (
     HEADER_WITHIN,
     Records,
+    header_of,
     is_alone,
     is_header,
     loose_header,
@@ -17,6 +20,7 @@ from logitree.files.table import (
     read_table,
     under_header,
 )
+from logitree.files.text import FENCE, Long
 
 DELIMITERS = ",;\t|"
 _NONE = "\x1f"  # A lone column has no delimiter.
@@ -26,10 +30,16 @@ _LONGEST_CELL = 1 << 30
 def read_delimited(lines: Iterator[str], reading: Reading) -> Iterator[Row | Bad]:
     used = "--column", "--columns", "--encoding", "--format", "--no-quoting"
     reading.notice_unused("the file is CSV or TSV", *used)
+    blank, first = next((x for x in enumerate(lines) if x[1].strip()), (0, ""))
+    lines, above = chain([first], lines), list[str]()
+
+    def table(above: list[str], rest: Iterator[str], mark: str) -> Iterator[Row | Bad]:
+        return _table(above, _Lines(rest, blank + len(above)), mark, reading)
+
     if reading.header:
         start = list(islice(lines, HEADER_WITHIN))
-        return _table([], chain(start, lines), _giving_width(start, reading), reading)
-    above: list[str] = []
+        above = start[:1] if FENCE.fullmatch(first) else []
+        return table(above, chain(start[len(above) :], lines), _giving_width(start, reading))
     for line in islice(lines, HEADER_WITHIN):
         if delimiter := header_delimiter(line, reading):
             own = [line]
@@ -39,13 +49,13 @@ def read_delimited(lines: Iterator[str], reading: Reading) -> Iterator[Row | Bad
                     _splits(own[-1])[mark]
                 ):
                     above, own, delimiter = above + own[:-1], own[-1:], mark
-            return _table(above, chain(own, lines), delimiter, reading)
+            return table(above, chain(own, lines), delimiter)
         above.append(line)
     if reading.filled:
         widest = [max(_splits(line).items(), key=lambda split: len(split[1])) for line in above]
         if (top := loose_header([cells for _, cells in widest], reading)) is not None:
-            return _table(above[:top], chain(above[top:], lines), widest[top][0], reading)
-    if first := next((line for line in above if line.strip()), None):
+            return table(above[:top], chain(above[top:], lines), widest[top][0])
+    if first:
         raise no_header(reading, first)
     return iter(())
 
@@ -82,40 +92,97 @@ def _splits(line: str) -> dict[str, list[str]]:
     return {mark: next(csv.reader([line], delimiter=mark)) for mark in _NONE + DELIMITERS}
 
 
-def _table(
-    above: list[str], lines: Iterator[str], mark: str, reading: Reading
-) -> Iterator[Row | Bad]:
-    if titles := sum(bool(line.strip(f"{DELIMITERS} \n")) for line in above):
+class _RowTooLongError(Exception):
+    pass
+
+
+class _Lines:
+    """For the library's reader, which would hold a row of any size."""
+
+    def __init__(self, lines: Iterator[str], above: int) -> None:
+        self._lines, self.number = lines, above
+        self.start_row()
+
+    def start_row(self) -> None:
+        self.start, self._size, self._quotes = "", 0, 0
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        line = self._next()
+        if self._size > MAX_ROW:
+            raise _RowTooLongError
+        return line
+
+    def skip_row(self) -> None:
+        """To where its quotes close. Nothing can close a line that is too long by itself."""
+        with suppress(StopIteration):
+            while self._quotes % 2 and not isinstance(self.start, Long):
+                self._next()
+
+    def rest(self) -> int:
+        return sum(bool(line.strip()) for line in self._lines)
+
+    def _next(self) -> str:
+        line = next(self._lines)
+        self.number, self.start = self.number + 1, self.start or line
+        self._size += MAX_ROW + 1 if isinstance(line, Long) else len(line)
+        self._quotes += line.quotes if isinstance(line, Long) else line.count('"')
+        return line
+
+
+def _table(above: list[str], lines: _Lines, mark: str, reading: Reading) -> Iterator[Row | Bad]:
+    fences = sum(map(bool, map(FENCE.fullmatch, above)))
+    if titles := sum(bool(line.strip(f"{DELIMITERS} \n")) for line in above) - fences:
         reading.notice(f"Lines skipped above the header: {titles}")
-    records: Records = _records(lines, mark, len(above), reading)
+    records = _records(lines, mark, reading, is_fenced=bool(fences % 2))
     records = under_header(records, reading) if reading.header else records
-    return read_table(_noting_doubts(records, mark, reading), reading, semicolons=mark == ";")
+    records = without_margins(_noting_doubts(records, mark, reading))
+    return read_table(records, reading, semicolons=mark == ";")
 
 
-def _records(lines: Iterator[str], delimiter: str, above: int, reading: Reading) -> Records:
+def _records(lines: _Lines, delimiter: str, reading: Reading, *, is_fenced: bool) -> Records:
     quoting: Any = csv.QUOTE_MINIMAL if reading.quoting else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)
-    for number in count(above + 1):
-        line = above + reader.line_num + 1
+    for number in count(lines.number + 1):
+        lines.start_row()
+        line = lines.number + 1
         place = f"row {number}" if line == number else f"row {number} (line {line})"
         try:
             if (cells := next(reader, None)) is None:
                 return
+        except _RowTooLongError:
+            lines.skip_row()
+            cause = f"{TOO_LONG}, since a quote in it runs on through line {lines.number}"
+            if lines.number > line and reading.skipping:
+                reading.notice(f"{place}: {cause}")
+            yield Bad(place, cause if lines.number > line else TOO_LONG, lines.start[:1000])
+            continue
         except csv.Error:
             raise InvalidRequestError(
                 f"{place}: a cell starts with a quote, and does not end with one: "
                 "put quotes around the whole cell, and double those inside it, or pass --no-quoting"
             ) from None
-        if delimiter != _NONE or "".join(cells).strip(DELIMITERS):
-            yield place, cells
+        if not FENCE.fullmatch(lines.start):
+            if delimiter != _NONE or "".join(cells).strip(DELIMITERS):
+                yield place, cells
+        elif is_fenced:
+            if below := lines.rest():
+                reading.notice(f"Lines skipped below the closing code fence: {below}")
+        else:
+            reading.notice("A line that is only a code fence is no row, unless it has quotes")
 
 
 def _noting_doubts(records: Records, delimiter: str, reading: Reading) -> Records:
     """A notice for the first row of each kind that is valid, but may not be what was meant."""
-    yield (header := next(records))
+    yield (header := header_of(records))
     width, noted = sum(bool(name.strip()) for name in header[1]), set[str]()
-    for place, cells in records:
-        doubt = None
+    for record in records:
+        if isinstance(record, Bad):
+            yield record
+            continue
+        (place, cells), doubt = record, None
         if _holds_rows(cells, delimiter, len(header[1])):
             doubt = "a quoted cell seems to hold several rows. If it does, pass --no-quoting"
         elif len(cells) < width and "".join(cells).strip():

@@ -2,39 +2,36 @@
 
 import re
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
-import ijson
 import msgspec
 
 from logitree.core.errors import InvalidRequestError
 from logitree.core.fields import plain
 from logitree.core.json_errors import explain
 from logitree.files import choices, nested
-from logitree.files.rows import Bad, Reading, Row
-from logitree.files.text import WRONG_BYTES, lines
+from logitree.files.json_items import items
+from logitree.files.rows import TOO_LONG, Bad, Reading, Row
+from logitree.files.text import FENCE, WRONG_BYTES, Long, first_text, lines
 
 _decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_encoder = msgspec.json.Encoder(decimal_format="number")
-_BODY = re.compile(r'\s*\{\s*"requests"\s*:\s*\[')
+_AROUND = " \t\n\x1a"
+# By how it starts, the brackets around a row. A log's `[INFO]` starts no array.
+_DEPTHS = {r'\[\s*([][{"]|null|[\d.]+\s*[],]|$)': 1, r'\{\s*"requests"\s*:\s*\[': 2, r"\{\s*\n": 0}
 
 
-def read_json(pieces: Iterator[str]) -> Iterator[Row | Bad]:
-    """Takes a line for each object, an array, a route's body, or objects over several lines."""
-    head = []
-    for piece in pieces:
-        head.append(piece)
-        if len(start := "".join(head).strip()) > 16 or start.endswith("}"):
-            break
-    else:
-        start = "".join(head).strip()
-    pieces = chain(head, pieces)
-    if start.startswith("["):
-        return _items(pieces, "item")
-    if _BODY.match(start):
-        return _items(pieces, "requests.item")
-    return _items(pieces, "") if re.match(r"\{\s*\n", start) else _lines(pieces)
+def read_json(pieces: Iterator[str], reading: Reading, *, is_lines: bool) -> Iterator[Row | Bad]:
+    """Takes a line for each object, an array, a route's body, or objects over several lines.
+
+    With `is_lines`, a first line such as `[1, 2]` is a bad row, and only objects make an array.
+    """
+    start, pieces = first_text(("\n" if FENCE.fullmatch(x) else x for x in pieces), least=17)
+    depth = next((depth for mark, depth in _DEPTHS.items() if re.match(mark, start)), None)
+    if depth is None or (is_lines and depth == 1 and not re.match(r"\[\s*(\{|\]\s*$|$)", start)):
+        return _lines(pieces)
+    reading.on_array()
+    numbered = enumerate(items(pieces, depth), 1)
+    return (_row(f"item {n}", text, "not a JSON object") for n, text in numbered)
 
 
 def with_fields(rows: Iterator[Row | Bad], reading: Reading) -> Iterator[Row | Bad]:
@@ -68,60 +65,20 @@ def _fields(
     return choices.gathered(fields | ones)
 
 
-def _row(place: str, text: bytes) -> Row:
-    return Row(place, fields := _decoder.decode(text), fields)
-
-
 def _lines(pieces: Iterator[str]) -> Iterator[Row | Bad]:
     for number, line in enumerate(lines(pieces), 1):
-        if not (line := line.strip(" \t\n\x1a")):
-            continue
-        try:
-            yield _row(f"line {number}", text := line.encode())
-        except UnicodeEncodeError:
-            yield Bad(f"line {number}", WRONG_BYTES, line)
-        except (msgspec.DecodeError, RecursionError) as error:
-            cause = (
-                "it is nested too deeply"
-                if isinstance(error, RecursionError)
-                else explain(text, error)
-            )
-            yield Bad(f"line {number}", f"each line must be one whole JSON object ({cause})", line)
+        if line.strip(_AROUND) or isinstance(line, Long):
+            yield _row(f"line {number}", line, "each line must be one whole JSON object")
 
 
-def _items(pieces: Iterator[str], path: str) -> Iterator[Row | Bad]:
-    source, number = _Source(pieces), 0
+def _row(place: str, text: str, rule: str) -> Row | Bad:
+    if isinstance(text, Long):
+        return Bad(place, TOO_LONG, str(text))
     try:
-        events = ijson.parse(source, multiple_values=True)
-        for number, item in enumerate(ijson.items(_checked(events, path), path), 1):
-            place, text = f"item {number}", _encoder.encode(item)
-            is_row = isinstance(item, dict)
-            yield _row(place, text) if is_row else Bad(place, "not an object", msgspec.Raw(text))
-    except (ijson.JSONError, RecursionError, UnicodeError, ArithmeticError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InvalidRequestError(
-            f"line {source.line}: not JSON, after item {number} ({cause})"
-        ) from None
-
-
-def _checked(events: Iterator[tuple[str, str, Any]], path: str) -> Iterator[tuple[str, str, Any]]:
-    """So that nothing beside the rows is dropped."""
-    for event in events:
-        if path and event[:2] == ("", "map_key") and f"{event[2]}.item" != path:
-            raise InvalidRequestError(f"the file has {event[2][:100]!r} beside its list of rows")
-        yield event
-
-
-class _Source:
-    """The text as the file that ijson reads, which knows how far it has got."""
-
-    def __init__(self, pieces: Iterator[str]) -> None:
-        self._pieces, self._unread, self._ended = filter(None, pieces), b"", 0
-        self.line = 1
-
-    def read(self, size: int) -> bytes:
-        if size and not self._unread:
-            self._unread, self.line = next(self._pieces, "").encode(), self.line + self._ended
-            self._ended = self._unread.endswith(b"\n")
-        taken, self._unread = self._unread[:size], self._unread[size:]
-        return taken
+        return Row(place, fields := _decoder.decode(data := text.strip(_AROUND).encode()), fields)
+    except UnicodeEncodeError:
+        return Bad(place, WRONG_BYTES, text.strip(_AROUND))
+    except RecursionError:
+        return Bad(place, f"{rule} (it is nested too deeply)", text.strip(_AROUND))
+    except msgspec.DecodeError as error:
+        return Bad(place, f"{rule} ({explain(data, error)})", text.strip(_AROUND))

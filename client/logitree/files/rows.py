@@ -6,6 +6,11 @@ from typing import Any, NamedTuple
 
 from logitree.core.errors import InvalidRequestError
 
+MAX_ROW = 1 << 27
+"""In characters, once unpacked, or in bytes of Arrow. enwik8, as one text, is within it."""
+
+TOO_LONG = f"it is past the limit of {MAX_ROW:,} characters for a row"
+
 
 class Stored(NamedTuple):
     """Where a row of Parquet or Arrow lies, with its types."""
@@ -43,6 +48,7 @@ class Reading:
 
     required: Sequence[Sequence[str]]  # One field of each of these.
     known: frozenset[str]
+    doubtful: frozenset[str] = frozenset()  # Of those, the options that may be data of any type.
     text_field: str  # Where plain text goes.
     filled: bool = False  # Flags give every required field, so a table may lack those columns.
     renamed: Mapping[str, str] = field(default_factory=dict)  # From a column to its field.
@@ -56,6 +62,7 @@ class Reading:
     skipping: bool = False  # A line with a wrong byte is then a bad row, and not the file's fault.
     keeps_blank: bool = False  # Rows of Parquet and Arrow.
     on_schema: Callable[[Any], object] = lambda _: None
+    on_array: Callable[[], object] = lambda: None  # For JSON that is not a row on each line.
     notice: Callable[[str], object] = lambda _: None
 
     def is_met_by(self, names: Iterable[str | None]) -> bool:

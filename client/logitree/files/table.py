@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from logitree.core.dialects import is_chat
 from logitree.core.errors import InvalidRequestError
 from logitree.core.fields import FLAG, INTEGER, NUMBER, declared
 from logitree.core.generation import GenerationRequest
@@ -18,7 +19,7 @@ from logitree.files import choices, nested
 from logitree.files.numbers import read_number
 from logitree.files.rows import Bad, Reading, Row, plain_name
 
-Records = Iterator[tuple[str, Sequence[Any]]]
+Records = Iterator[tuple[str, Sequence[Any]] | Bad]
 
 HEADER_WITHIN = 100
 """Rows from the top."""
@@ -26,10 +27,11 @@ HEADER_WITHIN = 100
 _KINDS: list[type[Request]] = [GenerationRequest, *(route.request for route in ROUTES)]
 _STRINGS = {name for kind in _KINDS for name, x in declared(kind).items() if x.takes_text}
 _REQUIRED = {name for kind in _KINDS for name, *_ in kind.required()}
-_TEXTS = {"key", "chosen", "rejected"} | _STRINGS & _REQUIRED
+_TEXTS = {"key", "chosen", "rejected", "completion"} | _STRINGS & _REQUIRED
 _WORDS = {"gold"} | _STRINGS - _TEXTS  # As text, but absent where empty.
 _KIND_OF = {name: x.kind for kind in _KINDS for name, x in declared(kind).items()}
 _OFTEN_DATA = "entropy", "ranks", "words"  # Such a cell is a switch only if it reads as one.
+CHAT_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from)['"]\s*:""")
 _NO_COMMA = re.compile(r"""['"]\s+['"]""")  # As numpy prints a list. Python would join the two.
 
 
@@ -73,9 +75,13 @@ def under_header(records: Records, reading: Reading) -> Records:
     if not (is_header(reading.header, reading) or reading.filled):
         raise InvalidRequestError(f"--columns must name {reading.needs}")
     yield "--columns", reading.header
-    for place, cells in records:
-        if is_blank(cells):
+    for record in records:
+        if isinstance(record, Bad):
+            yield record
             continue
+        if is_blank(cells := record[1]):
+            continue
+        place = record[0]
         if (width := max(n for n, x in enumerate(cells, 1) if x.strip())) > len(reading.header):
             raise InvalidRequestError(
                 f"--columns names {len(reading.header)} columns, and {place} has {width}"
@@ -87,14 +93,20 @@ def under_header(records: Records, reading: Reading) -> Records:
         yield from records
 
 
+def header_of(records: Records) -> tuple[str, Sequence[Any]]:
+    if isinstance(header := next(records), Bad):
+        raise header.error()
+    return header
+
+
 def read_table(
     records: Records, reading: Reading, *, semicolons: bool = False, keeps_blank: bool = False
 ) -> Iterator[Row | Bad]:
     """The records come with their places, and the header is the first."""
-    place, header = next(records)
+    place, header = header_of(records)
     columns = [(str(name), _field(str(name), reading)) for name in header]
-    if all(own != "messages" for _, own in columns):  # Then `tools` is a column like any other.
-        columns = [(name, None if own == "tools" else own) for name, own in columns]
+    plain = _plain_columns({own for _, own in columns})
+    columns = [(name, None if own in plain else own) for name, own in columns]
     names = [own or name for name, own in columns if own != "choices" and name.strip()]
     names += {_renamed(name, reading) for name, own in columns if own == "choices"}
     if len(set(names)) < sum(bool(name.strip()) for name, _ in columns):
@@ -105,7 +117,11 @@ def read_table(
         reading.notice(f"No column names a field, so each row below {place} is the same request")
     if any(own in _TEXTS and name.startswith(" ") for name, own in columns):
         reading.notice("The header has spaces before names. In a row, such a space is scored")
-    for place, cells in records:
+    for record in records:
+        if isinstance(record, Bad):
+            yield record
+            continue
+        place, cells = record
         if not keeps_blank and is_blank(cells):
             continue
         try:
@@ -121,6 +137,9 @@ def read_table(
 
 def read_cell(field: str, cell: Any, *, semicolons: bool = False) -> Any:
     """The value that a cell gives a field. An empty one gives none, unless it is for a text."""
+    if field in ("prompt", "completion") and isinstance(cell, str) and CHAT_IN_A_CELL.match(cell):
+        with suppress(InvalidRequestError):
+            return chat if is_chat(chat := _setting("messages", cell, semicolons)) else cell
     if field in _TEXTS or choices.place_of(field):
         return cell
     if isinstance(cell, str) and field not in _WORDS:
@@ -130,6 +149,14 @@ def read_cell(field: str, cell: Any, *, semicolons: bool = False) -> Any:
 
 def is_blank(cells: Sequence[Any]) -> bool:
     return all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells)
+
+
+def _plain_columns(fields: set[str | None]) -> set[str]:
+    """Those that are like any other column, beside these."""
+    plain = {"completion"} if fields & {"continuation", "messages", "continuation_ids"} else set()
+    if fields & {"prompt", "messages", "prompt_ids"}:
+        plain.add("conversations")
+    return plain if (fields - plain) & {"messages", "conversations"} else plain | {"tools"}
 
 
 def _field(name: str, reading: Reading) -> str | None:
@@ -167,7 +194,12 @@ def _row(
         own = _renamed(name, reading) if own == "choices" else own
         if own in _OFTEN_DATA and str(cell).strip().lower() not in ("true", "false"):
             own = None
-        columns[name] = read_cell(own, cell, semicolons=semicolons) if own else cell
+        try:
+            columns[name] = read_cell(own, cell, semicolons=semicolons) if own else cell
+        except InvalidRequestError:
+            if own not in reading.doubtful:
+                raise
+            columns[name] = cell
         if own is None or columns[name] is not None or own in _TEXTS or choices.place_of(own):
             fields[own or name] = columns[name]
         elif isinstance(cell, str) and cell.strip():  # It says null.

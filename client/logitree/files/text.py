@@ -2,16 +2,51 @@
 
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
+from typing import Self
 
 from logitree.core.errors import InvalidRequestError
-from logitree.files.rows import Reading
+from logitree.files.rows import MAX_ROW, Reading
 
 _PIECE = 1 << 16
 
 WRONG_BYTES = "it is not in the encoding of the rest: save the file as UTF-8, or pass --encoding"
+FENCE = re.compile(r"\s{0,9}```[\w-]{0,20}\s{0,9}")
+"""The line before or after what is copied from a chat or a README."""
+
+
+class Long(str):
+    """The start of a text that is past the limit for a row, in its place."""
+
+    quotes: int  # In all of it.
+
+    def __new__(cls, start: str, quotes: int = 0) -> Self:
+        (text := super().__new__(cls, start)).quotes = quotes
+        return text
+
+
+class Held:
+    """A row's pieces, of which no more are kept than a row may have."""
+
+    def __init__(self) -> None:
+        self._pieces, self._size, self._quotes = list[str](), 0, 0
+
+    def add(self, piece: str) -> None:
+        self._size, self._quotes = self._size + len(piece), self._quotes + piece.count('"')
+        if self._size <= MAX_ROW:
+            self._pieces.append(piece)
+
+    def take(self) -> str:
+        if self._size > MAX_ROW:
+            text: str = Long("".join(self._pieces[:100])[:1000], self._quotes)
+        else:
+            text = "".join(self._pieces)
+        self._pieces, self._size, self._quotes = [], 0, 0
+        return text
 
 
 def pieces(file: io.BufferedReader, reading: Reading, unmarked: str | None = None) -> Iterator[str]:
@@ -45,14 +80,40 @@ def pieces(file: io.BufferedReader, reading: Reading, unmarked: str | None = Non
 
 
 def lines(pieces: Iterable[str]) -> Iterator[str]:
-    held = []
+    held, is_open = Held(), False
     for piece in pieces:
-        held.append(piece)
-        if piece.endswith("\n"):
-            yield "".join(held)
-            held = []
-    if held:
-        yield "".join(held)
+        if is_open or not piece.endswith("\n"):
+            held.add(piece)
+            if is_open := not piece.endswith("\n"):
+                continue
+            piece = held.take()
+        yield piece
+    if is_open:
+        yield held.take()
+
+
+def whole(pieces: Iterable[str]) -> str:
+    held = Held()
+    for piece in pieces:
+        held.add(piece)
+    return held.take()
+
+
+def first_text(pieces: Iterator[str], least: int = 1) -> tuple[str, Iterator[str]]:
+    """The start, without blank lines, and all the pieces again.
+
+    It has `least` characters if the first object is that long, but waits for no more on a pipe.
+    """
+    head, start = io.StringIO(), ""
+    for piece in pieces:
+        if head.write(piece) and head.tell() > MAX_ROW:
+            raise InvalidRequestError(f"the file starts with over {MAX_ROW:,} blank characters")
+        if piece.strip():
+            start = (start + piece).lstrip()
+            if len(start.rstrip()) >= least or start.rstrip().endswith("}"):
+                break
+    head.seek(0)
+    return start, chain(iter(partial(head.readline, _PIECE), ""), pieces)
 
 
 def _marked(start: bytes) -> str | None:

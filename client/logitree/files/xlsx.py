@@ -12,6 +12,7 @@ from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
 
 from logitree.core.errors import InvalidRequestError
+from logitree.files.margins import without_margins
 from logitree.files.rows import Bad, Reading, Row
 from logitree.files.table import (
     HEADER_WITHIN,
@@ -37,10 +38,9 @@ def read_xlsx(file: BinaryIO, reading: Reading) -> Iterator[Row | Bad]:
         if top > 1:
             reading.notice(f"The header is in row {top}, and the rows above it are skipped")
         rows = enumerate(zip(_cells(values[name]), _cells(formulas[name]), strict=True), 1)
-        records = ((f"row {n}", list(map(_checked_text, *row))) for n, row in rows if n >= top)
-        yield from read_table(
-            under_header(records, reading) if reading.header else records, reading
-        )
+        texts = ((f"row {n}", list(map(_checked_text, *row))) for n, row in rows if n >= top)
+        records = under_header(texts, reading) if reading.header else texts
+        yield from read_table(without_margins(records), reading)
 
 
 def _table(book: Any, reading: Reading) -> tuple[str, int]:

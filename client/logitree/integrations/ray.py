@@ -13,6 +13,7 @@ from logitree.core.routes.choose import Choice, ChoiceRequest
 from logitree.core.routes.perplexity import Perplexity, PerplexityRequest
 from logitree.core.routes.score import IdsRequest, Score, TextRequest
 from logitree.embedded import Embedded, Location, ModelOptions
+from logitree.files.padding import unpadded
 
 _COMMANDS: dict[str, tuple[list[Any], Any]] = {
     "perplexity": ([PerplexityRequest], Perplexity),
@@ -20,13 +21,15 @@ _COMMANDS: dict[str, tuple[list[Any], Any]] = {
     "choose": ([ChoiceRequest], Choice),
 }
 _OFTEN_DATA = "key", "entropy", "ranks", "words"
+_OF_OTHERS = {"completion", "conversations", "functions", "system"}  # As the routes read them.
 
 
 class RayScorer(Blocking):
     """Gives each batch a column for each field of `command`'s result, as a `pyarrow.Table`.
 
     A request's field comes from the column of its name, or from the one that `columns` has for it,
-    or else from `fields`. The options are those of `Client(model=...)`. By default the model runs
+    or else from `fields`. A setting such as `temperature` comes from a column only if `columns`
+    says so. The options are those of `Client(model=...)`. By default the model runs
     on the GPU, or on as many threads as the CPUs, that Ray has given the actor.
     """
 
@@ -46,7 +49,11 @@ class RayScorer(Blocking):
         self._named, self._fields = dict(columns or {}), dict(fields or {})
         if unknown := (self._named.keys() | self._fields.keys()) - known:
             raise ValueError(f"{min(unknown)!r} is not a field of {command}")
-        self._found = known.difference(_OFTEN_DATA, self._named)
+        settings = requests[0].settings()
+        self._doubtful = {
+            x: settings[x] for x in settings.keys() - self._named.keys() - self._fields.keys()
+        }
+        self._found = (known | _OF_OTHERS).difference(_OFTEN_DATA, self._named, settings)
         self._host = Embedded(model, _given_by_ray() | embedded.checked(options), None, 0)
         self._loop = LoopThread(self._host.close)
         self._answer = getattr(AsyncClient.over(self._host), f"{command}_batch")
@@ -69,11 +76,19 @@ class RayScorer(Blocking):
         return pa.table([*table.columns, *own.values()], names=[*names, *own])
 
     def _requests(self, table: Any) -> list[dict[str, Any]]:
+        from logitree.files.arrow_values import values
+
+        for name in self._doubtful.keys() & table.column_names:
+            if any(x not in (None, self._doubtful[name]) for x in values(table.column(name))):
+                raise ValueError(
+                    f"the column {name!r} has the name of an option: pass columns={{{name!r}: "
+                    f"{name!r}}} to use it as that, or fields={{{name!r}: ...}} if it is data"
+                )
         if lacking := set(self._named.values()) - set(table.column_names):
             raise ValueError(f"the batch has no column {min(lacking)!r}, only {table.column_names}")
         named = {name: name for name in self._found.intersection(table.column_names)} | self._named
-        values = {field: table.column(column).to_pylist() for field, column in named.items()}
-        rows = ({field: own[at] for field, own in values.items()} for at in range(len(table)))
+        cells = {field: values(table.column(column)) for field, column in named.items()}
+        rows = ({field: unpadded(x[at]) for field, x in cells.items()} for at in range(len(table)))
         return [row | {n: x for n, x in self._fields.items() if row.get(n) is None} for row in rows]
 
 

@@ -11,6 +11,10 @@ from logitree.files import nested
 from logitree.files.rows import Row, plain_name
 
 
+class FlagError(InvalidRequestError):
+    """No fault of the row at which it shows, so it is never skipped."""
+
+
 class Columns(Mapping[str, Any]):
     """A name is the file's own, a field's, or the file's in another case or with `_` for spaces.
 

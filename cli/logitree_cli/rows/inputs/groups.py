@@ -5,16 +5,11 @@ from unicodedata import normalize
 
 import msgspec
 
-from logitree import InvalidRequestError
 from logitree.files.rows import Row
-from logitree_cli.rows.inputs.columns import Columns
+from logitree_cli.rows.inputs.columns import Columns, FlagError
 from logitree_cli.rows.notices import Notices
 
 _MOST = 1000  # The sums of each are stored after every batch.
-
-
-class TooManyGroupsError(InvalidRequestError):
-    """No fault of the row at which it shows."""
 
 
 class Groups:
@@ -31,7 +26,7 @@ class Groups:
         if letters.isalpha() and (first := self._by_letters.setdefault(letters, group)) != group:
             self._notice(f"--group-by: {first[:60]!r} and {group[:60]!r} are two groups")
         if len(self._met) > _MOST:
-            raise TooManyGroupsError(
+            raise FlagError(
                 f"--group-by: {self._column} has over {_MOST} values: pick a column with fewer"
             )
         return group

@@ -10,9 +10,10 @@ import msgspec
 from logitree import InvalidRequestError
 from logitree.files.rows import Bad, Row, plain_name
 from logitree_cli.rows.commands import COMMANDS
+from logitree_cli.rows.inputs.columns import FlagError
 from logitree_cli.rows.inputs.fields import Filler
 from logitree_cli.rows.inputs.gold import Gold, GoldReader
-from logitree_cli.rows.inputs.groups import Groups, TooManyGroupsError
+from logitree_cli.rows.inputs.groups import Groups
 from logitree_cli.rows.inputs.questions import Asker, Question
 from logitree_cli.rows.inputs.shards import Corpus, Shard
 from logitree_cli.rows.inputs.source import Source
@@ -22,6 +23,8 @@ from logitree_cli.rows.notices import Notices
 SHAPING: tuple[str, ...] = "template", "chat", "label", "calibrate", "blank", "per", "group_by"
 SHAPING += "keep_input", "min_perplexity", "max_perplexity"
 """The flags that change what a run writes, and are no fields."""
+
+_COPIED_BYTES = 1 << 22
 
 
 class Item(NamedTuple):
@@ -54,7 +57,7 @@ class Items:
         self._templates = templates = Templates(arguments.template, command, notice)
         self.source = source = Source(command, arguments, corpus, templates, notice)
         unsaid = {"prompt": ""} if source.is_unprompted else {}
-        self._filler = Filler(source.given, unsaid, templates, notice)
+        self._filler = Filler(source.given, unsaid, source.unclaimed, templates, notice)
         self._asker = Asker(command, arguments, templates, notice)
         self._groups = Groups(arguments.group_by, notice)
         self._shaping = {name: x for name in SHAPING if (x := getattr(arguments, name))}
@@ -84,27 +87,32 @@ class Items:
             )
 
     def batches(self, entries: Iterator[Entry]) -> Iterator[list[Entry]]:
-        batch, size = [], 0
+        """What is only copied takes memory and no work, so it has a limit of its own."""
+        batch, size, copied, command = [], 0, 0, self._command
         for entry in entries:
             batch.append(entry)
             size += len(json_of(entry))
-            if size > self._command.batch_bytes or len(batch) == self._command.batch_rows:
+            if isinstance(entry, Item) and entry.question.extra:
+                copied += len(msgspec.json.encode(entry.question.extra))
+            is_full = size - copied > command.batch_bytes or copied > _COPIED_BYTES
+            if is_full or len(batch) == command.batch_rows:
                 yield batch
-                batch, size = [], 0
+                batch, size, copied = [], 0, 0
         if batch:
             yield batch
 
     def _entry(self, row: Row | Bad) -> Entry:
         try:
             return row if isinstance(row, Bad) else self._item(row)
-        except TooManyGroupsError as error:
-            raise TooManyGroupsError(f"{row.place}: {error}") from None
+        except FlagError as error:
+            raise FlagError(f"{row.place}: {error}") from None
         except InvalidRequestError as error:
             return Bad(row.place, str(error), cast(Row, row).columns)
 
     def _item(self, row: Row) -> Item:
-        fields, columns = self._filler.fill(row)
+        fields, columns, data = self._filler.fill(row)
         question = self._asker.ask(row, fields)
+        question.extra.update(data)
         is_judged = self._command.takes_gold and not question.is_preference
         marks = getattr(row.fields.get("choices"), "labels", ())
         gold = self._gold.read(fields, question.labels, marks) if is_judged else Gold()

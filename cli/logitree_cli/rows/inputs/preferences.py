@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from logitree import InvalidRequestError
 from logitree.core.fields import plain
-from logitree.files.table import read_cell
+from logitree.files.table import CHAT_IN_A_CELL, read_cell
 from logitree_cli.rows.commands import SIDES
+from logitree_cli.rows.inputs.fields import standard
+from logitree_nodes.text.dialects import is_sharegpt
 
 _Chat = list[dict[str, Any]]
-_CHAT_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 _ASSISTANT = "\n\nAssistant:"
 
@@ -52,7 +53,7 @@ def read_preference(fields: Mapping[str, Any], *, as_chat: bool) -> Texts | Chat
 def _value(fields: Mapping[str, Any], name: str) -> Any:
     """A text, a list of messages, or None."""
     value = plain(name, fields.get(name))
-    if isinstance(value, str) and _CHAT_IN_A_CELL.match(value):
+    if isinstance(value, str) and CHAT_IN_A_CELL.match(value):
         try:
             value = read_cell("messages", value)
         except InvalidRequestError:
@@ -60,6 +61,7 @@ def _value(fields: Mapping[str, Any], name: str) -> Any:
                 f"{name} starts as a list of messages, but is not one: write it as JSON"
             ) from None
     value = [value] if isinstance(value, dict) else value
+    value = standard(value)["messages"] if is_sharegpt(value) else value
     is_chat = isinstance(value, list) and all(isinstance(x, dict) and "role" in x for x in value)
     if not (is_chat or isinstance(value, str | None)):
         raise InvalidRequestError(f"{name} must be a text, or messages with a role and a content")

@@ -45,6 +45,8 @@ class Asker:
             notice("--blank is ignored, since there is no --calibrate")
 
     def ask(self, row: Row, fields: Mapping[str, Any]) -> Question:
+        if self._command.takes("messages") and "prompt_ids" not in fields:
+            fields = self._command.kinds[0].standard(fields)
         if self._labels:
             fields = {**fields, "choices": self._labels.spellings}
         if self._command.takes("choices") and is_preference(fields):

@@ -5,6 +5,7 @@ import re
 import reprlib
 from argparse import Namespace
 from collections.abc import Iterator
+from functools import cache
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ from logitree.files.compression import suffixes
 from logitree_cli.rows.locations import Location
 from logitree_cli.rows.notices import Notices
 
+RECORDS = ".logitree"
+"""In a folder of results. It is hidden, so `datasets`, Spark and pyarrow pass it by."""
+
 _WILDCARD = re.compile(r"[*?[]")
 _FILE_NAME = re.compile(
     r"\S+\.[A-Za-z]{2,7}|[\w.~-]*(/[\w.*-]+)+|(s3|gs|hdfs|abfss?|hf|file)://\S+"
@@ -21,7 +25,7 @@ _FILE_NAME = re.compile(
 # What Spark, Excel, `datasets` and we keep beside the data.
 _BOOKKEEPING = re.compile(
     r"(^|/)(\.|~\$|_(SUCCESS|temporary|delta_log|(common_)?metadata)(/|$))"
-    r"|(^|/)(dataset_infos?|dataset_dict|state)\.json$|\.rejects$"
+    r"|(^|/)(dataset_infos?|dataset_dict)\.json$|\.rejects$"
     r"|(^|/)cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow$"
 )
 
@@ -99,11 +103,22 @@ def _files(
     holds_output = output and output.startswith(os.path.normpath(root.path).rstrip("/") + "/")
     if holds_output and output == os.path.normpath(root.path) + "/":
         raise FileExistsError(f"{root} is the input's folder: pick another with -o")
-    names, others = list[str](), list[str]()
+    names, others, results = list[str](), list[str](), set[str]()
+    has = cache(lambda folder, name: (root / f"{folder}/{name}").exists())
     for name, is_named in sorted(dict(_below(location, root)).items()):
         is_output = holds_output and f"{os.path.normpath((root / name).path)}/".startswith(output)
-        if not (is_output or _BOOKKEEPING.search(name)):
+        folders = (path := PurePosixPath(name)).parents
+        is_state = path.name == "state.json" and has(folders[0], "dataset_info.json")
+        if is_output or is_state or _BOOKKEEPING.search(name):
+            continue
+        if made := next((x for x in folders[:-1] if has(x, RECORDS)), None):
+            results.add(str(root / str(made)))
+        else:
             (names if is_named or arguments.format or _has_rows(name) else others).append(name)
+    if results:
+        notice(
+            f"Folders of results, which are left out unless you name them: {sorted(results)[:20]}"
+        )
     if others:
         notice(f"Files of {location} in no known format, and left out: {reprlib.repr(others)}")
     if not names:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from logitree import InvalidRequestError
+from logitree.core.dialects import OTHER_NAMES
 from logitree.files import choices, read_good_and_bad
 from logitree.files.compression import suffixes
 from logitree.files.rows import Bad, Reading, Row
@@ -22,10 +23,11 @@ from logitree_cli.rows.inputs.templates import Templates
 from logitree_cli.rows.notices import Notices
 
 _PLAIN = "text", "lines"
+_OF_RESULTS = {"i", "format_version"}
 
 
 class Source:
-    """`given` has the fields that flags name."""
+    """`given` has the fields that flags name, and `unclaimed` the settings that no column gives."""
 
     def __init__(
         self,
@@ -51,6 +53,8 @@ class Source:
             self._check_without_file(arguments)
         are_files = (x.location.remote or Path(x.location.path).is_file() for x in self.shards)
         self.can_repeat = self._flags_alone or (bool(self.shards) and all(are_files))
+        claimed = {field for _, field in arguments.column}
+        self.unclaimed = {name: x for name, x in command.settings.items() if name not in claimed}
         self._reading = self._to_read(arguments, templates)
         is_plain = self._flags_alone or arguments.format in _PLAIN
         self.is_unprompted = arguments.command == "score" and is_plain
@@ -68,15 +72,24 @@ class Source:
 
     def columns_of(self, shard: Shard, *, unused: bool) -> Any:
         """The schema of a file that has one: all of it, or what no field takes."""
-        schemas = list[Any]()
-        with suppress(InvalidRequestError):
-            next(self._of(shard, replace(self._reading, on_schema=schemas.append)), None)
+        self._peek(shard, on_schema=(schemas := list[Any]()).append)
         for schema in schemas:
             for name in schema.names if unused else ():
                 if name != "key" and names_a_field([name], self._reading):
                     schema = schema.remove(schema.get_field_index(name))
             return schema
         return None
+
+    def is_array(self, shard: Shard) -> bool:
+        """Whether it is a .json file, and not one with a row on each line."""
+        found = list[bool]()
+        if suffixes(shard.name).format == ".json" and self.can_repeat:
+            self._peek(shard, on_array=lambda: found.append(True))
+        return any(found)
+
+    def _peek(self, shard: Shard, **listeners: Any) -> None:
+        with suppress(InvalidRequestError, OSError):  # Reading it in earnest names the fault.
+            next(self._of(shard, replace(self._reading, **listeners)), None)
 
     def _of(self, shard: Shard, reading: Reading) -> Iterator[Row | Bad]:
         suffix, codec = suffixes(shard.name)
@@ -90,7 +103,9 @@ class Source:
             self._notice(message, about=str(shard.location))
 
         try:
-            for row in self._of(shard, replace(self._reading, notice=notice)):
+            for at, row in enumerate(self._of(shard, replace(self._reading, notice=notice))):
+                if not at and isinstance(row, Row) and row.columns.keys() >= _OF_RESULTS:
+                    notice("it has an earlier run's results, and is read as input too")
                 yield row._replace(place=f"{shard.location}: {row.place}")
         except InvalidRequestError as error:
             raise InvalidRequestError(f"{shard.location}: {error}") from None
@@ -103,10 +118,12 @@ class Source:
         if "text" in templates.needs:
             text_field = "text"
         is_filled = not (left or templates.needs)
+        data = self.unclaimed.keys() & self.given
         advice = "add a header, or check the names in --template"
         return Reading(
             required=[(text_field,)] if is_filled else left,
-            known=self._command.known.union(self._sides(supplied)),
+            known=self._command.known.union(self._sides(supplied), *left) - data,
+            doubtful=frozenset(self.unclaimed),
             text_field=text_field,
             filled=is_filled,
             renamed=self._checked_columns(arguments),
@@ -128,7 +145,8 @@ class Source:
 
     def _lacking(self, supplied: set[str]) -> list[tuple[str, ...]]:
         required = [(*either, *self._sides(supplied)) for either in self._command.required]
-        return [either for either in required if supplied.isdisjoint(either)]
+        left = (either for either in required if supplied.isdisjoint(either))
+        return [(*x, *(other for other, own in OTHER_NAMES.items() if own in x)) for x in left]
 
     def _checked_columns(self, arguments: Namespace) -> dict[str, str]:
         renamed = dict[str, str](arguments.column)

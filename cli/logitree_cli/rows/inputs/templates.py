@@ -1,7 +1,12 @@
 """`--template`: fields that are made of a row's columns."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
+from datetime import date, time, timedelta
+from functools import wraps
+from numbers import Number
 from typing import Any
+from uuid import UUID
 
 import msgspec
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, meta, nodes
@@ -9,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from logitree import InvalidRequestError
 from logitree.files import choices
+from logitree.files.padding import unpadded
 from logitree.files.rows import Row, plain_name
 from logitree.files.table import read_cell
 from logitree_cli.rows.commands import Command
@@ -17,9 +23,15 @@ from logitree_cli.rows.notices import Notices
 
 _REPLACES = {"prompt": "messages", "messages": "prompt"}
 _GUARDS = "default", "d", "defined", "undefined"
+_SCALARS = str, Number, date, time, timedelta, UUID, Undefined
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    def __init__(self) -> None:
+        super().__init__(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_shown)
+        self.filters = {name: _eager(own) for name, own in self.filters.items()} | {"shown": _shown}
+        self.policies["json.dumps_function"] = lambda x, **how: json.dumps(unpadded(x), **how)
+
     def getattr(self, owner: Any, name: str) -> Any:
         """A column called `items` or `values` comes before the method."""
         is_key = isinstance(owner, Mapping) and name in owner
@@ -29,11 +41,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 class Template:
     def __init__(self, field: str, source: str, notice: Notices) -> None:
         self._field, self._flag = field, f"--template {field}"
-        sandbox = _Sandbox(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_shown)
+        sandbox = _Sandbox()
         try:
             tree = sandbox.parse(source)
             self._names = meta.find_undeclared_variables(tree)
-            self._template = sandbox.from_string(source)
+            self._template = sandbox.from_string(_shown_when_joined(sandbox.parse(source)))
         except TemplateSyntaxError as error:
             raise InvalidRequestError(f"{self._flag}, line {error.lineno}: {error}") from None
         # Such as `range`, which Jinja defines, and a row may too.
@@ -108,15 +120,36 @@ def _name_of(node: nodes.Node | None) -> str:
     return ""
 
 
+def _eager(own: Callable[..., Any]) -> Callable[..., Any]:
+    """A filter such as `map` gives a list, where Jinja's gives a generator."""
+
+    @wraps(own)
+    def listed(*arguments: Any, **named: Any) -> Any:
+        return list(x) if isinstance(x := own(*arguments, **named), Iterator) else x
+
+    return listed
+
+
+def _shown_when_joined(tree: nodes.Template) -> nodes.Template:
+    """`~` would write a value as Python does."""
+    for joined in list(tree.find_all(nodes.Concat)):
+        joined.nodes = [nodes.Filter(x, "shown", [], [], None, None) for x in joined.nodes]
+    return tree.set_lineno(1)  # type: ignore[return-value]
+
+
 def _shown(value: Any) -> Any:
     """A null is an empty cell, and a list is JSON, so that it can be `choices` or `messages`."""
-    if isinstance(value, list | tuple | dict):
-        return msgspec.json.encode(value, enc_hook=_encoded).decode()
-    if not isinstance(value, Undefined) and (callable(value) or isinstance(value, bytes)):
-        name = getattr(value, "__name__", "a value")
-        raise TypeError(f"{name} is {type(value).__name__}, and not a column of text")
-    return "" if value is None else value
+    if value is None or isinstance(value, _SCALARS):
+        return "" if value is None else value
+    return msgspec.json.encode(_encoded(unpadded(value)), enc_hook=_encoded).decode()
 
 
-def _encoded(value: object) -> str:
-    return str(value)  # Which raises for a name that is undefined.
+def _encoded(value: Any) -> Any:
+    if isinstance(value, _SCALARS):
+        return str(value)  # Which raises for a name that is undefined.
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, list | tuple | range | MappingView) and isinstance(value, Iterable):
+        return list(value)
+    name = getattr(value, "__name__", "a value")
+    raise TypeError(f"{name} is {type(value).__name__}, and not a column of text")

@@ -45,6 +45,7 @@ def write_whole(path: Path, data: bytes) -> None:
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """A file to write, which becomes `target` once it is whole and on disk."""
+    target = Path(os.path.realpath(target))  # A link stays one.
     draft = target.with_name(f".{target.name}.draft")
     try:
         yield draft

@@ -6,7 +6,6 @@ So a run may be killed at any moment: the next one cuts the file back to the rec
 
 import fcntl
 import os
-import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -26,11 +25,13 @@ from logitree_cli.rows.outputs.formats import Format
 from logitree_cli.rows.outputs.layout import Layout
 from logitree_cli.rows.outputs.record import AFRESH, Record, read_record
 from logitree_cli.rows.outputs.stream import Chunk, Output, discard
+from logitree_cli.terminal import say
 from logitree_nodes.runtime.disk import writing
 
 
 class File(Output):
-    """A table, or a packed file, is written last, from rows that are kept beside it until then."""
+    """A table, a packed file, or one that replaces another is written last, from rows that are
+    kept beside it until then."""
 
     def __init__(self, path: Path, layout: Layout, *, overwrite: bool) -> None:
         super().__init__(layout)
@@ -42,7 +43,11 @@ class File(Output):
         if is_begun and not waits.exists() and read_record(self._record_path).knows_few_suffixes:
             is_table = layout.format.is_table and not layout.format.codec
             self._layout = layout if is_table else replace(layout, format=Format())
-        self._waits = bool(self._layout.format.codec) or not self._layout.format.is_lines
+        is_unfinished = self._record_path.exists() and not waits.exists()
+        replaces = path.exists() and not is_unfinished and (overwrite or waits.exists())
+        self._waits = (
+            replaces or bool(self._layout.format.codec) or not self._layout.format.is_lines
+        )
         self._lines_path = waits if self._waits else path
         self.is_resumed = not overwrite and self._record_path.exists() and self._lines_path.exists()
         if self.is_resumed:
@@ -52,7 +57,7 @@ class File(Output):
             if taken.exists() and not (overwrite or is_own):
                 raise FileExistsError(f"{taken} exists: pass --overwrite to replace it")
         if overwrite and self._record_path.exists():
-            print(f"Starting {path} again. Without --overwrite it would resume", file=sys.stderr)
+            say(f"Starting {path} again. Without --overwrite it would resume")
 
     @property
     def may_replace(self) -> bool:
@@ -75,9 +80,9 @@ class File(Output):
                 f"{self._path} was begun by {first}, and this run has {model}: use the first, "
                 f"or {AFRESH}"
             )
-        print(f"Resuming {self._path} after {self.tally.read} rows", file=sys.stderr)
+        say(f"Resuming {self._path} after {self.tally.read} rows")
         if model.fingerprint and not first.fingerprint:
-            print("They have no fingerprint, so only the model's name was checked", file=sys.stderr)
+            say("They have no fingerprint, so only the model's name was checked")
 
     def skip_done(self, entries: Iterator[Entry]) -> Iterator[Entry]:
         if _crc(map(json_of, islice(entries, self.tally.read))) != self._record.input_crc:

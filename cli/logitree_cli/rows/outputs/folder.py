@@ -1,84 +1,71 @@
-"""A folder of results, with a shard for each shard of the input.
+"""A folder of results, with a shard for each shard of the input, all of one model and flags.
 
-A shard's record is stored just before the shard appears, so a shard without one is not ours.
+Whenever a process is killed, these hold:
+
+- The folder's record names the run of every result in it.
+- A result has a record, which is stored before it appears. So a file without one is not ours.
+- A result goes only as a finished one is renamed over it, or under `--overwrite`.
 """
 
 import os
 import re
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from functools import partial
+from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from logitree import InvalidRequestError
 from logitree.files.compression import suffixes
 from logitree_cli.rows.commands import COMMANDS
 from logitree_cli.rows.identity import Identity
-from logitree_cli.rows.inputs.items import SHAPING
-from logitree_cli.rows.inputs.shards import Shard
+from logitree_cli.rows.inputs.shards import RECORDS, Shard
 from logitree_cli.rows.locations import Location
-from logitree_cli.rows.outputs import rejects
+from logitree_cli.rows.outputs import folder_records as records
+from logitree_cli.rows.outputs import locks, rejects
 from logitree_cli.rows.outputs.drafts import WriteError
+from logitree_cli.rows.outputs.folder_records import UNFINISHED, Run, ShardRecord, Stamp
 from logitree_cli.rows.outputs.formats import WRITTEN, Format
 from logitree_cli.rows.outputs.layout import Layout
+from logitree_cli.rows.outputs.positions import Position
 from logitree_cli.rows.outputs.record import AFRESH
-from logitree_cli.rows.outputs.whole import ELSEWHERE, Draft, Whole, drafts_of
+from logitree_cli.rows.outputs.whole import ELSEWHERE, Whole, drafts_of
 from logitree_cli.rows.summary.tally import Tally
+from logitree_cli.terminal import say
 from logitree_nodes.runtime.disk import writing
 
-FORMAT_VERSION = 1
-
-_RECORDS = ".logitree"  # Hidden, so `datasets`, Spark and pyarrow pass it by.
-_READING = "column", "columns", "format", "encoding", "sheet", "no_quoting", "gold_from"
 _READERS = 16  # Of records. On an object store, each is a request.
-
-
-class Record(msgspec.Struct, frozen=True):
-    format_version: int
-    settings: dict[str, Any]  # The command, and the flags that its results depend on.
-    model: Identity
-    source: tuple[int, int]  # The input's size, and when it was changed.
-    size: int
-    tally: Tally
-    origin: str  # The input's path.
-
-
-class _Versioned(msgspec.Struct):
-    format_version: int
 
 
 class Plan(NamedTuple):
     missing: list[Shard]
     changed: int  # Of those, how many have an output, but another input by now.
     tally: Tally  # Of the others.
-    models: set[Identity]
+    models: set[Identity]  # Of all that have an output.
     strays: list[str]  # Outputs of files that are not among the inputs.
 
 
 class Folder:
     def __init__(self, arguments: Namespace) -> None:
         self.location, self._arguments = Location.of(arguments.output), arguments
-        self._records = self.location / _RECORDS
+        self._records, self._settings = self.location / RECORDS, records.settings_of(arguments)
         self.rejects = Location.of(arguments.rejects) if arguments.rejects else self._records
-        names = "command", *sorted(COMMANDS[arguments.command].known), *SHAPING, *_READING
-        given = ((name, getattr(arguments, name, None)) for name in names)
-        settings = {name: x for name, x in given if x is not None and x is not False and x != []}
-        self._settings = msgspec.json.decode(msgspec.json.encode(settings))
+        self._run_at, self._lock = self._records / "run.json", self._records / "lock"
+        self._replaced: bytes | None = None  # The record of a run that this one overwrites.
 
     def plan(self, own: Sequence[Shard], others: Sequence[Shard]) -> Plan:
         """Raises if going on would mix two runs, or destroy a file. `others` are other tasks'."""
         self._check_names([*own, *others])
-        found = set(self.location.files())
-        ours = {name for name in found if f"{_RECORDS}/{name}.done" in found}
-        strays = sorted(ours.difference(map(_name, [*own, *others])))
+        results, found = self._results(), set(self.location.files())
+        strays = sorted(results.difference(map(_name, [*own, *others])))
         if self._arguments.overwrite:
             return Plan(list(own), 0, Tally(), set(), strays)
-        sample = [shard for shard in others if _name(shard) in found][:1]
-        models = {self._record(shard).model for shard in sample}
-        present, done, tally = [x for x in own if _name(x) in found], set(), Tally()
+        self._check_runs(self._runs(results), None)
+        present = [shard for shard in own if _name(shard) in found]
+        models, done, tally = set(), set(), Tally()
         with ThreadPoolExecutor(_READERS) as readers:
             for shard, record, is_current in readers.map(self._state, present):
                 models.add(record.model)
@@ -88,37 +75,116 @@ class Folder:
         missing = [shard for shard in own if shard.name not in done]
         return Plan(missing, len(present) - len(done), tally, models, strays)
 
-    def begin(self, plan: Plan, model: Identity) -> None:
-        """Removes what is about to be replaced, so that a run that is killed leaves no mixture."""
-        if first := next((x for x in plan.models if not x.admits(model)), None):
-            raise FileExistsError(
-                f"{self.location} was begun by {first}, and this run has {model}: use the first, "
-                f"or {AFRESH}"
-            )
+    @contextmanager
+    def claimed(self, plan: Plan, own: Sequence[Shard], model: Identity) -> Iterator[None]:
+        """While this is held, another model or other flags are refused, even before any result."""
+        self._check_runs([Run(settings=self._settings, model=x) for x in plan.models], model)
+        if not plan.missing and (self._arguments.overwrite or not self._drafts(own)):
+            if not self._arguments.overwrite:
+                self._check_runs(self._runs(self._results()), model)
+            yield  # It writes nothing, so the folder may be read-only.
+            return
+        with ExitStack() as stack:
+            with self._locked() as can_lock:
+                with self._writing():
+                    has_company = stack.enter_context(
+                        locks.among_writers(self._records / "writers")
+                    )
+                self._claim(model, is_busy=has_company(), can_lock=can_lock)
+            yield
+            with self._locked():
+                for draft in () if has_company() else self._drafts(own):
+                    draft.remove()
+
+    def open(self, shard: Shard, stamp: Stamp, *, as_array: bool) -> Whole:
+        """A shard is data for the next program, so the input's own cells go out as they came."""
+        result = Position if self._arguments.per else COMMANDS[self._arguments.command].result
+        own = Format.of(_name(shard), keep_types=True)
+        own = own._replace(is_array=as_array, guarded=frozenset(result.__struct_fields__) - {"key"})
+        target, publishing = self.location / _name(shard), partial(self._publishing, shard, stamp)
+        return Whole(Layout.of(self._arguments, own), target, self._rejects_at(shard), publishing)
+
+    def _claim(self, model: Identity, *, is_busy: bool, can_lock: bool) -> None:
+        results = self._results()
+        try:
+            self._check_runs(self._runs(results, is_busy=is_busy), model)
+        except (FileExistsError, InvalidRequestError):
+            if not self._arguments.overwrite:
+                raise
+            say(f"Results of another model or flags, which --overwrite removes: {len(results)}")
+            if can_lock:  # Then they stay until this run has one of its own.
+                self._replaced = records.stored(self._run_at)
+                return
+            self._clear()
+        with self._writing():
+            records.save(Run(settings=self._settings, model=model), self._run_at)
+
+    @contextmanager
+    def _publishing(self, shard: Shard, stamp: Stamp, output: Whole, size: int) -> Iterator[None]:
+        """All that needs room is written before anything is removed."""
+        at, target = self._record_at(_name(shard)), self.location / _name(shard)
+        run = Run(settings=self._settings, model=output.model)
+        origin = os.path.normpath(shard.location.path)
+        own = {"origin": origin, "size": size, "tally": output.tally, **stamp._asdict()}
+        record = ShardRecord(settings=run.settings, model=run.model, **own)
+        with ExitStack() as stack:
+            with self._writing():
+                wanted = (run, self._run_at), (replace(record, size=UNFINISHED), at), (record, at)
+                claim, begun, ended = (
+                    stack.enter_context(closing(records.sealed(*x))) for x in wanted
+                )
+            stack.enter_context(self._locked())
+            if (held := records.stored(self._run_at)) == self._replaced:
+                self._clear()
+            elif held:
+                self._check_runs([records.decoded(held, Run, self._run_at)], run.model)
+            self._replaced = None
+            if target.exists() and not self._is_made_from(shard):
+                target.remove()
+            with self._writing():
+                claim.publish()
+                begun.publish()
+            yield
+            with self._writing():
+                ended.publish()
+
+    def _is_made_from(self, shard: Shard) -> bool:
+        """Whether the output that it has is its own. Only under `--overwrite` may it not be."""
+        with suppress(*(FileExistsError, InvalidRequestError) * self._arguments.overwrite):
+            return bool(self._record_of(shard))
+        return False
+
+    def _results(self) -> set[str]:
         found = set(self.location.files())
-        with writing(str(self.location), ELSEWHERE, WriteError):
-            for name in filter(found.__contains__, map(_name, plan.missing)):
+        return {name for name in found if f"{RECORDS}/{name}.done" in found}
+
+    def _runs(self, results: set[str], *, is_busy: bool = False) -> Sequence[Run]:
+        """Those that it belongs to. A run that has ended with no result leaves it free."""
+        if (results or is_busy) and (data := records.stored(self._run_at)):
+            return [records.decoded(data, Run, self._run_at)]
+        with ThreadPoolExecutor(_READERS) as readers:
+            return list(readers.map(self._record, sorted(results)))
+
+    def _check_runs(self, runs: Sequence[Run], model: Identity | None) -> None:
+        if refusal := next(filter(None, (x.refusal(self._settings, model) for x in runs)), None):
+            raise FileExistsError(f"{self.location} {refusal}")
+
+    def _clear(self) -> None:
+        with self._writing():
+            for name in self._results():
                 (self.location / name).remove()
+            for name in self._records.files():
+                if name.endswith((".done", rejects.SUFFIX)):
+                    (self._records / name).remove()
 
-    def open(self, shard: Shard, source: tuple[int, int]) -> Whole:
-        def store(output: Whole, size: int) -> None:
-            run = FORMAT_VERSION, self._settings, output.model
-            record = Record(*run, source, size, output.tally, os.path.normpath(shard.location.path))
-            with closing(draft := Draft(self._record_at(shard))):
-                draft.file.write(msgspec.json.encode(record))
-                draft.seal()
-                draft.publish()
-
-        layout = Layout.of(self._arguments, Format.of(_name(shard), keep_types=True))
-        return Whole(layout, self.location / _name(shard), self._rejects_at(shard), store)
-
-    def sweep(self, shards: Sequence[Shard]) -> None:
-        """Removes their drafts, which only a killed process leaves."""
-        targets = [self.location / _name(shard) for shard in shards]
-        targets += [*map(self._record_at, shards), *map(self._rejects_at, shards)]
+    def _drafts(self, shards: Sequence[Shard]) -> list[Location]:
+        """Theirs, which a process leaves only if it is killed."""
+        targets = [self._run_at, *map(self._rejects_at, shards)]
+        targets += [
+            x for name in map(_name, shards) for x in (self.location / name, self._record_at(name))
+        ]
         found = (top / name for top in (self.location, self.rejects) for name in top.files())
-        for draft in drafts_of(targets, found):
-            draft.remove()
+        return list(drafts_of(targets, found))
 
     def _check_names(self, shards: Sequence[Shard]) -> None:
         if self.location.exists() and not self.location.is_folder():
@@ -133,62 +199,40 @@ class Folder:
                     f"{first.location} and {shard.location} would both give {target}: rename one"
                 )
 
-    def _state(self, shard: Shard) -> tuple[Shard, Record, bool]:
-        """An input that is out of reach, such as behind a broken link, has not changed."""
-        record, target = self._record(shard), self.location / _name(shard)
-        is_same = stamp(shard) == record.source or not shard.location.exists()
-        if not is_same and record.origin != os.path.normpath(shard.location.path):
-            raise FileExistsError(
-                f"{target} was made from {record.origin}, not {shard.location}: {ELSEWHERE}, "
-                f"or {AFRESH}"
-            )
-        return shard, record, is_same and record.size == target.info().size
+    def _state(self, shard: Shard) -> tuple[Shard, ShardRecord, bool]:
+        self._check_runs([record := self._record_of(shard)], None)
+        is_whole = record.size == (self.location / _name(shard)).info().size
+        return shard, record, is_whole and record.is_current(shard.location)
 
-    def _record(self, shard: Shard) -> Record:
+    def _record_of(self, shard: Shard) -> ShardRecord:
         """Of a shard that has an output."""
-        at, target = self._record_at(shard), self.location / _name(shard)
-        if not at.exists():
-            raise FileExistsError(f"{target} exists: pass --overwrite to replace it")
-        with at.open() as file:
-            data = file.read()
-        try:
-            if (
-                version := msgspec.json.decode(data, type=_Versioned).format_version
-            ) != FORMAT_VERSION:
-                raise InvalidRequestError(
-                    f"{at} has format {version}: use the logitree that began it, or {AFRESH}"
-                )
-            record = msgspec.json.decode(data, type=Record)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            raise InvalidRequestError(f"{at} is damaged: remove {target}, or {AFRESH}") from None
-        for name in record.settings | self._settings:
-            if (was := record.settings.get(name)) != self._settings.get(name):
-                raise FileExistsError(
-                    f"{target} was made {_with(name, was)}: do the same, or {AFRESH}"
-                )
+        if not (record := self._record(name := _name(shard))).is_of(shard.location):
+            raise FileExistsError(
+                f"{self.location / name} was made from {record.origin}, not {shard.location}: "
+                f"{ELSEWHERE}, or {AFRESH}"
+            )
         return record
 
-    def _record_at(self, shard: Shard) -> Location:
-        return self._records / f"{_name(shard)}.done"
+    def _record(self, name: str) -> ShardRecord:
+        if not (data := records.stored(at := self._record_at(name))):
+            raise FileExistsError(f"{self.location / name} exists: pass --overwrite to replace it")
+        return records.decoded(data, ShardRecord, at)
+
+    def _record_at(self, name: str) -> Location:
+        return self._records / f"{name}.done"
 
     def _rejects_at(self, shard: Shard) -> Location:
         return self.rejects / f"{shard.name}{rejects.SUFFIX}"
 
+    @contextmanager
+    def _locked(self) -> Iterator[bool]:
+        with ExitStack() as stack:
+            with self._writing():
+                can_lock = stack.enter_context(locks.exclusive(self._lock))
+            yield can_lock
 
-def stamp(shard: Shard) -> tuple[int, int]:
-    info = shard.location.info()
-    return info.size or 0, info.mtime_ns or 0
-
-
-def _with(setting: str, value: object) -> str:
-    if setting == "command":
-        return f"by `{value}`"
-    flag = f"--{setting.replace('_', '-')}"
-    if isinstance(value, list):
-        return f"with another {flag}"
-    return (
-        f"without {flag}" if value is None else f"with {flag}" + f" {value}" * (value is not True)
-    )
+    def _writing(self) -> AbstractContextManager[None]:
+        return writing(str(self.location), ELSEWHERE, WriteError)
 
 
 def _name(shard: Shard) -> str:

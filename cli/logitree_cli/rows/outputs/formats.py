@@ -20,6 +20,8 @@ class Format(NamedTuple):
     suffix: str = ""
     codec: str | None = None
     is_typed: bool = False  # Its rows wait as Arrow, and not as JSON Lines.
+    is_array: bool = False  # Of JSON.
+    guarded: frozenset[str] | None = None  # The only columns to keep a spreadsheet from running.
 
     @classmethod
     def of(cls, name: str | PurePath, *, keep_types: bool = False) -> Self:
@@ -33,7 +35,7 @@ class Format(NamedTuple):
 
     @property
     def is_lines(self) -> bool:
-        return not (self.is_table or self.is_typed)
+        return not (self.is_table or self.is_typed or self.is_array)
 
     @contextmanager
     def packing(self, file: BinaryIO) -> Iterator[BinaryIO]:
@@ -52,11 +54,18 @@ class Format(NamedTuple):
 
                 typed_files.convert(waiting, target, as_parquet=self.suffix == ".parquet")
             elif self.is_table:
-                tables.convert(waiting, target, self.suffix)
+                tables.convert(waiting, target, self.suffix, self.guarded)
             else:
                 with waiting.open("rb") as lines:
-                    shutil.copyfileobj(lines, target)
+                    (_as_array if self.is_array else shutil.copyfileobj)(lines, target)
 
     def convert_into(self, waiting: Path, target: Path) -> None:
         with replacing(target) as draft, draft.open("wb") as file:
             self.convert(waiting, file)
+
+
+def _as_array(lines: BinaryIO, target: BinaryIO) -> None:
+    target.write(b"[")
+    for at, line in enumerate(lines):
+        target.write(b"," * bool(at) + b"\n" + line.removesuffix(b"\n"))
+    target.write(b"\n]\n")

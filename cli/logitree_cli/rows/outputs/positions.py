@@ -88,7 +88,9 @@ def _figures(score: Score, logprob: float, token: int) -> dict[str, Any]:
 
 
 def _messages(score: Score) -> list[int]:
-    return [turn.message for turn in score.turns or () for _ in range(turn.token_count)]
+    """A mask's turns may take turns, so only a chat's say which each token is in."""
+    turns = score.turns if score.tokens and score.turns else ()
+    return [turn.message for turn in turns for _ in range(turn.token_count)]
 
 
 def _at(values: list[Any] | None, index: int) -> Any:

@@ -10,6 +10,7 @@ import msgspec
 from logitree import InvalidRequestError
 from logitree.files.rows import Bad
 from logitree_cli.rows.identity import Identity
+from logitree_cli.rows.inputs.columns import FlagError
 from logitree_cli.rows.inputs.items import Entry, Item
 from logitree_cli.rows.outcomes import Outcome
 from logitree_cli.rows.outputs import rejects, tables
@@ -18,7 +19,10 @@ from logitree_cli.rows.outputs.layout import Layout, Line
 from logitree_cli.rows.outputs.rejects import Rejects
 from logitree_cli.rows.scorer import Answered
 from logitree_cli.rows.summary.tally import Tally
+from logitree_cli.terminal import shown_json
 from logitree_nodes.runtime.disk import writing
+
+_SPARSE_COLUMNS = 1000
 
 
 class Chunk(NamedTuple):
@@ -43,7 +47,8 @@ class Output:
         self._layout, self._file = layout, file
         self.rejects: Rejects | None = None
         self.tally, self.model = Tally(), Identity()
-        self._lines = self._rejects_size = 0
+        self._lines = self._rejects_size = self._widest = 0
+        self._columns = set[str]()
 
     @property
     def may_replace(self) -> bool:
@@ -81,6 +86,8 @@ class Output:
             else:
                 lines += made.lines
                 count, tally = count + sum(x.is_kept for x in made.lines), tally + made.tally
+        if self._layout.format.is_table or self._layout.format.is_typed:
+            self._check_columns(lines)
         tally = self.tally + tally + Tally(rejected=len(refused))
         self._add(Chunk(batch.entries, self._encoded(lines), b"".join(refused), count, tally))
 
@@ -119,6 +126,17 @@ class Output:
         lines = [Line(row, item.row.stored, is_kept) for row in rows]
         return _Made(lines, Tally.of(item, outcome, is_kept=is_kept))
 
+    def _check_columns(self, lines: Sequence[Line]) -> None:
+        """If each row has fields of its own, a table grows with the square of their number."""
+        for line in lines:
+            self._columns.update(line.row)
+            self._widest = max(self._widest, len(line.row))
+        if (count := len(self._columns)) > 2 * self._widest + _SPARSE_COLUMNS:
+            raise FlagError(
+                f"the rows have {count} different fields so far, and none has over {self._widest}, "
+                "so a table would be mostly empty: write .jsonl"
+            )
+
     def _encoded(self, lines: Sequence[Line]) -> bytes:
         if not self._layout.format.is_typed:
             return b"".join(msgspec.json.encode(x.row) + b"\n" for x in lines if x.is_kept)
@@ -138,7 +156,7 @@ class Output:
         file = self._file or sys.stdout.buffer
         try:
             with writing(file.name if self._file else "standard output", ELSEWHERE, WriteError):
-                file.write(chunk.data)
+                file.write(shown_json(chunk.data) if file.isatty() else chunk.data)
                 self.tally = chunk.tally  # A reader may already have these, and interrupt.
                 file.flush()
         except WriteError:

@@ -5,7 +5,7 @@ import csv
 import re
 import shutil
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -28,7 +28,7 @@ _XLSX_ROWS, _XLSX_COLUMNS, _XLSX_CHARACTERS = 1 << 20, 1 << 14, 32767
 class _Rows:
     """Read from the file each time, so that no more than a row is held."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, guarded: Container[str] | None) -> None:
         self.path = path
         labels = (_value(raw) for x in self._lines() if (raw := _fields(x).get(LABELS)))
         self._probabilities = Probabilities(labels)
@@ -36,6 +36,7 @@ class _Rows:
         for row in self._read():
             for name, value in row.items():
                 self.kinds.setdefault(name, set()).update(() if value is None else [type(value)])
+        self.guards = [guarded is None or name in guarded for name in self.kinds]
 
     def __iter__(self) -> Iterator[list[Any]]:
         return ([row.get(name) for name in self.kinds] for row in self._read())
@@ -90,8 +91,8 @@ def check_fit(suffix: str, place: str, index: int, line: bytes) -> None:
             )
 
 
-def convert(lines: Path, file: BinaryIO, suffix: str) -> None:
-    WRITERS[suffix](_Rows(lines), file)
+def convert(lines: Path, file: BinaryIO, suffix: str, guarded: Container[str] | None) -> None:
+    WRITERS[suffix](_Rows(lines, guarded), file)
 
 
 def _text(value: Any) -> str:
@@ -99,15 +100,15 @@ def _text(value: Any) -> str:
 
 
 def _delimited(delimiter: str, rows: _Rows, file: BinaryIO) -> None:
-    def cell(value: Any) -> str:
+    def cell(value: Any, is_guarded: bool) -> str:
         text = "" if value is None else _text(value)
-        changes = _FORMULA.match(text) and not _SAFE_NUMBER.fullmatch(text)
+        changes = is_guarded and _FORMULA.match(text) and not _SAFE_NUMBER.fullmatch(text)
         return f"'{text}" if changes and isinstance(value, str) else text
 
     text = codecs.getwriter("utf-8-sig")(file)  # Excel needs the mark.
     # With every cell quoted, a reader that expects another delimiter cannot split one.
     writer = csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_ALL)
-    writer.writerows(map(cell, row) for row in chain([list(rows.kinds)], rows))
+    writer.writerows(map(cell, row, rows.guards) for row in chain([list(rows.kinds)], rows))
 
 
 def _xlsx(rows: _Rows, file: BinaryIO) -> None:

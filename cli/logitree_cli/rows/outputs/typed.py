@@ -12,7 +12,7 @@ import pyarrow as pa
 from logitree.core import arrow
 from logitree.files.arrow_values import retyped
 from logitree_cli.rows.outputs.layout import FORMAT_VERSION, Cell, Layout, Line
-from logitree_cli.rows.outputs.typed_files import FAILURES, as_text
+from logitree_cli.rows.outputs.typed_files import FAILURES, SPARSE_KEYS, as_text, count_keys
 
 
 def encode(lines: Sequence[Line], layout: Layout) -> bytes:
@@ -75,13 +75,18 @@ def _inferred(values: Sequence[Any]) -> Any:
     with suppress(*FAILURES):
         plain = [msgspec.json.decode(x) if isinstance(x, msgspec.Raw) else x for x in values]
         is_mixed = {bool, float} <= set(map(type, plain))  # Arrow would make 1.0 of true.
-        if not is_mixed and _can_be_stored((column := pa.array(plain)).type):
-            return column
+        if not is_mixed and _can_be_stored(pa.infer_type(plain), plain):
+            return pa.array(plain)
     return as_text(values)
 
 
-def _can_be_stored(kind: Any) -> bool:
-    return "struct<>" not in str(kind)  # Parquet has no object without fields.
+def _can_be_stored(kind: Any, values: Sequence[Any]) -> bool:
+    """Parquet has no object without fields, and gives every row the keys of all."""
+    if (keys := count_keys(kind)) > SPARSE_KEYS:
+        present = msgspec.json.encode(values).count(b'":')
+        if keys * len(values) > 2 * present:
+            return False
+    return "struct<>" not in str(kind)
 
 
 def _stream(table: Any) -> bytes:

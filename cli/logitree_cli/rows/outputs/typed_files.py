@@ -10,9 +10,11 @@ import pyarrow as pa
 from pyarrow.parquet import ParquetWriter
 
 from logitree.files import arrow_values
+from logitree.files.padding import unpadded
 from logitree_cli.rows.outputs.drafts import WriteError
 
 _GROUP_BYTES = 1 << 24
+SPARSE_KEYS = 256  # Objects that have more between them than each has are stored as JSON text.
 FAILURES = pa.ArrowException, OverflowError, ValueError, msgspec.DecodeError
 
 
@@ -37,6 +39,11 @@ def as_text(values: Sequence[Any]) -> Any:
     return pa.array(list(map(text, values)), pa.string())
 
 
+def count_keys(kind: Any) -> int:
+    below = sum(count_keys(kind.field(at).type) for at in range(kind.num_fields))
+    return below + kind.num_fields * isinstance(kind, pa.StructType)  # type: ignore[no-any-return]
+
+
 def _tables(waiting: Path) -> Iterator[Any]:
     with pa.OSFile(str(waiting)) as file:
         while file.tell() < file.size():
@@ -52,21 +59,29 @@ def _unified(schemas: Sequence[Any]) -> Any:
 
 
 def _common(kinds: Sequence[Any]) -> Any:
-    with suppress(pa.ArrowException):
-        alone = [pa.schema({"": kind}) for kind in kinds]
-        return pa.unify_schemas(alone, promote_options="permissive").types[0]
-    return pa.string()
+    common, most = kinds[0], max(SPARSE_KEYS, 2 * max(map(count_keys, kinds)))
+    try:
+        for kind in kinds[1:]:
+            both = [pa.schema({"": own}) for own in (common, kind)]
+            common = pa.unify_schemas(both, promote_options="permissive").types[0]
+            if count_keys(common) > most:
+                return pa.string()
+    except pa.ArrowException:
+        return pa.string()
+    return common
 
 
 def _conformed(table: Any, schema: Any) -> Any:
+    names = set(table.schema.names)
+
     def column(name: str, kind: Any) -> Any:
-        if name not in table.schema.names:
+        if name not in names:
             return pa.nulls(len(table), kind)
         if (own := table.column(name)).type == kind:
             return own
         try:
             if kind == pa.string():
-                return as_text(arrow_values.values(own))
+                return as_text(list(map(unpadded, arrow_values.values(own))))
             return pa.array(own.to_pylist(), kind)
         except FAILURES as error:
             raise WriteError(

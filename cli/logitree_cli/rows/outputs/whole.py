@@ -4,7 +4,7 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, BinaryIO, cast
@@ -38,7 +38,8 @@ class Draft:
         return int(self._own.info().size)
 
     def publish(self) -> None:
-        self._own.system.move(self._own.path, self._target.path)
+        move = self._own.remote.move if self._own.remote else os.replace
+        move(self._own.path, self._target.path)
 
     def close(self) -> None:
         """Unless it is published, it is gone."""
@@ -60,17 +61,19 @@ def _mark(target: Location) -> str:
 
 
 class Whole(Output):
-    """`on_whole` is given the file's size, just before the file appears."""
+    """It appears inside `publishing`, which is given its size once it is on disk."""
 
     def __init__(
         self,
         layout: Layout,
         target: Location,
         rejects: Location,
-        on_whole: Callable[["Whole", int], None] = lambda *_: None,
+        publishing: Callable[["Whole", int], AbstractContextManager[None]] = lambda *_: (
+            nullcontext()
+        ),
     ) -> None:
         super().__init__(layout)
-        self._on_whole = on_whole
+        self._publishing = publishing
         self._target, self._rejects_at = target, rejects
         self._drafts, self._packing = ExitStack(), ExitStack()
         self._refused: Draft | None = None
@@ -96,10 +99,9 @@ class Whole(Output):
             self._packing.close()
             if self._refused:
                 self._refused.seal()
-                self._refused.publish()
-            else:
-                self._rejects_at.remove()
-            self._on_whole(self, self._draft.seal())
+            size = self._draft.seal()
+        with self._publishing(self, size), self._writing():
+            (self._refused.publish if self._refused else self._rejects_at.remove)()
             self._draft.publish()
 
     def close(self) -> None:

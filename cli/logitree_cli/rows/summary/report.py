@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from logitree_cli.rows.summary.measures import SHARES, Measure, measures
-from logitree_cli.rows.summary.tally import Figures, Tally
+from logitree_cli.rows.summary.tally import MOST_UNUSED, Figures, Tally
+from logitree_cli.terminal import shown
 
 _UNITS = {
     "perplexity": "{:.3f} per token",
@@ -21,7 +22,8 @@ def as_text(tally: Tally, command: str, column: str | None) -> str:
         values = (f"{percent}% {_rounded(x):g}" for percent, x in quantiles.items())
         lines.append(f"Quantiles of the rows' perplexity: {', '.join(values)}")
     if tally.unused:
-        lines.append(f"Fields copied but not used: {', '.join(map(repr, sorted(tally.unused)))}")
+        names = [*map(repr, sorted(tally.unused)), *["..."] * (len(tally.unused) >= MOST_UNUSED)]
+        lines.append(f"Fields copied but not used: {', '.join(names)}")
     return "\n".join([*lines, *_groups(tally, column)] if column else lines)
 
 
@@ -37,7 +39,7 @@ def as_json(tally: Tally, column: str | None) -> dict[str, Any]:
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    cells = [[" ".join(cell.split())[:60] for cell in row] for row in rows]
+    cells = [[shown(" ".join(cell.split()))[:60] for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for first, *rest in cells:
         yield "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])

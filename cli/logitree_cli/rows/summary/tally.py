@@ -1,6 +1,7 @@
 """The sums behind a summary. They are stored with the run, so a resumed one counts every row."""
 
 from collections.abc import Iterator, Mapping
+from heapq import nsmallest
 from typing import TypeVar
 
 import msgspec
@@ -10,6 +11,8 @@ from logitree_cli.rows.inputs.items import Item
 from logitree_cli.rows.outcomes import Outcome
 from logitree_cli.rows.summary.spread import Spread
 from logitree_cli.rows.summary.sums import Sums
+
+MOST_UNUSED = 50  # Names that are kept, since every row may have others.
 
 
 class Figures(msgspec.Struct, frozen=True):
@@ -63,7 +66,7 @@ class Tally(msgspec.Struct, frozen=True):
             _added(self.groups, other.groups),
             self.generated + other.generated,
             self.stats + other.stats,
-            self.unused | other.unused,
+            frozenset(nsmallest(MOST_UNUSED, self.unused | other.unused)),
             self.spread + other.spread,
             self.dropped + other.dropped,
             self.rejected + other.rejected,
