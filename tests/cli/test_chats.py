@@ -109,6 +109,12 @@ def as_trl(turns, tools):
     return row | {"prompt": prompt, "completion": [reply]}
 
 
+def as_trl_of_sharegpt(turns, tools):
+    *prompt, reply = as_sharegpt([x for x in turns if x[0] != "system"], tools)["conversations"]
+    system = [{"from": role, "value": said} for role, said in turns if role == "system"]
+    return {"prompt": system + prompt, "completion": [reply], "tools": json.dumps(tools)}
+
+
 def as_cells(path, rows):
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerow(rows[0])
@@ -140,9 +146,10 @@ def in_json_columns(rows):
 def test_every_dialect_in_every_format_has_the_same_ids(server, llama, tmp_path, seed):
     draw, folder = random.Random(seed), Folder(tmp_path, server)
     chats = [random_chat(draw, list(KEYS)), *(random_chat(draw) for _ in range(7))]
-    for dialect in as_transformers, as_openai, as_sharegpt, as_renamed_sharegpt, as_trl:
+    completing = as_trl, as_trl_of_sharegpt
+    for dialect in as_transformers, as_openai, as_sharegpt, as_renamed_sharegpt, *completing:
         rows = [dialect(*chat) for chat in chats]
-        right = [expected(llama, *chat, last_only=dialect is as_trl) for chat in chats]
+        right = [expected(llama, *chat, last_only=dialect in completing) for chat in chats]
         files = [
             write(tmp_path / "x.jsonl", rows),
             write(tmp_path / "x.json", json.dumps(rows, indent=1).encode()),

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from logitree import Client, GenerationStats, Stats
-from tests.support import servers
+from tests.support import corpora, servers
 from tests.support.commands import choices, run
 
 FORMATS = servers.ROOT / "tests/formats"
@@ -185,3 +185,13 @@ def test_a_run_of_format_2_ends_as_it_began(frozen, tmp_path, name):
     assert status == 0 and "after 512 rows" in said and "Quantiles" not in said
     assert name == "out.parquet" or (tmp_path / name).read_text().count("\n") == 520
     assert "changed: 0 of 520" in run("compare", *[tmp_path / name] * 2, "-o", tmp_path / "none")[1]
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.arrow"])
+def test_a_run_of_format_3_goes_on(frozen, tmp_path, name):
+    """The files are those that commit de4a107 left after 256 rows."""
+    shutil.unpack_archive(FORMATS / "unfinished-v3.zip", tmp_path)
+    command = "perplexity", "-o", tmp_path / name, "--threads=1", "--model", frozen / "checkpoint"
+    status, said = run(*command, rows=[{"text": f"Row {n}"} for n in range(260)])
+    assert status == 0 and "after 256 rows" in said and "An earlier release" in said
+    assert [row["i"] for row in corpora.read(tmp_path / name)] == list(range(260))

@@ -146,10 +146,20 @@ def test_a_shard_stays_until_its_replacement_is_whole(folder, models, out, tmp_p
 def test_a_file_stays_until_its_replacement_is_whole(folder, tmp_path):
     folder.run("perplexity", "-o", out := tmp_path / "out.jsonl", rows=documents(1))
     before, rows = out.read_bytes(), documents(300, words=1)
+    out.chmod(0o600)
     assert "line 301" in folder.refusal("perplexity", "-o", out, "--overwrite", rows=[*rows, {}])
     assert out.read_bytes() == before
     assert "after 256 rows" in folder.run("perplexity", "-o", out, rows=rows).said
-    assert [row["id"] for row in read(out)] == list(range(300))
+    assert [row["id"] for row in read(out)] == list(range(300)) and out.stat().st_mode & 0o77 == 0
+    folder.refusal("perplexity", "-o", out, "--overwrite", rows=[*rows, {}])
+    out.unlink()
+    assert "after 256 rows" in folder.run("perplexity", "-o", out, rows=rows).said
+
+
+def test_overwriting_removes_no_input(folder, out, tmp_path):
+    write(tmp_path / "in/en/a.jsonl", documents(1))
+    folder.run("perplexity", tmp_path / "in", "-o", out, "--keep-input")
+    assert "is an input file" in folder.refusal("perplexity", out / "en", "-o", out, "--overwrite")
 
 
 def test_a_second_model_is_refused_whichever_shards_it_has(models, out, tmp_path):
@@ -190,5 +200,6 @@ def test_results_inside_the_input_are_passed_by(folder, tmp_path, inputs):
     folder.run("perplexity", tmp_path / "c", "-o", kept := tmp_path / "c/kept", "--keep-input")
     ran = folder.run("perplexity", tmp_path / inputs, "-o", tmp_path / "c/kept2")
     assert ran.summary["rows"] == 2 and "Folders of results" in ran.said
+    assert folder.run("perplexity", tmp_path / "c/k?pt/*.jsonl").summary["rows"] == 2
     ran = folder.run("perplexity", kept)
     assert ran.summary["rows"] == 2 and "a.jsonl: it has an earlier run's results" in ran.said

@@ -114,7 +114,9 @@ def test_a_long_window_and_zeros_at_the_end(folder, tmp_path):
     assert folder.run("perplexity", tmp_path / "*.jsonl.*").summary["rows"] == 5
 
 
-@pytest.mark.parametrize("first", ["[INFO] starting", "[2027-01-02 12:00] go", "[1, 2]", '["a"]'])
+@pytest.mark.parametrize(
+    "first", ["[INFO] starting", "[2027-01-02 12:00] go", "[1, 2]", '["a"]', '[{"a": 1}]', "[{}] x"]
+)
 def test_a_first_line_in_brackets_is_a_bad_row(skipping, tmp_path, first):
     scored, [bad] = skipping(
         write(tmp_path / "x.jsonl", f"{first}\n".encode() + lines(documents(2)))
@@ -161,6 +163,8 @@ def test_a_code_fence_is_no_row(folder, name, text, notice):
         ([["", "-"], ["Hi", "1"]], "row 2: it looks like a row of units"),
         ([["(words)", "kg"], ["Hi", "1.5"]], "row 2: it looks like a row of units"),
         ([["Total", "3"], ["sum", "2"], ["Hi", "kg"], ["```\na", "1"], ["Total", "yes"]], None),
+        ([["[removed]", "-"], ["Hi", "1"], ["average", "0"]], None),
+        ([["Hi", "1"], ["Average", "1"]], "row 3: it looks like a row of totals"),
         ([["(A)", "(B)"], ["(B)", "(A)"]], None),
     ],
 )

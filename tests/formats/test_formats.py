@@ -113,6 +113,7 @@ def test_a_folder_of_results_is_finished(tmp_path, version):
     )
     status, said = commands.run("perplexity", tmp_path / "in", "-o", tmp_path / "out", *flags)
     assert status == 0 and "has already: 1 of 2" in said
+    assert ("An earlier release" in said) == (version < FOLDER_VERSION)
     assert "Rows scored: 4," in said and "skipped: 2," in said
     stored, new = (corpora.read(tmp_path / "out" / x) for x in ("a.jsonl.gz", "b.parquet"))
     assert [row["sum"] for row in stored] == pytest.approx([row["sum"] for row in new], abs=1e-4)

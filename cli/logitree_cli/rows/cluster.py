@@ -25,7 +25,8 @@ from logitree_cli.rows.worker import Finished, Worker
 
 _CORES = 8  # Of one actor. A pass has too little work for many more.
 _CONNECT_SECONDS = 10
-_MOST_LOSSES = 10  # With no shard finished between them, beyond one for each actor.
+_PLACING_SECONDS = 30
+_MOST_TRIES = 9  # More than one node has GPUs.
 
 
 class _Report(NamedTuple):
@@ -40,6 +41,9 @@ class _Report(NamedTuple):
 class _Actor:
     """It reads and writes shards as a single process does."""
 
+    def is_placed(self) -> None:
+        pass
+
     def start(self, arguments: Namespace, first: Shard) -> Identity | str:
         """Its model, or why it has none."""
         if not first.location.exists():
@@ -48,8 +52,8 @@ class _Actor:
         try:
             self._model, self._notices = RayScorer(arguments.model, **options), Notices()
             self._scorer = Scorer(arguments, self._model._host, self._model._loop)
-        except (LogitreeError, OSError) as error:
-            return str(error)
+        except Exception as error:  # A node's drivers may fail in any way.
+            return str(error) or type(error).__name__
         self._arguments = arguments
         self._items = Items(arguments, Corpus([first], is_one_file=False), self._notices)
         return self._scorer.model
@@ -80,24 +84,44 @@ class _Cluster:
         self._calls: dict[Any, tuple[Any, Shard | None]] = {}  # Each actor's one call.
         self._failed: dict[Any, str] = {}  # Why each that stands by could not start.
         self._waiting, self._losses = deque[Shard](), 0
-        self._left = 1  # Shards. Until they are known one actor starts, so a build is made once.
-        self._first_actor, self.model = self._next_ready()
+        self._first_actor, self.model = self._start_first()
 
     def finish(self, shards: Sequence[Shard]) -> Generator[Finished, None, None]:
+        """An actor that is lost is replaced, by one that waits until the cluster has room."""
         self._waiting += shards
         self._assign(self._first_actor)
-        self._left = len(shards)
-        while self._left:
-            actor, report = self._next_ready()
-            self._assign(actor)
-            if isinstance(report, _Report):
-                for notice in report.notices:
-                    self._notice(notice)
-                if not report.finished:
-                    kind = InvalidRequestError if report.is_bad_input else ServerError
-                    raise kind(report.failure)
-                self._left, self._losses = self._left - 1, 0
-                yield report.finished
+        while self._waiting or any(shard for _, shard in self._calls.values()):
+            starting = sum(not shard for _, shard in self._calls.values()) - len(self._failed)
+            for _ in range(min(len(self._waiting) - starting, self._places - len(self._calls))):
+                self._start_one()
+            if len(self._failed) == self._places:
+                raise UnavailableError(next(iter(self._failed.values())))
+            actor, answer = self._next_answer()
+            if answer is not None:
+                self._assign(actor)
+            if isinstance(answer, _Report):
+                self._losses = 0
+                yield self._finished(answer)
+
+    def _start_first(self) -> tuple[Any, Identity]:
+        """One starts alone, so that a build is made once. If it cannot, the fault may be its
+        node's, so others are tried for as long as the cluster has room for them."""
+        import ray
+
+        while len(self._failed) < min(self._places, _MOST_TRIES):
+            placed = self._start_one()
+            if self._failed and not ray.wait([placed], timeout=_PLACING_SECONDS)[0]:
+                break
+            actor, answer = self._next_answer()
+            if answer is not None:
+                return actor, answer
+        raise UnavailableError(next(iter(self._failed.values())))
+
+    def _start_one(self) -> Any:
+        """Gives a call that ends as soon as it has a place."""
+        placed = (actor := self._new_actor()).is_placed.remote()
+        self._calls[actor.start.remote(*self._start)] = actor, None
+        return placed
 
     def _assign(self, actor: Any) -> None:
         import ray
@@ -108,34 +132,34 @@ class _Cluster:
         shard = self._waiting.popleft()
         self._calls[actor.finish.remote(shard, self._folder, self.model)] = actor, shard
 
-    def _next_ready(self) -> tuple[Any, Any]:
-        """An actor that has started or finished a shard, and its answer. Meanwhile each that
-        is lost is replaced, by one that waits until the cluster has room for it."""
+    def _next_answer(self) -> tuple[Any, Any]:
+        """An actor with its model or its report, or with None if it is lost or cannot start."""
         import ray
 
-        while True:
-            while len(self._calls) < min(self._left + 2 * len(self._failed), self._places):
-                actor = self._new_actor()
-                self._calls[actor.start.remote(*self._start)] = actor, None
-            if len(self._failed) == self._places:
-                raise UnavailableError(next(iter(self._failed.values())))
-            [call], _ = ray.wait(list(self._calls))
-            actor, shard = self._calls.pop(call)
-            try:
-                if not isinstance(answer := ray.get(call), str):
-                    break
-                self._calls[standing := actor.stand_by.remote()] = actor, None
-                self._failed[standing] = answer
-            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
-                ray.kill(actor)
-                self._failed.pop(call, None)
-                self._waiting += [shard] if shard else []
-                self._losses += 1
-                if self._losses > self._places + _MOST_LOSSES:
-                    raise
-        for failure in self._failed.values():
-            self._notice(f"An actor cannot start, and the others go on: {failure}")
-        return actor, answer
+        [call], _ = ray.wait(list(self._calls))
+        actor, shard = self._calls.pop(call)
+        try:
+            if not isinstance(answer := ray.get(call), str):
+                return actor, answer
+            self._calls[standing := actor.stand_by.remote()] = actor, None
+            self._failed[standing] = answer
+            self._notice(f"An actor cannot start: {answer}")
+        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
+            ray.kill(actor)
+            self._failed.pop(call, None)
+            self._waiting += [shard] if shard else []
+            # One that dies as it starts holds up nothing while others are at work.
+            self._losses += bool(shard) or not any(own for _, own in self._calls.values())
+            if self._losses > self._places + _MOST_TRIES:
+                raise
+        return actor, None
+
+    def _finished(self, report: _Report) -> Finished:
+        for notice in report.notices:
+            self._notice(notice)
+        if not report.finished:
+            raise (InvalidRequestError if report.is_bad_input else ServerError)(report.failure)
+        return report.finished
 
 
 def actors_for(

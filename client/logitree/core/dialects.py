@@ -45,7 +45,7 @@ def with_completion(given: Fields) -> Fields:
         return _without(given, "completion") | {"continuation": given["completion"]}
     if not is_chat(prompt := plain("prompt", given["prompt"])):
         prompt = [{"role": "user", "content": prompt}]
-    read = [{**x, "weight": 0} if x.get("role") == "assistant" else x for x in prompt]
+    read = [{**x, "weight": 0} if x.get("role") in ("assistant", None) else x for x in prompt]
     return _without(given, "completion") | {"prompt": [*read, *replies]}
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain, islice, tee
 from typing import Any
 
 import msgspec
@@ -17,17 +18,27 @@ from logitree.files.text import FENCE, WRONG_BYTES, Long, first_text, lines
 _decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _AROUND = " \t\n\x1a"
 # By how it starts, the brackets around a row. A log's `[INFO]` starts no array.
-_DEPTHS = {r'\[\s*([][{"]|null|[\d.]+\s*[],]|$)': 1, r'\{\s*"requests"\s*:\s*\[': 2, r"\{\s*\n": 0}
+_DEPTHS = {
+    r'\[\s*([][{"]|(null|true|false|[-\d.]+)\s*[],]|$)': 1,
+    r'\{\s*"requests"\s*:\s*\[': 2,
+    r"\{\s*\n": 0,
+}
 
 
 def read_json(pieces: Iterator[str], reading: Reading, *, is_lines: bool) -> Iterator[Row | Bad]:
     """Takes a line for each object, an array, a route's body, or objects over several lines.
 
-    With `is_lines`, a first line such as `[1, 2]` is a bad row, and only objects make an array.
+    With `is_lines`, a first line such as `[1, 2]` is a bad row, unless the file is one array.
     """
     start, pieces = first_text(("\n" if FENCE.fullmatch(x) else x for x in pieces), least=17)
     depth = next((depth for mark, depth in _DEPTHS.items() if re.match(mark, start)), None)
-    if depth is None or (is_lines and depth == 1 and not re.match(r"\[\s*(\{|\]\s*$|$)", start)):
+    if is_lines and depth == 1:
+        pieces, ahead = tee(pieces)
+        first, second = islice(chain(filter(str.strip, ahead), ["", ""]), 2)
+        del ahead  # Or it would hold on to the whole file.
+        is_a_line = first.endswith("\n") and first.rstrip()[-1] not in "[,{}" and second[:1] == "{"
+        depth = None if is_a_line or not re.match(r"\[\s*([]{]|$)", start) else depth
+    if depth is None:
         return _lines(pieces)
     reading.on_array()
     numbered = enumerate(items(pieces, depth), 1)

@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from logitree.files.rows import Bad
 from logitree.files.table import Records, header_of, is_blank
 
-_NUMBER = re.compile(r"[-+($€£¥ ]*\d[\d.,' ]*(e[-+]?\d+)?[ %)$€£¥]*", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+($€£¥ ]*+\d[\d.,' ]*+(e[-+]?\d+)?[ %)$€£¥]*+", re.IGNORECASE)
 _TOTAL = re.compile(
-    r"((grand|sub)[ -]?)?(totals?|totaa?le?|sum|summe|gesamt|average|avg|mean|合计|合計) ?:?",
-    re.IGNORECASE,
+    r"((grand|sub)[ -]?)?(totals?|totaa?le?|summe|gesamt|合计|合計) ?:?", re.IGNORECASE
 )
+_MEAN = re.compile(r"(sum|average|avg|mean) ?:?", re.IGNORECASE)  # Which are often data too.
 _WRAPPED = re.compile(r"\([^()]{1,20}\)|\[[^][]{1,20}\]|units?|text|string", re.IGNORECASE)
 _UNIT = re.compile(
     r"[-\u2013\u2014%#$€£¥]|°[CF]?|[kmcµn]?(m|g|s|l|Hz|W|V|B)(/\w{1,3})?|min|h|sec|days|years|lbs?"
     r"|[MGT]B|USD|EUR|GBP|count|tokens|words|chars|bytes|bits|nats|points|pts|stars",
 )
+_DASHES = set("-\u2013\u2014")
 
 
 def without_margins(records: Records) -> Records:
@@ -44,10 +45,13 @@ def _is_doubtful(cells: Sequence[str], *, is_first: bool) -> bool:
 
 def _are_totals(cells: Sequence[str]) -> bool:
     filled = (text for cell in cells if (text := cell.strip()))
-    if not _TOTAL.fullmatch(next(filled)):
+    if not (_TOTAL.fullmatch(word := next(filled)) or _MEAN.fullmatch(word)):
         return False
-    numbers = [text for text in filled if text != "-"]
-    return bool(numbers) and all(map(_NUMBER.fullmatch, numbers))
+    if not all(map(_NUMBER.fullmatch, numbers := [text for text in filled if text != "-"])):
+        return False
+    if _MEAN.fullmatch(word):
+        return word.istitle() and bool(numbers)
+    return bool(numbers) or (len(cells) > 1 and word.istitle())
 
 
 def _are_units(cells: Sequence[str], below: Sequence[str]) -> bool:
@@ -55,7 +59,10 @@ def _are_units(cells: Sequence[str], below: Sequence[str]) -> bool:
     pairs = [(x.strip(), y.strip()) for x, y in zip(cells, below, strict=False) if x.strip()]
     kinds = [(_WRAPPED.fullmatch(x), _UNIT.fullmatch(x), _NUMBER.fullmatch(y)) for x, y in pairs]
     fits = all(wrapped or (unit and number) for wrapped, unit, number in kinds)
-    return len(cells) > 1 and fits and any(number for *_, number in kinds)
+    above_numbers = {x for (x, _), (*_, number) in zip(pairs, kinds, strict=True) if number}
+    # A dash alone is also a missing number, beside a text such as [removed].
+    is_sure = above_numbers - _DASHES or all(x in _DASHES for x, _ in pairs)
+    return len(cells) > 1 and fits and bool(above_numbers and is_sure)
 
 
 def _bad(record: tuple[str, Sequence[str]], what: str, where: str) -> Bad:

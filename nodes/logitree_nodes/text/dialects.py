@@ -3,6 +3,7 @@
 That form is transformers'. No message is added or removed, so each keeps its index.
 """
 
+import re
 from collections.abc import Container
 from contextlib import suppress
 from typing import Any
@@ -18,6 +19,7 @@ REASONING = "reasoning_content", "thinking", "reasoning"
 RESULTS = "tool", "ipython"
 SYNONYMS = {
     "developer": "system",
+    "function": "tool",
     "human": "user",
     "gpt": "assistant",
     "ipython": "tool",
@@ -26,7 +28,7 @@ SYNONYMS = {
 """Roles that a template gets only if it names them."""
 
 _SPEAKERS = SYNONYMS | dict.fromkeys(["bard", "bing", "bot", "chatgpt", "model"], "assistant")
-_ANSWERS = "function", "function_response", "function-response"
+_SPEAKERS |= dict.fromkeys(["function_response", "function-response"], "tool")
 
 
 class Arguments(dict[str, Any]):
@@ -46,11 +48,18 @@ class Arguments(dict[str, Any]):
         return value._text if isinstance(value, Arguments) else None
 
 
-def standard_chat(chat: object, known_roles: Container[str] = ()) -> dict[str, Any]:
+def known_words(source: str) -> set[str]:
+    """Those that a template reads by itself, and so gets as they came."""
+    quoted = set(re.findall(r"""['"](\w+)(?=['"])""", source)) - {"function"}  # That is also a key.
+    roles = re.findall(r"""role\W{0,3}\s*==\s*['"](\w+)""", source)
+    return SYNONYMS.keys() & {*quoted, *roles} | set(re.findall(r"\bfunction_call\b", source))
+
+
+def standard_chat(chat: object, known: Container[str] = ()) -> dict[str, Any]:
     """The template's variables, from those or from the messages alone."""
     variables = dict(chat) if isinstance(chat, dict) else {"messages": chat}
     given = _listed(variables.get("messages"), "messages")
-    variables["messages"] = [_message(x, at, known_roles) for at, x in enumerate(given)]
+    variables["messages"] = [_message(x, at, known) for at, x in enumerate(given)]
     if (tools := variables.pop("tools", None)) and (tools := _listed(tools, "tools")):
         # Other chats' tools stay as they are, since a few templates have a form of their own.
         variables["tools"] = list(map(_wrapped, tools)) if is_sharegpt(given) else tools
@@ -67,17 +76,21 @@ def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _message(given: Message, at: int, known_roles: Container[str]) -> Message:
+def _message(given: Message, at: int, known: Container[str]) -> Message:
     message, name = without_nulls(given), f"messages[{at}]"
     if is_sharegpt([message]):
         message = _of_sharegpt(message, name)
-    if isinstance(role := message.get("role"), str) and role not in known_roles:
-        message["role"] = "tool" if role in _ANSWERS else SYNONYMS.get(role, role)
+    if isinstance(role := message.get("role"), str) and role not in known:
+        message["role"] = SYNONYMS.get(role, role)
     if role == "function_call":
         message |= {"role": "assistant", "content": "", "tool_calls": _written(message, name)}
-    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    calls = message.pop("tool_calls", None)
+    if "function_call" not in known:
+        calls = calls or message.pop("function_call", None)
+    if message.get("refusal") and not message.get("content"):
+        message["content"] = message["refusal"]
     if calls and (calls := _listed(calls, f"{name}.tool_calls", or_one=True)):
-        message = {"content": "", **message, "tool_calls": list(map(_call, calls))}
+        message = {"content": "", **message, "tool_calls": [_call(call, name) for call in calls]}
     if own := next((x for x in REASONING if x in message), None):
         message = {"content": "", "thinking": message[own], **message}
         message["reasoning_content"] = message[own]
@@ -89,9 +102,10 @@ def _of_sharegpt(turn: Message, name: str) -> Message:
         raise InputError(f"{name} has `from`, and no `value`")
     role = _SPEAKERS.get(speaker := str(turn["from"]).lower(), speaker)
     message = {"role": role, "content": turn.get("value", turn.get("content", ""))}
-    if role == "assistant" and turn.get("weight") == 0:
+    if role in ("assistant", "function_call") and turn.get("weight") == 0:
         message["weight"] = 0
-    return message | {x: turn[x] for x in ("tool_calls", *REASONING) if turn.get(x)}
+    kept = ("name", "tool_call_id") if role == "tool" else ("tool_calls", *REASONING)
+    return message | {name: turn[name] for name in kept if turn.get(name)}
 
 
 def _written(message: Message, name: str) -> object:
@@ -103,12 +117,17 @@ def _written(message: Message, name: str) -> object:
     return calls
 
 
-def _call(given: dict[str, Any]) -> dict[str, Any]:
+def _call(given: dict[str, Any], name: str) -> dict[str, Any]:
     """With its fields in one order, for a template that writes them as JSON."""
     call = _wrapped(without_nulls(given))
-    if not isinstance(function := _parsed(call.get("function")), dict) or "name" not in function:
+    if not isinstance(function := _parsed(call.get("function")), dict):
         return call
-    function = {"name": None, "arguments": {}} | without_nulls(function)
+    if not (function := without_nulls(function)).get("name"):
+        raise InputError(f"{name} has a call with no name")
+    function = {
+        "name": None,
+        "arguments": function.pop("parameters", {}),
+    } | function  # Llama's word.
     function["arguments"] = Arguments.of(function["arguments"])
     beside: dict[str, Any] = {"id": function.pop("id")} if "id" in function else {}
     return {"type": "function"} | beside | call | {"function": function}

@@ -92,8 +92,7 @@ def _function(item: dict[str, Any]) -> dict[str, Any]:
 class _Marks:
     def __init__(self) -> None:
         self._stem, self._count = random_mark(), 0
-        self._needed: dict[str, list[str]] = {}  # For each thing, the marks of which one must show.
-        self._of_arguments: set[str] = set()
+        self._needed: dict[str, str] = {}  # What each stands for.
 
     def messages(self, messages: list[Message]) -> Steps[list[Message]]:
         """Templates drop earlier reasoning, and a content beside calls, as in training."""
@@ -104,7 +103,7 @@ class _Marks:
                 message = message | {"tool_calls": list(map(self._call, calls, names))}
             elif (content := self._content(message, mark := self._new())) != message.get("content"):
                 message = message | {"content": content}
-                self._needed[f"messages[{at}], of the role {message['role'][:40]!r}"] = [mark]
+                self._needed[mark] = f"messages[{at}], of the role {message['role'][:40]!r}"
             marked.append(message)
             yield
         return marked
@@ -114,10 +113,9 @@ class _Marks:
         return {"tools": marked} if marked else {}
 
     def read(self, text: str) -> tuple[list[str], int]:
-        """What is missing, and how many calls lack their arguments, or have Python's repr."""
+        """What is missing, and how many calls have their arguments as Python prints them."""
         found = {self._stem + x[:8]: x.startswith("': '", 8) for x in text.split(self._stem)[1:]}
-        lost = [name for name, own in self._needed.items() if found.keys().isdisjoint(own)]
-        return lost, sum(found.get(mark, True) for mark in self._of_arguments)
+        return [x for mark, x in self._needed.items() if mark not in found], sum(found.values())
 
     def _content(self, message: Message, mark: str) -> Any:
         if not is_typed(message):
@@ -126,19 +124,20 @@ class _Marks:
         return [x | {"text": _with_mark(x["text"], mark)} if "text" in x else x for x in parts]
 
     def _call(self, call: dict[str, Any], name: str) -> dict[str, Any]:
-        function = _function(call := self._named(call, name))
-        if not (isinstance(arguments := function.get("arguments"), dict) and arguments):
-            return call
-        self._needed[name].append(mark := self._new())
-        self._of_arguments.add(mark)
+        """By its arguments, since some templates write its id in place of its name."""
+        if not isinstance(arguments := (function := _function(call)).get("arguments"), dict):
+            return self._named(call, name)
+        self._needed[mark := self._new()] = name
         return call | {"function": function | {"arguments": arguments | {mark: "a"}}}
 
     def _named(self, item: dict[str, Any], name: str) -> dict[str, Any]:
-        if "name" not in (owner := _function(item) or item):  # Such as a tool that is built in.
+        """A tool or a call keeps its name under the key of its type, or at the top."""
+        if not item:
             return item
-        self._needed[name] = [mark := self._new()]
-        marked = owner | {"name": f"{owner['name']}{mark}"}
-        return marked if owner is item else item | {"function": marked}
+        self._needed[mark := self._new()] = name
+        key = next((x for x in ("function", "custom") if isinstance(item.get(x), dict)), None)
+        marked = (owner := item[key] if key else item) | {"name": f"{owner.get('name', '')}{mark}"}
+        return item | {key: marked} if key else marked
 
     def _new(self) -> str:
         self._count += 1

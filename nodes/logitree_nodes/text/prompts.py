@@ -1,6 +1,5 @@
 """Reads a prompt, which comes as a text, as parts or as messages."""
 
-import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +10,7 @@ from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.tensors.rows import decode_text
 from logitree_nodes.text.authors import Stretch
 from logitree_nodes.text.chat import chat_parts
-from logitree_nodes.text.dialects import SYNONYMS, standard_chat
+from logitree_nodes.text.dialects import known_words, standard_chat
 from logitree_nodes.text.parts import Part, read_json, read_parts
 from logitree_nodes.text.template import Template
 from logitree_nodes.text.turns import find_turns
@@ -27,8 +26,7 @@ class PromptReader:
             for name, source in sources.items()
             if source
         }
-        quoted = re.findall(r"""['"](\w+)(?=['"])""", " ".join(filter(None, sources.values())))
-        self._known_roles = SYNONYMS.keys() & quoted
+        self._known = known_words(" ".join(filter(None, sources.values())))
         self._has_no_template = (
             "this model was built before chat templates: build it again"
             if card.format_version < 2
@@ -56,7 +54,7 @@ class PromptReader:
     def _chat(self, text: str) -> dict[str, Any]:
         if not self._templates:
             raise InputError(self._has_no_template)
-        return standard_chat(read_json(text, "messages"), self._known_roles)
+        return standard_chat(read_json(text, "messages"), self._known)
 
     def _render(self, variables: dict[str, Any]) -> Steps[str]:
         """A request may name a template, and never bring one."""

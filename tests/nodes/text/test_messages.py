@@ -93,6 +93,7 @@ CALL = {"name": "tide", "arguments": {"port": "Oban"}}
         {"role": "assistant", "function_call": CALL | {"arguments": '{"port": "Oban"}'}},
         {"from": "function_call", "value": json.dumps(CALL)},
         {"role": "function_call", "content": json.dumps([CALL])},
+        {"from": "function_call", "value": '{"name": "tide", "parameters": {"port": "Oban"}}'},
     ],
 )
 @pytest.mark.parametrize("result", [RESULT, {"from": "observation", "value": "High"}])
@@ -101,6 +102,20 @@ def test_a_call_in_any_dialect(message, result):
     assert text(TAGGED, message, result) == expected
     found = text(FOR_NULLS, message, result).replace(": ", ":")
     assert found == '[assistant]function:tide{"port":"Oban"}[tool]High[assistant]'
+
+
+def test_openais_older_words_stay_for_a_template_that_has_them():
+    chat = (
+        {"role": "assistant", "content": "", "function_call": CALL},
+        RESULT | {"role": "function"},
+    )
+    body = "{{ m.function_call.name if m.function_call }}{{ m.content if m.role == 'function' }}"
+    assert text(f"{{% for m in messages %}}{body}{{% endfor %}}", *chat) == "tideHigh"
+    assert "[tool]High" in text(TAGGED, *chat)
+
+
+def test_a_refusal_is_what_the_assistant_said():
+    assert "[assistant]No." in text(TAGGED, {"role": "assistant", "refusal": "No"}, ASKED)
 
 
 def test_empty_lists_are_no_calls_and_no_tools():
@@ -116,6 +131,14 @@ def test_empty_lists_are_no_calls_and_no_tools():
         ("{{ messages[0].content }}", [ASKED, ASKED], {}, "messages[1]"),
         ("{{ messages[0].content }}", [ASKED, RESULT | {"content": {"m": 2}}], {}, "messages[1]"),
         (TEMPLATE, [ASKED], {"tools": TOOLS}, "tools[0]"),
+        (TEMPLATE, [ASKED], {"tools": [{"type": "code_interpreter"}]}, "tools[0]"),
+        (TEMPLATE, [ASKED | {"tool_calls": [{"custom": {"name": "a"}}]}], {}, "messages[0].tool"),
+        (
+            "{{ messages[0].tool_calls[0].function.name }}",
+            [ASKED | {"tool_calls": [CALL]}],
+            {},
+            "m",
+        ),
         ("{{ tools[0] }}{{ messages }}", [ASKED], {"tools": TOOLS * 2}, "tools[1]"),
         (FOR_NULLS, [called({}) | {"content": "Hm"}, RESULT], {}, "messages[0].tool_calls[0]"),
         *(
@@ -179,6 +202,11 @@ def test_where_an_open_message_ends():
 @pytest.mark.parametrize(
     ("messages", "variables", "cause"),
     [
+        (
+            [ASKED | {"tool_calls": [{"function": {"arguments": {"a": 1}}}]}],
+            {},
+            "call with no name",
+        ),
         ([ASKED, THOUGHT], {}, r"messages\[1\].content .* thinking, .* reasoning_content"),
         ([called({})], {}, "has tool_calls, .* add_generation_prompt"),
         ([called("{"), RESULT], {}, "refuses these messages: .* mapping"),

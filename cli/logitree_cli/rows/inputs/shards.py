@@ -103,7 +103,7 @@ def _files(
     holds_output = output and output.startswith(os.path.normpath(root.path).rstrip("/") + "/")
     if holds_output and output == os.path.normpath(root.path) + "/":
         raise FileExistsError(f"{root} is the input's folder: pick another with -o")
-    names, others, results = list[str](), list[str](), set[str]()
+    names, others, results = list[str](), list[str](), dict[str, str]()
     has = cache(lambda folder, name: (root / f"{folder}/{name}").exists())
     for name, is_named in sorted(dict(_below(location, root)).items()):
         is_output = holds_output and f"{os.path.normpath((root / name).path)}/".startswith(output)
@@ -111,13 +111,17 @@ def _files(
         is_state = path.name == "state.json" and has(folders[0], "dataset_info.json")
         if is_output or is_state or _BOOKKEEPING.search(name):
             continue
-        if made := next((x for x in folders[:-1] if has(x, RECORDS)), None):
-            results.add(str(root / str(made)))
+        if not (is_named or arguments.format or _has_rows(name)):
+            others.append(name)
+        elif made := next((x for x in folders[:-1] if has(x, RECORDS)), None):
+            results[name] = str(root / str(made))
         else:
-            (names if is_named or arguments.format or _has_rows(name) else others).append(name)
-    if results:
+            names.append(name)
+    if not names:  # Then the results are what is meant.
+        names = list(results)
+    elif results:
         notice(
-            f"Folders of results, which are left out unless you name them: {sorted(results)[:20]}"
+            f"Folders of results, left out unless you name them: {sorted({*results.values()})[:20]}"
         )
     if others:
         notice(f"Files of {location} in no known format, and left out: {reprlib.repr(others)}")

@@ -1,8 +1,9 @@
 """What all that is written has in common."""
 
 import os
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from logitree_nodes.runtime.disk import try_writing, writing
@@ -42,12 +43,20 @@ def write_whole(path: Path, data: bytes) -> None:
             draft.write_bytes(data)
 
 
+def keep_mode(old: Path, new: Path) -> None:
+    """What was private stays so. Some file systems have no modes."""
+    with suppress(OSError):
+        new.chmod(stat.S_IMODE(old.stat().st_mode) | stat.S_IRUSR | stat.S_IWUSR)
+
+
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """A file to write, which becomes `target` once it is whole and on disk."""
     target = Path(os.path.realpath(target))  # A link stays one.
     draft = target.with_name(f".{target.name}.draft")
     try:
+        draft.touch()
+        keep_mode(target, draft)
         yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())

@@ -20,10 +20,10 @@ import msgspec
 from logitree import InvalidRequestError
 from logitree_cli.rows.identity import Identity
 from logitree_cli.rows.inputs.items import Entry, json_of
-from logitree_cli.rows.outputs.drafts import ELSEWHERE, WriteError
+from logitree_cli.rows.outputs.drafts import ELSEWHERE, WriteError, keep_mode
 from logitree_cli.rows.outputs.formats import Format
 from logitree_cli.rows.outputs.layout import Layout
-from logitree_cli.rows.outputs.record import AFRESH, Record, read_record
+from logitree_cli.rows.outputs.record import AFRESH, OF_AN_EARLIER_RELEASE, Record, read_record
 from logitree_cli.rows.outputs.stream import Chunk, Output, discard
 from logitree_cli.terminal import say
 from logitree_nodes.runtime.disk import writing
@@ -37,19 +37,20 @@ class File(Output):
         super().__init__(layout)
         self._command = ""
         self._path, self._record_path = path, path.with_name(f"{path.name}.resume")
-        self._record = Record(may_replace=overwrite)
-        waits = path.with_name(f"{path.name}.partial")
-        is_begun = not overwrite and self._record_path.exists() and path.exists()
-        if is_begun and not waits.exists() and read_record(self._record_path).knows_few_suffixes:
+        is_begun = not overwrite and self._record_path.exists()
+        waits, begun = path.with_name(f"{path.name}.partial"), Record()
+        if is_begun and (path.exists() or waits.exists()):
+            begun = read_record(self._record_path)
+        if begun.knows_few_suffixes and not waits.exists():
             is_table = layout.format.is_table and not layout.format.codec
             self._layout = layout if is_table else replace(layout, format=Format())
-        is_unfinished = self._record_path.exists() and not waits.exists()
-        replaces = path.exists() and not is_unfinished and (overwrite or waits.exists())
-        self._waits = (
-            replaces or bool(self._layout.format.codec) or not self._layout.format.is_lines
-        )
+        self._record = Record(may_replace=overwrite, replaces=overwrite and path.exists())
+        is_converted = bool(self._layout.format.codec) or not self._layout.format.is_lines
+        self._waits = is_converted or self._record.replaces or (begun.replaces and waits.exists())
         self._lines_path = waits if self._waits else path
-        self.is_resumed = not overwrite and self._record_path.exists() and self._lines_path.exists()
+        self.is_resumed = (
+            is_begun and self._lines_path.exists() and (self._waits or not begun.replaces)
+        )
         if self.is_resumed:
             self._resume()
         own_file = self.is_resumed and (self._record.may_replace or not self._waits)
@@ -81,6 +82,8 @@ class File(Output):
                 f"or {AFRESH}"
             )
         say(f"Resuming {self._path} after {self.tally.read} rows")
+        if self._record.is_older:
+            say(OF_AN_EARLIER_RELEASE)
         if model.fingerprint and not first.fingerprint:
             say("They have no fingerprint, so only the model's name was checked")
 
@@ -141,6 +144,7 @@ class File(Output):
                 raise FileExistsError(f"{self._path} has appeared since this run began")
             record.save(self._record_path)
             file = self._open("ab")
+            keep_mode(self._path, self._lines_path)
         file.truncate(record.size)
         file.write(data := chunk.data)
         file.flush()

@@ -12,10 +12,11 @@ import re
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from logitree import InvalidRequestError
@@ -31,7 +32,7 @@ from logitree_cli.rows.outputs.folder_records import UNFINISHED, Run, ShardRecor
 from logitree_cli.rows.outputs.formats import WRITTEN, Format
 from logitree_cli.rows.outputs.layout import Layout
 from logitree_cli.rows.outputs.positions import Position
-from logitree_cli.rows.outputs.record import AFRESH
+from logitree_cli.rows.outputs.record import AFRESH, OF_AN_EARLIER_RELEASE
 from logitree_cli.rows.outputs.whole import ELSEWHERE, Whole, drafts_of
 from logitree_cli.rows.summary.tally import Tally
 from logitree_cli.terminal import say
@@ -62,17 +63,23 @@ class Folder:
         results, found = self._results(), set(self.location.files())
         strays = sorted(results.difference(map(_name, [*own, *others])))
         if self._arguments.overwrite:
+            inputs = {shard.location.real() for shard in (*own, *others)}
+            if read := next((x for x in results if (self.location / x).real() in inputs), None):
+                raise FileExistsError(f"{self.location / read} is an input file: {ELSEWHERE}")
             return Plan(list(own), 0, Tally(), set(), strays)
         self._check_runs(self._runs(results), None)
         present = [shard for shard in own if _name(shard) in found]
-        models, done, tally = set(), set(), Tally()
+        models, done, tally, is_older = set(), set(), Tally(), False
         with ThreadPoolExecutor(_READERS) as readers:
             for shard, record, is_current in readers.map(self._state, present):
                 models.add(record.model)
+                is_older |= record.format_version < records.FORMAT_VERSION
                 if is_current:
                     done.add(shard.name)
                     tally += record.tally
         missing = [shard for shard in own if shard.name not in done]
+        if missing and (is_older or (results and not self._run_at.exists())):
+            say(OF_AN_EARLIER_RELEASE)
         return Plan(missing, len(present) - len(done), tally, models, strays)
 
     @contextmanager
@@ -93,7 +100,7 @@ class Folder:
                 self._claim(model, is_busy=has_company(), can_lock=can_lock)
             yield
             with self._locked():
-                for draft in () if has_company() else self._drafts(own):
+                for draft in () if has_company() else self._drafts(own, is_alone=can_lock):
                     draft.remove()
 
     def open(self, shard: Shard, stamp: Stamp, *, as_array: bool) -> Whole:
@@ -116,12 +123,11 @@ class Folder:
                 self._replaced = records.stored(self._run_at)
                 return
             self._clear()
-        with self._writing():
-            records.save(Run(settings=self._settings, model=model), self._run_at)
+        self._save(Run(settings=self._settings, model=model))
 
     @contextmanager
     def _publishing(self, shard: Shard, stamp: Stamp, output: Whole, size: int) -> Iterator[None]:
-        """All that needs room is written before anything is removed."""
+        """A record says that its shard is unfinished for as long as either may be the old one."""
         at, target = self._record_at(_name(shard)), self.location / _name(shard)
         run = Run(settings=self._settings, model=output.model)
         origin = os.path.normpath(shard.location.path)
@@ -129,30 +135,32 @@ class Folder:
         record = ShardRecord(settings=run.settings, model=run.model, **own)
         with ExitStack() as stack:
             with self._writing():
-                wanted = (run, self._run_at), (replace(record, size=UNFINISHED), at), (record, at)
-                claim, begun, ended = (
-                    stack.enter_context(closing(records.sealed(*x))) for x in wanted
-                )
+                begun = stack.enter_context(records.sealed(replace(record, size=UNFINISHED), at))
+                ended = stack.enter_context(records.sealed(record, at))
             stack.enter_context(self._locked())
             if (held := records.stored(self._run_at)) == self._replaced:
                 self._clear()
             elif held:
                 self._check_runs([records.decoded(held, Run, self._run_at)], run.model)
             self._replaced = None
-            if target.exists() and not self._is_made_from(shard):
-                target.remove()
+            self._save(run)
+            try:
+                if target.exists():
+                    self._record_of(shard)
+            except (FileExistsError, InvalidRequestError):
+                if not self._arguments.overwrite:
+                    raise
+                target.remove()  # Or for a moment its record would name another input.
             with self._writing():
-                claim.publish()
                 begun.publish()
             yield
             with self._writing():
                 ended.publish()
 
-    def _is_made_from(self, shard: Shard) -> bool:
-        """Whether the output that it has is its own. Only under `--overwrite` may it not be."""
-        with suppress(*(FileExistsError, InvalidRequestError) * self._arguments.overwrite):
-            return bool(self._record_of(shard))
-        return False
+    def _save(self, run: Run) -> None:
+        if records.stored(self._run_at) != msgspec.json.encode(run):
+            with self._writing(), records.sealed(run, self._run_at) as draft:
+                draft.publish()
 
     def _results(self) -> set[str]:
         found = set(self.location.files())
@@ -170,16 +178,19 @@ class Folder:
             raise FileExistsError(f"{self.location} {refusal}")
 
     def _clear(self) -> None:
-        with self._writing():
-            for name in self._results():
-                (self.location / name).remove()
-            for name in self._records.files():
-                if name.endswith((".done", rejects.SUFFIX)):
-                    (self._records / name).remove()
+        """With no lock, other tasks may be doing the same."""
+        for name in self._results():
+            for at in (
+                self.location / name,
+                self._records / f"{name}{rejects.SUFFIX}",
+                self._record_at(name),
+            ):
+                with self._writing(), suppress(FileNotFoundError):
+                    at.remove()
 
-    def _drafts(self, shards: Sequence[Shard]) -> list[Location]:
-        """Theirs, which a process leaves only if it is killed."""
-        targets = [self._run_at, *map(self._rejects_at, shards)]
+    def _drafts(self, shards: Sequence[Shard], *, is_alone: bool = False) -> list[Location]:
+        """Theirs, which a process leaves only if it is killed. The folder's may be in use."""
+        targets = [*map(self._rejects_at, shards), *[self._run_at] * is_alone]
         targets += [
             x for name in map(_name, shards) for x in (self.location / name, self._record_at(name))
         ]

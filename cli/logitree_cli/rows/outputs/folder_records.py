@@ -3,7 +3,8 @@
 import hashlib
 import os
 from argparse import Namespace
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
@@ -134,20 +135,13 @@ def decoded(data: bytes, kind: type[R], at: Location) -> R:
         raise InvalidRequestError(f"{at} is damaged: {AFRESH}") from None
 
 
-def save(record: Run, at: Location) -> None:
-    with closing(sealed(record, at)) as draft:
-        draft.publish()
-
-
-def sealed(record: Run, at: Location) -> Draft:
-    draft = Draft(at)
-    try:
+@contextmanager
+def sealed(record: Run, at: Location) -> Iterator[Draft]:
+    """On disk, so that publishing it takes no room."""
+    with closing(draft := Draft(at)):
         draft.file.write(msgspec.json.encode(record))
         draft.seal()
-    except BaseException:
-        draft.close()
-        raise
-    return draft
+        yield draft
 
 
 def _with(setting: str, value: object) -> str:

@@ -11,9 +11,13 @@ from logitree_cli.rows.summary.spread import Spread
 from logitree_cli.rows.summary.sums import Sums
 from logitree_cli.rows.summary.tally import Figures, Tally
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 AFRESH = "pass --overwrite to start again"
+OF_AN_EARLIER_RELEASE = (
+    "An earlier release made the results so far. If CHANGELOG.md names a change to how your rows "
+    f"are scored, {AFRESH}"
+)
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -23,6 +27,8 @@ class Record(msgspec.Struct, frozen=True):
     fingerprint: str = ""
     source: str = ""
     may_replace: bool = False
+    replaces: bool = False  # So its rows wait beside the file, whatever the format.
+    is_older: bool = False  # It was begun in an earlier format.
     has_first_layout: bool = False
     knows_few_suffixes: bool = False  # Before format 3, .gz and .arrow meant plain JSON Lines.
     size: int = 0
@@ -57,7 +63,7 @@ class _Versioned(msgspec.Struct):
 def read_record(path: Path) -> Record:
     try:
         found = msgspec.json.decode(data := path.read_bytes(), type=_Versioned)
-        if found.format_version not in (1, 2, FORMAT_VERSION):
+        if found.format_version not in range(1, FORMAT_VERSION + 1):
             raise InvalidRequestError(
                 f"{path} has format {found.format_version}: use the logitree that began it, "
                 f"or {AFRESH}"
@@ -71,8 +77,11 @@ def read_record(path: Path) -> Record:
         raise InvalidRequestError(f"{path} is damaged: {AFRESH}") from None
     if found.format_version == FORMAT_VERSION:
         return record
+    record = replace(record, format_version=FORMAT_VERSION, is_older=True)
+    if found.format_version == 3:
+        return record
     tally = replace(record.tally, spread=Spread(lacks_rows=bool(record.tally.rows)))
-    return replace(record, format_version=FORMAT_VERSION, knows_few_suffixes=True, tally=tally)
+    return replace(record, knows_few_suffixes=True, tally=tally)
 
 
 def _upgraded(first: _FirstTally, command: str) -> Tally:

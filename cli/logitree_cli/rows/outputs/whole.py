@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, cast
 from xxhash import xxh64_hexdigest
 
 from logitree_cli.rows.locations import Location
-from logitree_cli.rows.outputs.drafts import WriteError
+from logitree_cli.rows.outputs.drafts import WriteError, keep_mode
 from logitree_cli.rows.outputs.layout import Layout
 from logitree_cli.rows.outputs.stream import Chunk, Output
 from logitree_nodes.runtime.disk import writing
@@ -28,6 +28,8 @@ class Draft:
         self._target = target
         self._own = target.up() / f".{_mark(target)}.{secrets.token_hex(4)}.draft"
         self.file = self._own.create()
+        if not target.remote:
+            keep_mode(Path(target.path), Path(self._own.path))
 
     def seal(self) -> int:
         """Its size, once it is on disk."""
