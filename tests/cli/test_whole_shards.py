@@ -35,9 +35,11 @@ def skipping(folder, tmp_path):
 
 
 def test_a_file_named_state_is_a_shard_unless_datasets_wrote_it(folder, tmp_path):
-    for name in "city.json", "state.json", "saved/state.json", "saved/dataset_info.json":
-        write(tmp_path / "s" / name, documents(1))
-    assert folder.run("perplexity", tmp_path / "s").summary["rows"] == 2
+    for name in "city.json", "state.json", "other/dataset_info.json":
+        write(tmp_path / "s" / name, documents(2))
+    write(tmp_path / "s/dataset_info.json", b'{"city": {"file_name": "city.json"}}')
+    write(tmp_path / "s/saved/state.json", b'{\n  "_data_files": []\n}')
+    assert folder.run("perplexity", tmp_path / "s").summary["rows"] == 6
 
 
 @pytest.mark.parametrize("name", ["x.parquet", "x.arrow", "x.feather", "x.xlsx"])
@@ -143,7 +145,9 @@ def test_any_number_of_blank_lines_before_the_first_row(folder, tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "text", "notice"),
     [
-        ("x.csv", "Here it is:\n```csv\ntext,n\nHi,1\n```\nAnything else?", "below the closing"),
+        ("x.csv", "Here it is:\n```csv\ntext,n\nHi,1\n```\nAnything else?", "below a closing"),
+        ("x.csv", "~~~\ntext\n~~~\nAnd more:\n```csv\ntext\nHi\n```", "below a closing"),
+        ("x.csv", "|n|text|\n|---|:---|\n|1|Hi|", ""),
         ("x.csv", "```\ntext\nHi\n```\n", ""),
         ("x.tsv", "text\tn\nHi\t1\n```", "only a code fence"),
         ("x.jsonl", '```json\n{"text": "Hi"}\n```', ""),
@@ -164,7 +168,11 @@ def test_a_code_fence_is_no_row(folder, name, text, notice):
         ([["(words)", "kg"], ["Hi", "1.5"]], "row 2: it looks like a row of units"),
         ([["Total", "3"], ["sum", "2"], ["Hi", "kg"], ["```\na", "1"], ["Total", "yes"]], None),
         ([["[removed]", "-"], ["Hi", "1"], ["average", "0"]], None),
-        ([["Hi", "1"], ["Average", "1"]], "row 3: it looks like a row of totals"),
+        ([["[deleted]", "[deleted]"], ["Good", "5"], ["Average", "3"]], None),
+        (
+            [["Hi", "1"], ["Total (1 row)", "1"], ["Mean", "1"], ["Source: x", ""]],
+            "row 3: it looks",
+        ),
         ([["(A)", "(B)"], ["(B)", "(A)"]], None),
     ],
 )

@@ -121,8 +121,13 @@ class _Lines:
             while self._quotes % 2 and not isinstance(self.start, Long):
                 self._next()
 
-    def rest(self) -> int:
-        return sum(bool(line.strip()) for line in self._lines)
+    def skip_prose(self) -> int:
+        """Through the next code fence. Tells how many lines that leaves out."""
+        count = 0
+        with suppress(StopIteration):
+            while not FENCE.fullmatch(line := self._next()):
+                count += bool(line.strip())
+        return count
 
     def _next(self) -> str:
         line = next(self._lines)
@@ -145,6 +150,7 @@ def _table(above: list[str], lines: _Lines, mark: str, reading: Reading) -> Iter
 def _records(lines: _Lines, delimiter: str, reading: Reading, *, is_fenced: bool) -> Records:
     quoting: Any = csv.QUOTE_MINIMAL if reading.quoting else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)
+    header, is_reopened = None, False
     for number in count(lines.number + 1):
         lines.start_row()
         line = lines.number + 1
@@ -165,11 +171,14 @@ def _records(lines: _Lines, delimiter: str, reading: Reading, *, is_fenced: bool
                 "put quotes around the whole cell, and double those inside it, or pass --no-quoting"
             ) from None
         if not FENCE.fullmatch(lines.start):
-            if delimiter != _NONE or "".join(cells).strip(DELIMITERS):
+            is_blank = delimiter == _NONE and not "".join(cells).strip(DELIMITERS)
+            if not (is_blank or (is_reopened and cells == header and not reading.header)):
                 yield place, cells
+            header, is_reopened = header or cells, False
         elif is_fenced:
-            if below := lines.rest():
-                reading.notice(f"Lines skipped below the closing code fence: {below}")
+            is_reopened = True
+            if outside := lines.skip_prose():
+                reading.notice(f"Lines skipped below a closing code fence: {outside}")
         else:
             reading.notice("A line that is only a code fence is no row, unless it has quotes")
 

@@ -85,6 +85,8 @@ def _lines(pieces: Iterator[str]) -> Iterator[Row | Bad]:
 def _row(place: str, text: str, rule: str) -> Row | Bad:
     if isinstance(text, Long):
         return Bad(place, TOO_LONG, str(text))
+    if not text.strip(_AROUND):
+        return Bad(place, "it is missing, since there is a comma too many", "")
     try:
         return Row(place, fields := _decoder.decode(data := text.strip(_AROUND).encode()), fields)
     except UnicodeEncodeError:

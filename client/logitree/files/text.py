@@ -15,7 +15,7 @@ from logitree.files.rows import MAX_ROW, Reading
 _PIECE = 1 << 16
 
 WRONG_BYTES = "it is not in the encoding of the rest: save the file as UTF-8, or pass --encoding"
-FENCE = re.compile(r"\s{0,9}```[\w-]{0,20}\s{0,9}")
+FENCE = re.compile(r"\s{0,9}(```|~~~)[\w-]{0,20}\s{0,9}")
 """The line before or after what is copied from a chat or a README."""
 
 

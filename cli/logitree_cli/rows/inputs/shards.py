@@ -25,8 +25,7 @@ _FILE_NAME = re.compile(
 # What Spark, Excel, `datasets` and we keep beside the data.
 _BOOKKEEPING = re.compile(
     r"(^|/)(\.|~\$|_(SUCCESS|temporary|delta_log|(common_)?metadata)(/|$))"
-    r"|(^|/)(dataset_infos?|dataset_dict)\.json$|\.rejects$"
-    r"|(^|/)cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow$"
+    r"|\.rejects$|(^|/)cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow$"
 )
 
 
@@ -104,16 +103,15 @@ def _files(
     if holds_output and output == os.path.normpath(root.path) + "/":
         raise FileExistsError(f"{root} is the input's folder: pick another with -o")
     names, others, results = list[str](), list[str](), dict[str, str]()
-    has = cache(lambda folder, name: (root / f"{folder}/{name}").exists())
+    has_records = cache(lambda folder: (root / f"{folder}/{RECORDS}").exists())
     for name, is_named in sorted(dict(_below(location, root)).items()):
         is_output = holds_output and f"{os.path.normpath((root / name).path)}/".startswith(output)
-        folders = (path := PurePosixPath(name)).parents
-        is_state = path.name == "state.json" and has(folders[0], "dataset_info.json")
-        if is_output or is_state or _BOOKKEEPING.search(name):
+        folders = PurePosixPath(name).parents
+        if is_output or _BOOKKEEPING.search(name) or _is_of_datasets(root / name):
             continue
         if not (is_named or arguments.format or _has_rows(name)):
             others.append(name)
-        elif made := next((x for x in folders[:-1] if has(x, RECORDS)), None):
+        elif made := next((x for x in folders[:-1] if has_records(x)), None):
             results[name] = str(root / str(made))
         else:
             names.append(name)
@@ -130,6 +128,17 @@ def _files(
             f"{location} has no file to read" + ": pass --format" * bool(others)
         )
     return [root / name for name in names]
+
+
+def _is_of_datasets(file: Location) -> bool:
+    """By what is in it too, since a shard may have such a name."""
+    if not (found := re.search(r"/(state|dataset_infos?|dataset_dict)\.json$", file.path)):
+        return False
+    with file.open() as opened:
+        start = opened.read(1 << 16).strip()
+    if found[1] == "state":
+        return b'"_data_files"' in start or start == b"{}"
+    return not re.search(rb"\A\[|\}\s*\n\{", start)
 
 
 def _below(location: Location, root: Location) -> Iterator[tuple[str, bool]]:
