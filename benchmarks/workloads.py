@@ -14,8 +14,8 @@ from tokenizers import Tokenizer
 
 from benchmarks.peers.packing import Pair
 from logitree import InvalidRequestError
-from logitree.files import read_rows
-from logitree.files.rows import Reading
+from logitree_cli.jobs.readers import read_rows
+from logitree_cli.jobs.readers.rows import Reading
 from logitree_nodes.engine.tree import shared_length
 
 BUILT_IN = ["few-shot", "endings", "documents"]

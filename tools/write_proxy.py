@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from logitree_cli.compose import proxy_config
+from logitree_cli.commands.compose import proxy_config
 
 if __name__ == "__main__":
     (Path(__file__).parents[1] / "deploy/haproxy.cfg").write_text(proxy_config(2))

@@ -5,9 +5,9 @@
 
 import sys
 
-from logitree_cli import hosting
-from logitree_cli.arguments import parse
+from logitree_cli.commands.flags import parse
+from logitree_server.host import launch
 
 if __name__ == "__main__":
     arguments = parse(sys.argv[1:])
-    hosting.built(arguments, arguments.model, arguments.device)
+    launch.built(arguments.model_options, *arguments.models)

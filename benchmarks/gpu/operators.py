@@ -91,15 +91,14 @@ def _record(folder: Path, shape: str, words: list[str]) -> None:
     sessions = _profile_every_session(folder)
 
     # Only now, in case one of them takes the class by its name.
-    from logitree_cli import hosting
-    from logitree_cli.arguments import parse
+    from logitree_cli.commands.flags import parse
     from logitree_nodes.logits import Logits
     from logitree_nodes.runtime.node import Reply, Request, Setup
+    from logitree_server.host import launch
 
     arguments = parse(words)
-    flags = {name: getattr(arguments, name, None) for name in hosting.FLAGS}
-    parameters = {name: str(value) for name, value in flags.items() if value is not None}
-    node = Logits(Setup(hosting.built(arguments, arguments.model, arguments.device), parameters))
+    parameters = {name: str(value) for name, value in arguments.model_options.items()}
+    node = Logits(Setup(launch.built(arguments.model_options, *arguments.models), parameters))
     work, recorded = calls.built_in(checkpoints.SHAPES[shape]), {}
     for name in _WORKLOADS * 2:  # The first turn warms up, and the second replaces it.
         request, reply = Request(calls.salted(calls.packed(work[name]))), Reply()

@@ -17,7 +17,7 @@ from benchmarks import soak
 from benchmarks.report import HEADER, row
 from benchmarks.soak.callers import Callers
 from benchmarks.soak.cluster import Cluster, build_models
-from logitree_cli.arguments import values
+from logitree_cli.commands.flags import values
 
 _KILL_AT = 0.1  # Early, so that the new process has a past by the time that memory is compared.
 _Check = tuple[str, str, str, object]

@@ -40,19 +40,19 @@ def _run(argv: Sequence[str] | None) -> int:
         import logging
 
         from logitree.core.errors import LogitreeError
-        from logitree_cli.arguments import parse
+        from logitree_cli.commands.flags import parse
         from logitree_cli.terminal import LogFormatter
         from logitree_nodes import ModelError
 
-        arguments = parse(argv)
+        options = parse(argv)
         (handler := logging.StreamHandler()).setFormatter(LogFormatter())
         logging.basicConfig(handlers=[handler])
         for package in ("logitree_nodes", "logitree_server"):
             logging.getLogger(package).setLevel(logging.INFO)
         # On demand, so that scoring against a URL does not load a server.
-        command = import_module(f"logitree_cli.{arguments.module}")
+        command = import_module(f"logitree_cli.{options.module}")
     try:
-        command.run(arguments)
+        command.run(options)
     except (LogitreeError, ModelError, OSError, MemoryError) as error:
         if isinstance(error, BrokenPipeError) or _is_interrupt(error):
             raise

@@ -6,7 +6,7 @@ import statistics
 
 import pytest
 
-from logitree_cli.compare.distributions import sign_test, t_bound, t_tails
+from logitree_cli.commands.compare.distributions import sign_test, t_bound, t_tails
 from tests.support.commands import read_csv
 
 # Student's t at 97.5%, as printed tables have it.

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import fs
 
-from logitree_cli.rows.locations import Location
+from logitree_cli.jobs.locations import Location
 from tests.support import corpora
 from tests.support.commands import read_csv, run
 from tests.support.corpora import documents, read, write

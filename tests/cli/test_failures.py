@@ -34,7 +34,7 @@ def test_a_frozen_server_gets_a_line_and_then_the_timeout(capsys, scheme, comman
 
 
 def test_a_slow_server_gets_lines_and_is_waited_for(capsys, server, monkeypatch):
-    monkeypatch.setattr("logitree_cli.waiting._FIRST_LINE_SECONDS", 1e-6)
+    monkeypatch.setattr("logitree_cli.jobs.waiting._FIRST_LINE_SECONDS", 1e-6)
     assert main(["generate", "Hi", "--url", server.url()]) == 0
     out, said = capsys.readouterr()
     assert "finish_reason" in out and "(--timeout is not set)" in said
@@ -54,7 +54,7 @@ def test_ctrl_c_that_a_library_turns_into_its_own_error(capsys, monkeypatch):
         except KeyboardInterrupt as error:
             raise ImportError("initialization failed") from error
 
-    monkeypatch.setattr("logitree_cli.rows.run.run", load)
+    monkeypatch.setattr("logitree_cli.jobs.run.run", load)
     assert main(["score", *ROW, "--model=."]) == 130
     assert capsys.readouterr().err == "logitree: interrupted\n"
 

@@ -142,7 +142,7 @@ def test_a_run_stops_when_its_server_changes_model(server, successor, tmp_path):
 
 
 def test_a_run_without_a_fingerprint_stops_too(server, old, tmp_path, monkeypatch):
-    monkeypatch.setattr("logitree_cli.rows.identity._QUICKEST_RESTART", 0)
+    monkeypatch.setattr("logitree_cli.jobs.identity._QUICKEST_RESTART", 0)
     with one_address(old, server, after=2) as (url, _):  # The first call is sent twice.
         status, said = run("choose", "-o", out := tmp_path / "out", "--url", url, rows=choices(65))
     assert (status, len(out.read_text().splitlines())) == (1, 64)

@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from logitree_cli.arguments import parse
+from logitree_cli.commands.flags import parse
 from logitree_cli.main import main
 from tests.support import oracle, tokenizers
 

@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from logitree_cli.rows.pipeline import overlapped
-from logitree_cli.rows.summary.spread import PERCENTS, Spread
+from logitree_cli.jobs.pipeline import overlapped
+from logitree_cli.jobs.summary.spread import PERCENTS, Spread
 from tests.support import servers
 from tests.support.corpora import lines
 

@@ -6,7 +6,7 @@ import pytest
 
 from logitree import InvalidRequestError, Score
 from logitree.core.routes.score import Word
-from logitree_cli.rows.outputs import positions
+from logitree_cli.jobs.writers import positions
 from tests.support import oracle, tokenizers
 from tests.support.commands import logprob, read_csv
 

@@ -1,13 +1,12 @@
 """What needs no cluster: the class on a batch, and the actors' sizes."""
 
-from argparse import Namespace
-
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from logitree import InvalidRequestError, RayScorer
-from logitree_cli.rows.cluster import actors_for
+from logitree_cli.jobs.cluster import actors_for
+from logitree_cli.options import JobOptions
 from tests.support.commands import logprob
 
 
@@ -47,7 +46,8 @@ MIXED = [{"CPU": 0}, {"CPU": 20}, {"CPU": 32, "GPU": 4}]
     ],
 )
 def test_an_actor_for_each_gpu_or_group_of_cores(nodes, device, threads, expected):
-    arguments = Namespace(device=device, threads=threads)
+    given = {name: x for name, x in {"device": device, "threads": threads}.items() if x}
+    arguments = JobOptions(command="score", model_options=given)
     if isinstance(expected, str):
         with pytest.raises(InvalidRequestError, match=expected):
             actors_for(nodes, arguments)

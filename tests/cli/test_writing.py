@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from logitree_cli import build
+from logitree_server.host import launch
 from tests.support import checkpoints
 from tests.support.commands import choices, run
 
@@ -52,14 +52,14 @@ def test_a_cell_that_a_sheet_cannot_hold_is_found_at_its_row(server, tmp_path, r
 
 
 def test_two_builds_into_one_folder(llama, tmp_path, monkeypatch):
-    command, built = ("build", llama, "--out", out := tmp_path / "out"), build.built
+    command, built = ("build", llama, "--out", out := tmp_path / "out"), launch.built
 
     def overtaken(*arguments):
-        monkeypatch.setattr(build, "built", built)
+        monkeypatch.setattr(launch, "built", built)
         assert run(*command)[0] == 0
         return built(*arguments)
 
-    monkeypatch.setattr(build, "built", overtaken)
+    monkeypatch.setattr(launch, "built", overtaken)
     status, said = run(*command)
     assert status == 1 and f"{out} is not empty any more, as when another build" in said
     assert list(tmp_path.iterdir()) == [out] and (out / "logits/1/card.json").exists()

@@ -15,7 +15,7 @@ from logitree.core.routes import ROUTES
 from logitree.core.routes.choose import ChoiceOptions, ChoiceRequest
 from logitree.core.routes.perplexity import PerplexityOptions, PerplexityRequest
 from logitree.core.routes.score import IdsRequest, ScoreOptions, TextRequest
-from logitree_cli.arguments import parse
+from logitree_cli.commands.flags import parse
 
 each_route = pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.path)
 
@@ -118,5 +118,5 @@ def test_an_index_is_never_read_from_the_users_text():
     ],
 )
 def test_flags_keep_the_order_on_which_unfinished_files_depend(command, flags):
-    known = [name for name in vars(parse([command, "--model=m"])) if name in flags.split()]
-    assert known == flags.split()
+    words = [f"--{x.replace('_', '-')}={'sum' if x == 'method' else 1}" for x in flags.split()]
+    assert list(parse([command, "--model=m", *reversed(words)]).fields) == flags.split()

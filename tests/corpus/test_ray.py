@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from logitree_cli.arguments import DEFAULT_MODEL
+from logitree_cli.options import DEFAULT_MODEL
 from tests.support import commands, corpora, pages, servers
 from tests.support.corpora import documents, write
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from logitree_cli.arguments import parse
+from logitree_cli.commands.flags import parse
 from logitree_cli.main import main
 from tests.support import servers
 
@@ -56,7 +56,8 @@ def test_each_profile_has_commands_that_parse_and_two_ports_on_loopback(profile,
 def test_the_variables():
     service = services(MODEL="org/a name", ARGS="--cache-mb 9", LOGITREE_API_KEY="k")["logitree"]
     arguments = parse(service["command"])
-    assert (arguments.model, arguments.cache_mb, arguments.device) == ("org/a name", 9, "cuda")
+    assert arguments.models == ["org/a name"]
+    assert arguments.model_options.items() >= {"cache_mb": 9, "device": "cuda"}.items()
     assert service["environment"]["LOGITREE_API_KEY"] == "k"
     assert service["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
 
@@ -111,8 +112,8 @@ def test_models_and_flags_arrive_as_they_were_given(tmp_path):
         f"tuned=/mnt/1/{odd.name}",
         "exported=/mnt/2/exported/onnx/model.onnx",
     ]
-    arguments = parse(service["command"])
-    assert (arguments.precision, arguments.cache_mb, arguments.threads) == ("bfloat16", 0, 2)
+    given = parse(service["command"]).model_options
+    assert (given["precision"], given["cache_mb"], given["threads"]) == ("bfloat16", 0, 2)
     assert [(own["source"], own["target"], own["read_only"]) for own in service["volumes"][1:]] == [
         (str(odd), f"/mnt/1/{odd.name}", True),
         (str(tmp_path / "exported"), "/mnt/2/exported", True),

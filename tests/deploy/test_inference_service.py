@@ -10,7 +10,7 @@ import re
 import pytest
 import yaml
 
-from logitree_cli.arguments import parse
+from logitree_cli.commands.flags import parse
 from tests.support import servers
 
 DEADLINE = "serving.knative.dev/progress-deadline"
@@ -106,7 +106,7 @@ def test_its_command_serves_the_port_that_is_probed_and_has_time_to_stop(service
     probed = {value["httpGet"]["port"] for key, value in container.items() if key.endswith("Probe")}
     assert probed == {arguments.http_port} == {container["ports"][0]["containerPort"]}
     # Knative makes a pod's grace period of this.
-    assert service["spec"]["predictor"]["timeout"] > arguments.grace_seconds
+    assert service["spec"]["predictor"]["timeout"] > arguments.limits.grace_seconds
 
 
 def test_the_rules_find_faults(service):

@@ -22,9 +22,10 @@ from tritonclient.grpc import model_config_pb2
 
 from benchmarks import arguments as benchmark
 from benchmarks.gpu import arguments as gpu_report
-from logitree_cli import hosting
-from logitree_cli.arguments import DEFAULT_MODEL, parse
+from logitree_cli.commands.flags import parse
 from logitree_cli.main import main
+from logitree_cli.options import DEFAULT_MODEL
+from logitree_server.host import launch
 from tests.support import checkpoints, pages, servers
 from tests.support.servers import ROOT
 
@@ -83,7 +84,7 @@ class Reader:
     def block_mermaid(self, text):
         """Each name in it is a model, or a box that it defines."""
         boxes = set(re.findall(r"(\w+)[\[{(]", text))
-        models = {path.name for path in hosting.WIRING.iterdir()}
+        models = {path.name for path in launch.WIRING.iterdir()}
         assert set(re.findall(r"(?m)(?:--> |^ +)(\w+)", text)) <= boxes | models
 
     def block_tree(self, text):
@@ -117,25 +118,26 @@ class Reader:
 
     def logitree(self, words):
         arguments = parse(words)
-        assert getattr(arguments, "model", None) in (None, str(self.model), *self.exported)
-        if arguments.module == "eval":
-            check_lm_eval(arguments.rest)
-        elif arguments.module == "serve":
-            self.serve(arguments, words[1:])
-        elif arguments.module != "gateway":  # Which needs Triton.
+        model = next(iter(getattr(arguments, "models", ())), getattr(arguments, "model", None))
+        assert model in (None, str(self.model), *self.exported)
+        if words[0] == "eval":
+            check_lm_eval(arguments.words)
+        elif words[0] == "serve":
+            self.serve(arguments, model, words[1:])
+        elif words[0] != "gateway":  # Which needs Triton.
             assert main(words) == 0
 
-    def serve(self, arguments, words):
+    def serve(self, arguments, model, words):
         """A process takes seconds, so only a repository with models of its own gets one."""
         folder = arguments.model_repository
-        if folder and any(not (hosting.WIRING / x.name).exists() for x in folder.iterdir()):
+        if folder and any(not (launch.WIRING / x.name).exists() for x in folder.iterdir()):
             assert not {"--host", "--http-port", "--grpc-port"} & set(words)
             self.server = self.stack.enter_context(servers.embedded(*words))
-        elif arguments.model not in self.exported:
-            arguments.cache_mb, arguments.context = 1, None  # The pages size these for real models.
-            arguments.device = arguments.device and "cpu"
-            model = arguments.model or (None if folder else str(self.model))
-            with hosting.load(arguments, model, folder) as repository:
+        elif model not in self.exported:
+            # The pages size these for real models.
+            given = arguments.model_options | {"cache_mb": 1, "context": None, "device": "cpu"}
+            model = model or (None if folder else str(self.model))
+            with launch.load(given, model, folder) as repository:
                 assert "score_text" in repository.models
 
 

@@ -10,7 +10,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from logitree_cli.rows.outputs.folder_records import FORMAT_VERSION as FOLDER_VERSION
+from logitree_cli.jobs.writers.folder_records import FORMAT_VERSION as FOLDER_VERSION
 from logitree_nodes.runtime.card import FORMAT_VERSION
 from tests.support import checkpoints, corpora, exports, servers
 

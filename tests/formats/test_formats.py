@@ -10,7 +10,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from logitree import Client, InvalidRequestError, Span
-from logitree_cli.rows.outputs.folder_records import FORMAT_VERSION as FOLDER_VERSION
+from logitree_cli.jobs.writers.folder_records import FORMAT_VERSION as FOLDER_VERSION
 from logitree_nodes.builder.recipe import Recipe
 from logitree_nodes.builder.store import built_model
 from logitree_nodes.runtime.card import FORMAT_VERSION, Card

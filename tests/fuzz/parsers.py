@@ -19,8 +19,8 @@ with atheris.instrument_imports(include=["logitree", "logitree_nodes", "logitree
     from logitree.core.fields import declared
     from logitree.core.routes import ROUTES, cut
     from logitree.core.routes.choose import ChoiceRequest
-    from logitree.files import read_rows
-    from logitree.files.rows import Reading
+    from logitree_cli.jobs.readers import read_rows
+    from logitree_cli.jobs.readers.rows import Reading
     from logitree_nodes import InputError, Request
     from logitree_nodes.generation.options import read_options
     from logitree_nodes.runtime.card import Card

@@ -13,7 +13,7 @@ from logitree.core.routes.choose import Choice, ChoiceRequest
 from logitree.core.routes.perplexity import Perplexity, PerplexityRequest
 from logitree.core.routes.score import IdsRequest, Score, TextRequest
 from logitree.embedded import Embedded, Location, ModelOptions
-from logitree.files.padding import unpadded
+from logitree.integrations.padding import unpadded
 
 _COMMANDS: dict[str, tuple[list[Any], Any]] = {
     "perplexity": ([PerplexityRequest], Perplexity),
@@ -76,7 +76,7 @@ class RayScorer(Blocking):
         return pa.table([*table.columns, *own.values()], names=[*names, *own])
 
     def _requests(self, table: Any) -> list[dict[str, Any]]:
-        from logitree.files.arrow_values import values
+        from logitree.integrations.arrow_values import values
 
         for name in self._doubtful.keys() & table.column_names:
             if any(x not in (None, self._doubtful[name]) for x in values(table.column(name))):

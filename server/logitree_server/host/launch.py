@@ -41,8 +41,9 @@ def recipe_for(options: Options, model: str) -> Recipe:
     return Recipe(**given)
 
 
-def built(options: Options, model: str, device: str) -> Path:
-    return built_model(model, replace(recipe_for(options, model), for_gpu=means_gpu(device)))
+def built(options: Options, model: str) -> Path:
+    for_gpu = means_gpu(options.get("device") or "auto")
+    return built_model(model, replace(recipe_for(options, model), for_gpu=for_gpu))
 
 
 def load(options: Options, model: str | None, folder: Path | None = None) -> Repository:
@@ -66,7 +67,7 @@ def load_all(
         raise ModelError(
             f"--{min(flags).replace('_', '-')} needs a MODEL: a repository is built already"
         )
-    builders = {name: partial(built, options, x, device or "auto") for name, x in models.items()}
+    builders = {name: partial(built, options, x) for name, x in models.items()}
     with reading(folder := folder or WIRING):
         return Repository(folder, overrides, builders=builders, control=control)
 

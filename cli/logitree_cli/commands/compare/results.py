@@ -1,0 +1,149 @@
+"""Reads a file of results back, in any format that a run writes."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import msgspec
+
+from logitree import Choice, InvalidRequestError, Perplexity, Score
+from logitree.core.fields import IDS, plain
+from logitree_cli.jobs.commands import COMMANDS, Generated
+from logitree_cli.jobs.readers import read_rows
+from logitree_cli.jobs.readers.compression import suffixes
+from logitree_cli.jobs.readers.numbers import read_number
+from logitree_cli.jobs.readers.rows import Reading, Row, plain_name
+from logitree_cli.jobs.writers.layout import FORMAT_VERSION, JUDGEMENTS
+
+_READING = Reading(
+    required=[],
+    known=frozenset(),
+    text_field="text",
+    wanted=["i"],
+    advice="give a file that score, choose, perplexity or generate wrote",
+)
+# The first of these that a row has all of says which command wrote it.
+_SIGNS = {
+    "score": {"over_ctx", "prompt_tokens", "continuation_ids"},
+    "choose": {"over_ctx", "prompt_overlap"},
+    "perplexity": {"sum", "token_count", "bits_per_byte"},
+    "generate": {"text", "token_count", "prompt_tokens"},
+}
+_FIELDS: dict[str, tuple[str, ...]] = {
+    "score": (*Score.__struct_fields__, "token_count", "perplexity"),
+    "choose": (*Choice.__struct_fields__, *JUDGEMENTS, "margin"),
+    "perplexity": Perplexity.__struct_fields__,
+    "generate": (*Generated.__struct_fields__, "correct"),
+}
+_NUMBERS = "margin", "sum", "bits_per_byte"
+_TRUTHS = {"true": True, "false": False, "1": True, "0": False}
+
+
+class Result(NamedTuple):
+    i: int
+    key: Any
+    command: str
+    over_ctx: bool
+    values: dict[str, float]  # What can be averaged. A right answer is True.
+    text_bytes: int  # By which its bits per byte count.
+    answer: dict[str, Any]  # What the model chose or wrote.
+    copied: dict[str, Any]  # From the input row.
+
+
+def read_results(path: Path) -> list[Result]:
+    if path.with_name(f"{path.name}.resume").exists():
+        raise InvalidRequestError(f"{path} is unfinished: run its command again to finish it")
+    try:
+        with path.open("rb") as file:
+            rows = read_rows(file, suffixes(path).format, _READING)
+            results = list(map(_named_result, rows))
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{path}: {error}") from None
+    if not results:
+        raise InvalidRequestError(f"{path} has no rows")
+    return results
+
+
+def _named_result(row: Row) -> Result:
+    # Exact names where they are intact, since a copied column may be `Sum`.
+    is_intact = any({"i", *signs} <= row.columns.keys() for signs in _SIGNS.values())
+    cells = {name if is_intact else plain_name(name): x for name, x in row.columns.items()}
+    try:
+        return _result(cells)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{row.place}: {error}") from None
+
+
+def _result(cells: Mapping[str, Any]) -> Result:
+    if (i := _number(cells, "i")) is None or i % 1:
+        raise InvalidRequestError(f"it has no whole number `i`: {_READING.advice}")
+    if (version := _number(cells, "format_version") or 0) > FORMAT_VERSION:
+        raise InvalidRequestError(f"it has format {version:g}: upgrade logitree")
+    own = _FIELDS[command := _command(cells)]
+    answer: dict[str, Any] = {"text": plain("text", cells["text"])} if command == "generate" else {}
+    if command == "choose":
+        answer = {"index": _number(cells, "index"), "choice": _cell(cells, "choice")}
+    asked = COMMANDS[command].known - {"gold"}  # Which two runs may well differ in.
+    copied = {
+        name: plain(name, cell)
+        for name, cell in cells.items()
+        if name not in (*own, *asked, "format_version")
+        and not (command == "choose" and name.startswith("p_"))
+    }
+    over_ctx = "over_ctx" in own and bool(_truth(cells, "over_ctx"))
+    values = {} if over_ctx else dict(_values(cells, own))
+    bits, per_byte = -values.get("sum", 0) / math.log(2), values.get("bits_per_byte")
+    size = max(round(bits / per_byte), 1) if per_byte else 1
+    key = None if cells.get("key") == "" else plain("key", cells.get("key"))  # An empty cell.
+    return Result(int(i), key, command, over_ctx, values, size, answer, copied)
+
+
+def _command(cells: Mapping[str, Any]) -> str:
+    if command := next((name for name, signs in _SIGNS.items() if signs <= cells.keys()), None):
+        return command
+    if "surprisal" in cells:
+        raise InvalidRequestError("it is a token or a word: compare runs that had no --per")
+    raise InvalidRequestError(f"it is not a result: {_READING.advice}")
+
+
+def _values(cells: Mapping[str, Any], own: tuple[str, ...]) -> Iterator[tuple[str, float]]:
+    is_preference = "margin" in own and _has_margin(cells)
+    for name in JUDGEMENTS:
+        if name in own and (right := _truth(cells, name)) is not None:
+            yield name.replace("correct", "win_rate" if is_preference else "accuracy"), right
+    if "argmax" in own and _cell(cells, "argmax") and not _cell(cells, "turns"):
+        yield "greedy_accuracy", _ids(cells, "argmax") == _ids(cells, "continuation_ids")
+    for name in _NUMBERS:
+        is_own = name in own and (name != "margin" or is_preference)
+        if is_own and (number := _number(cells, name)) is not None and math.isfinite(number):
+            yield name, number
+
+
+def _has_margin(cells: Mapping[str, Any]) -> bool:
+    return "margin" in cells and _cell(cells, "choice") in ("chosen", "rejected", None)
+
+
+def _cell(cells: Mapping[str, Any], name: str) -> Any:
+    return None if (value := plain(name, cells.get(name))) == "" else value
+
+
+def _number(cells: Mapping[str, Any], name: str) -> float | None:
+    if (value := _cell(cells, name)) is None or type(value) in (int, float):
+        return cast(float | None, value)
+    if (number := read_number(name, str(value))) is None:
+        raise InvalidRequestError(f"{name} is {str(value)[:100]!r}, and must be a number")
+    return number
+
+
+def _truth(cells: Mapping[str, Any], name: str) -> bool | None:
+    if (value := _cell(cells, name)) is None:
+        return None
+    if (truth := _TRUTHS.get(str(value).strip().lower())) is None:
+        raise InvalidRequestError(f"{name} is {str(value)[:100]!r}, and must be true or false")
+    return truth
+
+
+def _ids(cells: Mapping[str, Any], name: str) -> Any:
+    value = _cell(cells, name)
+    return IDS.read(name, msgspec.Raw(value) if isinstance(value, str) else value)

@@ -1,0 +1,46 @@
+"""The figures that a summary gives, by the names that its JSON has for them."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from logitree_cli.jobs.summary.sums import Estimate, Sums
+from logitree_cli.jobs.summary.tally import Figures
+
+SHARES = {
+    "accuracy": "Accuracy",
+    "accuracy_sum": "Accuracy by sum",
+    "accuracy_per_char": "Accuracy by per_char",
+    "win_rate": "Win rate",
+    "win_rate_sum": "Win rate by sum",
+    "win_rate_per_char": "Win rate by per_char",
+    "greedy_accuracy": "Greedy accuracy",
+}
+
+
+class Measure(NamedTuple):
+    value: float
+    stderr: float
+    rows: int
+
+
+def measures(figures: Figures) -> dict[str, Measure]:
+    return {name: Measure(*x, sums.rows) for name, x, sums in _estimates(figures.sums)}
+
+
+def _estimates(sums: dict[str, Sums]) -> Iterator[tuple[str, Estimate, Sums]]:
+    for name in (*SHARES, "margin", "sum"):
+        if own := sums.get(name):
+            yield name, own.estimate(), own
+    if (own := sums.get("per_token")) and own.y:
+        yield "perplexity", _perplexity(own.estimate()), own
+    if "greedy_accuracy" in sums and (own := sums.get("sum")):  # It means nothing for whole chats.
+        yield "perplexity_per_row", _perplexity(own.estimate()), own
+    if (own := sums.get("per_byte")) and own.y:
+        value, stderr = own.estimate()
+        yield "bits_per_byte", Estimate(-value / math.log(2), stderr / math.log(2)), own
+
+
+def _perplexity(logprob: Estimate) -> Estimate:
+    value = math.inf if logprob.value < -700 else math.exp(-logprob.value)
+    return Estimate(value, value * logprob.stderr)

@@ -1,0 +1,1 @@
+"""Writing a model repository, and updating one."""
