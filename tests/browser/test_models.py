@@ -11,8 +11,9 @@ pytestmark = pytest.mark.browser
 
 @pytest.fixture(scope="module")
 def other(gpt2):
-    """Has the name of the second of `both`, and the weights of the first."""
-    with servers.embedded(f"b={gpt2}") as running:
+    """Has the name of the second of `both`, and the weights of the first. The calls that are sent
+    on to it keep the origin of the page's own server."""
+    with servers.embedded(f"b={gpt2}", "--allow-origin=*") as running:
         yield running
 
 
