@@ -1,8 +1,7 @@
 # docker compose up                        one server on a GPU
 # docker compose --profile cpu up          one server on a CPU
 # docker compose --profile triton up       NVIDIA's Triton, behind `logitree gateway`
-# docker compose --profile haproxy up      a server on each of two GPUs, behind HAProxy
-# docker compose --profile replicas up     the same behind nginx, which never spills a prefix
+# docker compose --profile replicas up     a server on each of two GPUs, behind HAProxy
 # docs/deployment.md lists the variables.
 name: logitree
 
@@ -90,25 +89,14 @@ services:
 
   proxy:
     <<: *confined
-    profiles: [haproxy]
-    image: haproxy:2.6-alpine
+    profiles: [haproxy, replicas]
+    image: haproxy:3.0-alpine
     volumes: [./deploy/haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro]
     depends_on:
       replica-1: {condition: service_healthy}
       replica-2: {condition: service_healthy}
-    healthcheck: &proxy-health
+    healthcheck:
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8000/v2/health/ready"]
-    ports: *published
-
-  nginx:
-    <<: *confined
-    profiles: [replicas]
-    image: nginxinc/nginx-unprivileged:1.28.0-alpine
-    volumes: [./deploy/nginx.conf:/etc/nginx/nginx.conf:ro]
-    depends_on:
-      replica-1: {condition: service_healthy, restart: true}
-      replica-2: {condition: service_healthy, restart: true}
-    healthcheck: *proxy-health
     ports: *published
 
 volumes:

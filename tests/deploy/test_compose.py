@@ -41,7 +41,7 @@ def gpu(service):
         (["--profile=cpu"], {"cpu"}),
         (["--profile=triton"], {"triton", "gateway"}),
         (["--profile=haproxy"], {"proxy", "replica-1", "replica-2"}),
-        (["--profile=replicas"], {"nginx", "replica-1", "replica-2"}),
+        (["--profile=replicas"], {"proxy", "replica-1", "replica-2"}),
     ],
 )
 def test_each_profile_has_commands_that_parse_and_two_ports_on_loopback(profile, names):
@@ -49,7 +49,7 @@ def test_each_profile_has_commands_that_parse_and_two_ports_on_loopback(profile,
     assert found.keys() == names
     ports = [port for service in found.values() for port in service.get("ports", [])]
     assert [(p["host_ip"], p["target"]) for p in ports] == [("127.0.0.1", n) for n in (8000, 8001)]
-    for name in names - {"nginx", "proxy", "triton"}:
+    for name in names - {"proxy", "triton"}:
         assert parse(found[name]["command"]).host == "0.0.0.0"
 
 

@@ -1,9 +1,10 @@
-"""Two replicas behind real HAProxy and real nginx, with the configs that are shipped."""
+"""Two replicas behind a real HAProxy, with the config that is shipped."""
 
 import asyncio
 import json
 import random
 import subprocess
+import threading
 import time
 
 import grpc
@@ -14,7 +15,7 @@ from tritonclient.grpc import service_pb2
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 from tritonclient.utils import InferenceServerException
 
-from logitree import AsyncClient, Client, LogitreeError, UnavailableError
+from logitree import AsyncClient, Client, LogitreeError, UnauthorizedError, UnavailableError
 from tests.support import proxies, servers
 from tests.support.commands import run
 
@@ -34,20 +35,9 @@ def replicas(server, repository):
 
 
 @pytest.fixture(scope="module")
-def haproxy(replicas, tmp_path_factory):
+def proxy(replicas, tmp_path_factory):
     with proxies.haproxy(replicas, tmp_path_factory.mktemp("haproxy")) as running:
         yield running
-
-
-@pytest.fixture(scope="module")
-def nginx(replicas, tmp_path_factory):
-    with proxies.nginx(replicas, tmp_path_factory.mktemp("nginx")) as running:
-        yield running
-
-
-@pytest.fixture(params=["haproxy", "nginx"])
-def proxy(request):
-    return request.getfixturevalue(request.param)
 
 
 def readings(replicas, name="model_calls_total", model="logits"):
@@ -127,14 +117,30 @@ def test_a_large_call_ends_with_its_caller(proxy, replicas, scheme):
     assert sum(readings(replicas, "tokens_computed_total")) - sum(before) < 250_000
 
 
-def test_a_header_with_underscores_arrives(proxy, haproxy):
-    """Without it, the error would be a text on a stream that ends well."""
+def test_a_status_arrives_while_the_caller_is_still_sending(proxy):
+    """Without the header, which has underscores, the error would be a text on the stream."""
+
+    def messages():
+        yield service_pb2.ModelInferRequest(model_name="absent")
+        ended.wait()
+
+    ended = threading.Event()
     with grpc.insecure_channel(proxy.grpc) as channel, pytest.raises(grpc.RpcError) as refusal:
-        messages = iter([service_pb2.ModelInferRequest(model_name="absent")])
         stub = GRPCInferenceServiceStub(channel)
-        list(stub.ModelStreamInfer(messages, metadata=[("triton_grpc_error", "true")]))
-    # HAProxy loses a status that comes before the caller's end of the stream.
-    assert refusal.value.code().name in ["NOT_FOUND", *["CANCELLED"] * (proxy is haproxy)]
+        list(stub.ModelStreamInfer(messages(), metadata=[("triton_grpc_error", "true")]))
+    ended.set()
+    assert refusal.value.code().name == "NOT_FOUND"
+
+
+def test_a_large_message_with_a_wrong_key_is_told_so(repository, tmp_path):
+    with (
+        replica(repository, "--api-key=right") as own,
+        proxies.haproxy([own, own], tmp_path) as proxy,
+        Client(proxy.url("grpc"), api_key="wrong") as client,
+    ):
+        for length in [1, 1 << 18] * 10:
+            with pytest.raises(UnauthorizedError):
+                client.score([3] * length, [2])
 
 
 def test_one_connection_holds_many_streams(proxy):
@@ -166,8 +172,8 @@ def test_sequences_stay_on_their_replicas_however_busy(proxy, scheme):
 
 
 @pytest.mark.parametrize("api", [tritonclient.http, tritonclient.grpc])
-def test_a_load_is_refused_since_it_would_reach_one_replica(haproxy, api):
-    with api.InferenceServerClient(getattr(haproxy, api.__name__[-4:])) as client:
+def test_a_load_is_refused_since_it_would_reach_one_replica(proxy, api):
+    with api.InferenceServerClient(getattr(proxy, api.__name__[-4:])) as client:
         for verb in client.load_model, client.unload_model:
             with pytest.raises(InferenceServerException, match="send it to each"):
                 verb("score_ids")
@@ -175,12 +181,12 @@ def test_a_load_is_refused_since_it_would_reach_one_replica(haproxy, api):
 
 
 @each_scheme
-def test_one_file_with_one_prefix_uses_both(haproxy, replicas, tmp_path, scheme):
+def test_one_file_with_one_prefix_uses_both(proxy, replicas, tmp_path, scheme):
     """By tokens, since the calls that check the file come one at a time, and score nothing."""
     prompts = (f"{scheme} " + "the same start " * 20 + str(n) for n in range(2000))
     file, out = write_rows(tmp_path / "rows.jsonl", prompts), tmp_path / "out.jsonl"
     before = readings(replicas, "tokens_requested_total")
-    assert run("score", file, "--url", haproxy.url(scheme), "-o", out)[0] == 0
+    assert run("score", file, "--url", proxy.url(scheme), "-o", out)[0] == 0
     assert [json.loads(row)["key"] for row in out.read_text().splitlines()] == list(range(2000))
     after = readings(replicas, "tokens_requested_total")
     tokens = [now - then for now, then in zip(after, before, strict=True)]
@@ -208,8 +214,8 @@ def cache_hits(url, seed):
     return asyncio.run(all_callers())
 
 
-def test_a_mixed_load_keeps_the_cache_hits_of_one_server(haproxy, replicas, tmp_path):
-    alone, behind = cache_hits(replicas[0].url(), 1), cache_hits(haproxy.url(), 2)
+def test_a_mixed_load_keeps_the_cache_hits_of_one_server(proxy, replicas, tmp_path):
+    alone, behind = cache_hits(replicas[0].url(), 1), cache_hits(proxy.url(), 2)
 
     def blind(config):
         return config.replace("balance hdr(x-prefix-key)", "balance roundrobin")
@@ -218,14 +224,11 @@ def test_a_mixed_load_keeps_the_cache_hits_of_one_server(haproxy, replicas, tmp_
         assert cache_hits(in_turns.url(), 3) < 0.9 * alone <= behind
 
 
-@pytest.mark.parametrize(
-    ("kind", "scheme"),
-    [(proxies.haproxy, "http"), (proxies.haproxy, "grpc"), (proxies.nginx, "grpc")],
-)
-def test_a_replica_that_is_killed_loses_no_row(kind, repository, server, tmp_path, scheme):
-    prompts = [f"{n} {kind.__name__} {scheme} " * 4 for n in range(3000)]
+@each_scheme
+def test_a_replica_that_is_killed_loses_no_row(repository, server, tmp_path, scheme):
+    prompts = [f"{n} killed {scheme} " * 4 for n in range(3000)]
     file, out = write_rows(tmp_path / "rows.jsonl", prompts), tmp_path / "out.jsonl"
-    with replica(repository) as doomed, kind([server, doomed], tmp_path) as proxy:
+    with replica(repository) as doomed, proxies.haproxy([server, doomed], tmp_path) as proxy:
         command = [servers.LOGITREE, "score", file, "--url", proxy.url(scheme), "-o", out]
         with subprocess.Popen(command) as job:
             # Until the client has had an answer, and this replica has more in hand.

@@ -58,19 +58,6 @@ def haproxy(replicas, folder, addresses=None, edit=str):
             yield proxy
 
 
-def nginx(replicas, folder):
-    config, ports = (servers.ROOT / "deploy/nginx.conf").read_text(), servers.free_ports(2)
-    config = config.replace("/tmp/", f"{folder}/")
-    for number, replica in enumerate(replicas, 1):
-        config = config.replace(f"replica-{number}:8000", replica.http)
-        config = config.replace(f"replica-{number}:8001", replica.grpc)
-    for usual, port in zip((8000, 8001), ports, strict=True):
-        config = config.replace(f"listen {usual}", f"listen 127.0.0.1:{port}")
-    (path := folder / "nginx.conf").write_text(config)
-    command = ["nginx", "-c", path, "-e", "stderr", "-g", "daemon off; master_process off;"]
-    return _proxy(command, config, ports)
-
-
 @contextmanager
 def _proxy(command, config, ports):
     assert not re.search(r"(?m)^[^#]*\b800[01]\b", config), "a port that the tests do not own"
