@@ -11,8 +11,8 @@ from tokenizers import Tokenizer
 from benchmarks import processor, workloads
 from benchmarks.report import HEADER, row
 from logitree import Client
-from logitree_nodes.builder.recipe import Recipe
-from logitree_nodes.builder.store import built_model
+from logitree_nodes.builds.recipe import Recipe
+from logitree_nodes.builds.store import built_model
 from logitree_nodes.runtime.card import TOKENIZER_FILE
 from tests.support import servers
 

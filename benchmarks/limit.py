@@ -9,8 +9,8 @@ from onnx import parser
 from onnxruntime import OrtValue
 
 from logitree_nodes.backends.device import Device
+from logitree_nodes.backends.onnx.session import Session
 from logitree_nodes.backends.selection import choose_device
-from logitree_nodes.backends.session import Session
 from logitree_nodes.kernels.loader import choose_isa, library
 
 _SECONDS = 0.5

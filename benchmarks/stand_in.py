@@ -3,7 +3,7 @@
 import numpy as np
 
 from logitree_nodes import Setup
-from logitree_nodes.engine.backend import Reading, Results, Work
+from logitree_nodes.engine.backend import ModelInput, Reading, Results
 from logitree_nodes.engine.scheduler import Scheduler
 from logitree_nodes.logits import Logits
 from logitree_nodes.runtime.arrays import Floats
@@ -28,8 +28,8 @@ class Instant:
     def allocate(self, slots: int, states: int) -> None:
         pass
 
-    def start(self, work: Work) -> Results:
-        return map(self._read, work.readings)
+    def start(self, model_input: ModelInput) -> Results:
+        return map(self._read, model_input.readings)
 
     def _read(self, reading: Reading) -> tuple[Floats, Summary]:
         rows, top = reading.entries.rows, int(reading.entries.tops.max(initial=1))

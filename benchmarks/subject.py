@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 
 from benchmarks.arithmetic import Arithmetic
 from logitree_nodes import ModelError
-from logitree_nodes.builder.plan import download
-from logitree_nodes.builder.recipe import Recipe
+from logitree_nodes.builds.plan import download
+from logitree_nodes.builds.recipe import Recipe
 from tests.support import checkpoints
 
 CACHE_MB = 1024

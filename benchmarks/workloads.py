@@ -16,7 +16,7 @@ from benchmarks.peers.packing import Pair
 from logitree import InvalidRequestError
 from logitree_cli.jobs.readers import read_rows
 from logitree_cli.jobs.readers.rows import Reading
-from logitree_nodes.engine.tree import shared_length
+from logitree_nodes.engine.radix_tree import shared_length
 
 BUILT_IN = ["few-shot", "endings", "documents"]
 

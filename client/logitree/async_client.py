@@ -35,7 +35,7 @@ from logitree.core.routes.score import Score, ScoreOptions, Scores, parse_either
 from logitree.detokenization import AsyncDetokenizer
 from logitree.embedded import Embedded, Location, ModelOptions
 from logitree.lazy.handles import Handle, Start, T, finish
-from logitree.lazy.prompts import Draft, Prompt
+from logitree.lazy.prompts import Prompt, Snapshot
 from logitree.transport.remote import Transport
 from logitree.transport.retries import RETRIES
 
@@ -109,7 +109,7 @@ class AsyncClient:
         if of_ids:
             request = {"prompt_ids": prompt, "continuation_ids": continuation, **options}
         else:
-            fields = await _finished(Draft.of(cast(Prompt, prompt)))
+            fields = await _finished(Snapshot.of(cast(Prompt, prompt)))
             given = {} if continuation is None else {"continuation": continuation}
             request = {**fields, **given, **options}
         if unknown := {"key", *parse_either(request).extra} & request.keys():
@@ -124,7 +124,7 @@ class AsyncClient:
         self, prompt: Prompt, choices: Sequence[str], **options: Unpack[ChoiceOptions]
     ) -> Choice:
         """Pick the likeliest of the choices as the prompt's continuation."""
-        return await self._choose(Draft.of(prompt), choices, options)
+        return await self._choose(Snapshot.of(prompt), choices, options)
 
     async def choose_batch(self, requests: Iterable[Mapping[str, Any]]) -> Choices:
         """Choose for any number of requests, each as /choose takes it."""
@@ -164,14 +164,14 @@ class AsyncClient:
     async def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Generation:
         """Continue the prompt."""
         _check_options(options, GenerationRequest)
-        return await self._generate(Draft.of(prompt), options)
+        return await self._generate(Snapshot.of(prompt), options)
 
     async def generate_stream(
         self, prompt: Prompt, **options: Unpack[GenerationOptions]
     ) -> AsyncGenerator[Generation, None]:
         """As `generate`, a token at a time. Leaving early ends the server's work."""
         _check_options(options, GenerationRequest)
-        request = GenerationRequest.parse({**await _finished(Draft.of(prompt)), **options})
+        request = GenerationRequest.parse({**await _finished(Snapshot.of(prompt)), **options})
         async with aclosing(generation.pieces(self._host, request)) as pieces:
             async for piece in pieces:
                 yield piece
@@ -181,16 +181,18 @@ class AsyncClient:
     ) -> Handle[Generation]:
         """As `generate`, but nothing runs until the value is needed."""
         _check_options(options, GenerationRequest)
-        draft = Draft.of(prompt)
-        return self._handle(draft, partial(self._generate, draft, deepcopy(options)))
+        snapshot = Snapshot.of(prompt)
+        return self._handle(snapshot, partial(self._generate, snapshot, deepcopy(options)))
 
     def lazy_choose(
         self, prompt: Prompt, choices: Sequence[str], **options: Unpack[ChoiceOptions]
     ) -> Handle[Choice]:
         """As `choose`, but nothing runs until the value is needed."""
         _check_options(options, ChoiceRequest)
-        draft = Draft.of(prompt)
-        return self._handle(draft, partial(self._choose, draft, *deepcopy((choices, options))))
+        snapshot = Snapshot.of(prompt)
+        return self._handle(
+            snapshot, partial(self._choose, snapshot, *deepcopy((choices, options)))
+        )
 
     async def gather(self, *handles: Handle[Any]) -> list[Any]:
         """The values of several handles, which run at the same time."""
@@ -198,12 +200,12 @@ class AsyncClient:
 
     async def preload(self, prompts: Iterable[Prompt], *, cache_salt: str = "") -> Stats:
         """Put prompts, and so their isolated parts, into the server's cache ahead of use."""
-        drafts = [
-            Draft.of(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)
+        snapshots = [
+            Snapshot.of(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)
         ]
-        await finish([handle for draft in drafts for handle in draft.handles])
+        await finish([handle for snapshot in snapshots for handle in snapshot.handles])
         rest = {"continuation": ".", "boundary": "separate", "cache_salt": cache_salt}
-        scores = await self.score_batch(draft.fields() | rest for draft in drafts)
+        scores = await self.score_batch(snapshot.fields() | rest for snapshot in snapshots)
         if too_long := [score.i for score in scores if score.over_ctx]:
             raise InvalidRequestError.about(too_long[0], "it is too long for the model")
         return scores.stats
@@ -237,27 +239,29 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _choose(self, draft: Draft, choices: Sequence[str], options: ChoiceOptions) -> Choice:
+    async def _choose(
+        self, snapshot: Snapshot, choices: Sequence[str], options: ChoiceOptions
+    ) -> Choice:
         _check_options(options, ChoiceRequest)
-        request = {**await _finished(draft), "choices": choices, **options}
+        request = {**await _finished(snapshot), "choices": choices, **options}
         return (await self.choose_batch([request])).results[0]
 
-    async def _generate(self, draft: Draft, options: GenerationOptions) -> Generation:
-        request = GenerationRequest.parse({**await _finished(draft), **options})
+    async def _generate(self, snapshot: Snapshot, options: GenerationOptions) -> Generation:
+        request = GenerationRequest.parse({**await _finished(snapshot), **options})
         return await generation.whole(self._host, request)
 
-    def _handle(self, draft: Draft, work: Callable[[], Awaitable[T]]) -> Handle[T]:
+    def _handle(self, snapshot: Snapshot, work: Callable[[], Awaitable[T]]) -> Handle[T]:
         async def in_turn() -> T:
             async with self._turns:
                 return await work()
 
-        self._handles.add(handle := Handle(draft.handles, in_turn, self._start))
+        self._handles.add(handle := Handle(snapshot.handles, in_turn, self._start))
         return handle
 
 
-async def _finished(draft: Draft) -> dict[str, Any]:
-    await finish(draft.handles)
-    return draft.fields()
+async def _finished(snapshot: Snapshot) -> dict[str, Any]:
+    await finish(snapshot.handles)
+    return snapshot.fields()
 
 
 def holds_ids(prompt: object) -> bool:

@@ -15,7 +15,7 @@ from logitree.core.routes.score import Score, ScoreOptions, Scores
 from logitree.detokenization import Detokenizer
 from logitree.embedded import Location, ModelOptions
 from logitree.lazy.handles import Handle, results
-from logitree.lazy.prompts import Draft, Prompt
+from logitree.lazy.prompts import Prompt, Snapshot
 from logitree.transport.retries import RETRIES
 
 
@@ -141,4 +141,4 @@ class Client(Blocking):
 def _here(prompt: Any, continuation: object = "") -> Any:
     """Calls `parts()` on the caller's thread, where it may wait for the client."""
     is_text = isinstance(continuation, str | None) and not holds_ids(prompt)
-    return Draft(prompt) if is_text else prompt
+    return Snapshot(prompt) if is_text else prompt

@@ -4,26 +4,21 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
 from hashlib import sha256
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
-from logitree_nodes.backends.device import Device
-from logitree_nodes.backends.export import Export
-from logitree_nodes.backends.loading import auto_cache_bytes, load_backend, shared_out
-from logitree_nodes.backends.padded import PaddedScheduler
-from logitree_nodes.backends.selection import choose_device
-from logitree_nodes.backends.shared import InTurn, Resizing
+from logitree_nodes.backends.schedulers import (
+    make_scheduler,
+)
 from logitree_nodes.choice.forks import endings
 from logitree_nodes.engine.backlog import Backlog
-from logitree_nodes.engine.job import Job, Order, Question, depth_first
-from logitree_nodes.engine.scheduler import Scheduler
-from logitree_nodes.engine.tree import Scope
+from logitree_nodes.engine.radix_tree import Scope
+from logitree_nodes.engine.sequence import Question, Seq, SeqGroup, depth_first
 from logitree_nodes.runtime.arrays import Bools, Ints
-from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.card import Card, Feature
 from logitree_nodes.runtime.node import InputError, Monitored, Reply, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import Steps, Turns, finish, full
 from logitree_nodes.scoring import rules
@@ -45,22 +40,22 @@ _SMALL_ROWS, _SMALL_CELLS = 512, 1 << 16
 _SHARE_FOR_TURNS = 0.25  # Of a pass's time.
 
 
-class _Work(NamedTuple):
-    jobs: dict[int, Job]  # By row.
-    results: Steps[Tensors]  # To be run once all the jobs are done.
-    extra_jobs: Sequence[tuple[int, Job]] = ()  # Each for a prefix of that row.
+class _Call(NamedTuple):
+    seqs: dict[int, Seq]  # By row.
+    results: Steps[Tensors]  # To be run once all the sequences are done.
+    extra_seqs: Sequence[tuple[int, Seq]] = ()  # Each for a prefix of that row.
 
 
 class Logits(Monitored):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._card = Card.read(setup.path("model_dir"))
-        if self._card.format_version < 2:
+        if self._card.lacks(Feature.CHATS_AND_PARTS):
             _log.warning(
                 "This model is in format 1. Build it again for parts, messages, perplexity and "
                 "OpenAI's routes."
             )
-        self._scheduler = _scheduler(setup, self._card)
+        self._scheduler = make_scheduler(setup, self._card)
         self._backlog = Backlog(setup.integer("max_queued_tokens", 1 << 25, least=1))
         self._turns, self._turn_seconds = Turns(), 0.0
         self._in_doubt = False
@@ -69,7 +64,7 @@ class Logits(Monitored):
         inputs = request.inputs
         if ("input_ids" in inputs) == ("prompt_ids" in inputs):
             raise InputError("send either prompt_ids and continuation_ids, or input_ids")
-        self._start(self._order(request, reply), inputs, reply)
+        self._start(self._submit_steps(request, reply), inputs, reply)
 
     def step(self) -> bool:
         """Turns are far shorter than passes, so one for each pass would starve a large call."""
@@ -95,13 +90,13 @@ class Logits(Monitored):
         else:
             self._turns.start(steps, reply)
 
-    def _order(self, request: Request, reply: Reply) -> Steps[None]:
+    def _submit_steps(self, request: Request, reply: Reply) -> Steps[None]:
         started, inputs = time.perf_counter(), request.inputs
-        work = yield from self._raw(request) if "input_ids" in inputs else self._summaries(inputs)
+        call = yield from self._raw(request) if "input_ids" in inputs else self._summaries(inputs)
 
         def send(passes: int) -> Steps[None]:
             rows = len(next(iter(inputs.values())))
-            outputs = (yield from work.results) | (yield from _counts(work, rows))
+            outputs = (yield from call.results) | (yield from _counts(call, rows))
             whole_call = {
                 "forward_passes": np.full((rows, 1), passes, np.int64),
                 "seconds": np.full((rows, 1), time.perf_counter() - started),
@@ -112,11 +107,11 @@ class Logits(Monitored):
         def answer(passes: int) -> None:
             self._start(send(passes), inputs, reply)
 
-        jobs = yield from depth_first([*work.jobs.values(), *(job for _, job in work.extra_jobs)])
-        self._backlog.enter(jobs, sum(job.length for job in work.jobs.values()), reply)
+        seqs = yield from depth_first([*call.seqs.values(), *(seq for _, seq in call.extra_seqs)])
+        self._backlog.enter(seqs, sum(seq.length for seq in call.seqs.values()), reply)
         reply.add_done_callback(self._note_failure)
-        if jobs:
-            self._scheduler.add(Order(jobs, reply, answer))
+        if seqs:
+            self._scheduler.add(SeqGroup(seqs, reply, answer))
         else:
             yield from send(0)
 
@@ -132,10 +127,10 @@ class Logits(Monitored):
 
         ids, row = np.zeros(1, np.int64), np.empty((1, self._card.vocabulary), np.float32)
         (reply := Reply()).add_done_callback(judge)
-        job = Job(ids, ids[:0], Scope(owner=reply), row)
-        self._scheduler.add(Order([job], reply, lambda _: reply.send({})))
+        seq = Seq(ids, ids[:0], Scope(owner=reply), row)
+        self._scheduler.add(SeqGroup([seq], reply, lambda _: reply.send({})))
 
-    def _summaries(self, inputs: Tensors) -> Steps[_Work]:
+    def _summaries(self, inputs: Tensors) -> Steps[_Call]:
         pairs = PaddedPairs(inputs)
         terms = yield from pairs.checked(self._card, self._card.vocabulary)
         kinds, top = {own.options for own in terms}, max(own.top for own in terms)
@@ -143,7 +138,7 @@ class Logits(Monitored):
         has_extras = any(options.has_extras for options in kinds)
         summary = yield from Summary.blank_in_steps(pairs.shape, top, has_extras)
         rotary, leases = self._card.rotary, _leases(inputs, len(terms))
-        jobs, continuations = {}, []
+        seqs, continuations = {}, []
         rows = zip(pairs, terms, _scopes(inputs, leases), strict=True)
         for row, ((prompt, continuation), own, scope) in enumerate(rows):
             wanted = _wanted(pairs, row, len(continuation), own.options)
@@ -154,17 +149,17 @@ class Logits(Monitored):
                 question = Question(
                     continuation, own.options, own.top, summary, row, wanted, extras[own.options]
                 )
-                job = Job(prompt, continuation, scope, question, spans, rotary, leases[row])
-                jobs[row] = self._offset(job)
+                seq = Seq(prompt, continuation, scope, question, spans, rotary, leases[row])
+                seqs[row] = self._offset(seq)
             yield
         numbers = enumerate(column(inputs, "choice_set", 0, len(terms)))
-        sets = [number if row in jobs else 0 for row, number in numbers]
-        ends, extra_jobs = (yield from endings(sets, continuations)), []
+        sets = [number if row in seqs else 0 for row, number in numbers]
+        ends, extra_seqs = (yield from endings(sets, continuations)), []
         for end in ends:
-            job = jobs[end.row]
-            up_to_it = job.continuation[: end.place + 1]
-            extra_jobs.append(
-                (end.row, Job(job.prompt, up_to_it, job.scope, end, job.spans, rotary))
+            seq = seqs[end.row]
+            up_to_it = seq.continuation[: end.place + 1]
+            extra_seqs.append(
+                (end.row, Seq(seq.prompt, up_to_it, seq.scope, end, seq.spans, rotary))
             )
             yield
 
@@ -174,22 +169,22 @@ class Logits(Monitored):
                 yield
             return summary.tensors()
 
-        return _Work(jobs, results(), extra_jobs)
+        return _Call(seqs, results(), extra_seqs)
 
-    def _raw(self, request: Request) -> Steps[_Work]:
+    def _raw(self, request: Request) -> Steps[_Call]:
         """Masked ids are left out, so padding may be on either side. Their rows are NaN."""
         inputs, mask, whole = request.inputs, read_mask(request.inputs), request.wants("logits")
         shape = len(mask), mask.shape[1] if whole else 1, self._card.vocabulary
         check_cells("logits" if whole else "last_logits", *shape)
         leases = _leases(inputs, len(mask))
-        logits, jobs = (yield from full(shape, np.nan, np.float32)), {}
+        logits, seqs = (yield from full(shape, np.nan, np.float32)), {}
         for row, scope in enumerate(_scopes(inputs, leases)):
             with naming_request(row):
                 ids = self._fed(as_ids(inputs["input_ids"][row, mask[row]]))
             spans = self._spans(inputs, "input_spans", row, len(ids))
             output = logits[row, : len(ids)]
-            job = Job(ids, ids[:0], scope, output, spans, self._card.rotary, leases[row])
-            jobs[row] = self._offset(job)
+            seq = Seq(ids, ids[:0], scope, output, spans, self._card.rotary, leases[row])
+            seqs[row] = self._offset(seq)
             yield
 
         def results() -> Steps[Tensors]:
@@ -197,24 +192,24 @@ class Logits(Monitored):
                 return {"last_logits": logits}
             last = np.empty_like(logits[:, :1])
             for row, places in enumerate(map(np.flatnonzero, mask)):
-                last[row] = logits[row, jobs[row].length - 1]
+                last[row] = logits[row, seqs[row].length - 1]
                 if len(places) and places[-1] >= len(places):
                     logits[row, places] = logits[row, : len(places)].copy()
                     logits[row, ~mask[row]] = np.nan
                 yield
             return {"logits": logits, "last_logits": last}
 
-        return _Work(jobs, results())
+        return _Call(seqs, results())
 
     def _extras(self, options: rules.RowOptions) -> Extras:
         if options.has_extras:
             self._card.check_extras()
         return options.extras(lambda: self._card.word_marks(self._card.vocabulary))
 
-    def _offset(self, job: Job) -> Job:
-        if offset := self._card.offset(job.length):
-            job.scope = job.scope._replace(offset=offset)
-        return job
+    def _offset(self, seq: Seq) -> Seq:
+        if offset := self._card.offset(seq.length):
+            seq.scope = seq.scope._replace(offset=offset)
+        return seq
 
     def _spans(self, inputs: Tensors, name: str, row: int, length: int) -> Ints | None:
         if name not in inputs:
@@ -233,38 +228,6 @@ class Logits(Monitored):
         return np.array([self._card.start_id], np.int64)
 
 
-def _scheduler(setup: Setup, card: Card) -> InTurn | Resizing | PaddedScheduler:
-    device = choose_device(setup.parameters.get("device", "auto"), setup.integer("threads", 0))
-    device = replace(device, swappable=setup.swappable)
-    pass_tokens = setup.integer("pass_tokens", 0) or device.plan.pass_tokens
-    scheduler = (
-        PaddedScheduler(Export(setup.path("model_dir"), device), pass_tokens=pass_tokens)
-        if card.padded
-        else _cached(setup, card, device, pass_tokens)
-    )
-    return InTurn(scheduler, setup.share.commons) if device.kind == "cpu" else scheduler
-
-
-def _cached(setup: Setup, card: Card, device: Device, pass_tokens: int) -> Resizing:
-    is_auto, share = setup.parameters.get("cache_mb", "auto") == "auto", setup.share
-    budget = 0 if is_auto else setup.integer("cache_mb", 0) << 20
-    backend = load_backend(setup.path("model_dir"), card, device)
-    if is_auto:
-        budget = auto_cache_bytes(backend, card, device, share.commons)
-
-    def make(cache_bytes: int) -> Scheduler:
-        slots, states = shared_out(cache_bytes, backend)
-        return Scheduler(
-            backend,
-            context=card.context,
-            cache_slots=slots,
-            cache_states=states,
-            pass_tokens=pass_tokens,
-        )
-
-    return Resizing(make, lambda: share.of(budget))
-
-
 def _wanted(pairs: PaddedPairs, row: int, length: int, options: rules.RowOptions) -> Bools | None:
     """The continuation ids whose rows go through the head, unless all do."""
     if not pairs.masks or (scored := pairs.masks.of(row, length) > 0).all():
@@ -274,14 +237,14 @@ def _wanted(pairs: PaddedPairs, row: int, length: int, options: rules.RowOptions
     return scored
 
 
-def _counts(work: _Work, rows: int) -> Steps[Tensors]:
+def _counts(call: _Call, rows: int) -> Steps[Tensors]:
     requested, computed, isolated = [0] * rows, [0] * rows, [False] * rows
-    for row, job in work.jobs.items():
-        requested[row], computed[row] = job.length, job.tokens_computed
-        isolated[row] = job.spans is not None
+    for row, seq in call.seqs.items():
+        requested[row], computed[row] = seq.length, seq.tokens_computed
+        isolated[row] = seq.spans is not None
         yield
-    for row, job in work.extra_jobs:
-        computed[row] += job.tokens_computed
+    for row, seq in call.extra_seqs:
+        computed[row] += seq.tokens_computed
         yield
     return {
         "isolated": to_column(isolated, bool),

@@ -20,10 +20,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from logitree.core.errors import LogitreeError, OverloadedError, UnauthorizedError, with_remedy
 from logitree_server import logs, page, rerank
 from logitree_server.access import Browsers, ForeignError, check_key
-from logitree_server.holding import Holding
 from logitree_server.host.catalog import Catalog
 from logitree_server.json_routes import json_routes
 from logitree_server.metrics import Metrics
+from logitree_server.model_holds import ModelHolds
 from logitree_server.openai.messages import error_reply
 from logitree_server.openai.routes import OpenAIRoutes
 from logitree_server.protocol.rest_routes import kserve_routes
@@ -41,7 +41,7 @@ def http_app(catalog: Catalog, settings: Settings, metrics: Metrics) -> ASGIApp:
     routes = [*json_routes(catalog), *kserve_routes(catalog), *OpenAIRoutes(catalog).routes]
     routes += [*rerank.rerank_routes(catalog), *page.page_routes(), Route("/metrics", scrape)]
     kinds = LogitreeError, HTTPException, ClientDisconnect
-    middleware = [Middleware(_Guard, settings, metrics), Middleware(Holding)]
+    middleware = [Middleware(_Guard, settings, metrics), Middleware(ModelHolds)]
     if origins := settings.allowed_origins:  # So that those pages can read the replies too.
         cors = Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
         middleware.insert(0, cors)

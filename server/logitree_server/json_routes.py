@@ -16,8 +16,8 @@ from logitree.core.offload import offload
 from logitree.core.results import Candidate, Reply, Stats
 from logitree.core.routes import ROUTES
 from logitree.core.vocabulary import model_info
-from logitree_server.holding import hold
 from logitree_server.host.catalog import Catalog
+from logitree_server.model_holds import hold
 from logitree_server.protocol.bodies import (
     decode_json,
     limits_of,

@@ -15,8 +15,8 @@ from logitree.core.fields import about
 from logitree.core.offload import offload
 from logitree.core.ranking import Ranked, Ranking, RerankRequest, rank
 from logitree.core.results import Stats
-from logitree_server.holding import hold
 from logitree_server.host.catalog import Catalog
+from logitree_server.model_holds import hold
 from logitree_server.protocol.bodies import (
     decode_json,
     limits_of,

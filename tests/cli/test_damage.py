@@ -6,7 +6,7 @@ import os
 import pytest
 
 from logitree_nodes import ModelError
-from logitree_nodes.builder.store import built_model
+from logitree_nodes.builds.store import built_model
 from logitree_server.host.repository import Repository
 from tests.support import checkpoints, exports, oracle, repositories
 from tests.support.commands import run

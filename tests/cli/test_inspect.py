@@ -10,10 +10,10 @@ from safetensors.numpy import load_file, save_file
 
 from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.loading import load_backend
-from logitree_nodes.builder import hub
-from logitree_nodes.builder.inspection import BUILDS, inspect
-from logitree_nodes.builder.recipe import Recipe
-from logitree_nodes.builder.store import built_model
+from logitree_nodes.builds import hub
+from logitree_nodes.builds.inspection import BUILDS, inspect
+from logitree_nodes.builds.recipe import Recipe
+from logitree_nodes.builds.store import built_model
 from logitree_nodes.runtime.card import Card
 from tests.support import checkpoints, commands, exports
 from tests.support.sources import Hub, edited, wrap, write_lora

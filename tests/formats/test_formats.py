@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from openai import OpenAI
 from tokenizers import Tokenizer
 
 from logitree import Client, InvalidRequestError, Span
 from logitree_cli.jobs.writers.folder_records import FORMAT_VERSION as FOLDER_VERSION
-from logitree_nodes.builder.recipe import Recipe
-from logitree_nodes.builder.store import built_model
+from logitree_nodes.builds.recipe import Recipe
+from logitree_nodes.builds.store import built_model
 from logitree_nodes.runtime.card import FORMAT_VERSION, Card
 from tests.formats.freeze import HERE
 from tests.support import checkpoints, commands, corpora, engine, oracle, servers
@@ -126,3 +127,17 @@ def test_a_program_written_against_the_first_release(server, llama, tmp_path):
     ids = Tokenizer.from_file(str(llama / "tokenizer.json")).encode("The capital is Paris").ids
     expected = oracle.score_pair(llama, ids[:-1], ids[-1:])["sum"]
     assert float(printed) == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_updated_repository_with_older_configs_answers_openais_routes(llama, tmp_path):
+    shutil.unpack_archive(HERE / "v3.zip", tmp_path)
+    repository = tmp_path / "packed/repository"
+    assert commands.run("build", llama, "--out", repository, "--update")[0] == 0
+    with servers.embedded("--model-repository", repository, "--threads=1") as server:
+        api = OpenAI(base_url=f"{server.url()}/v1", api_key="none")
+        reply = api.completions.create(
+            model="any", prompt="The capital is Paris", echo=True, max_tokens=0, logprobs=0
+        )
+    ids = Tokenizer.from_file(str(llama / "tokenizer.json")).encode("The capital is Paris").ids
+    expected = oracle.score_pair(llama, ids[:-1], ids[-1:])["sum"]
+    assert reply.choices[0].logprobs.token_logprobs[-1] == pytest.approx(expected, abs=1e-4)

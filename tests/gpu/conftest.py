@@ -1,6 +1,6 @@
 import pytest
 
-from logitree_nodes.backends.plan import PLANS
+from logitree_nodes.backends.device import PROFILES
 from tests.gpu.models import MODELS
 from tests.support import interpreter
 
@@ -9,10 +9,10 @@ _WEBGPU = pytest.param("webgpu", marks=pytest.mark.webgpu)
 
 
 def _cut_down(kind, monkeypatch):
-    """A CPU follows CUDA's plan. The sizes are cut so that tests pass them."""
-    plan = PLANS["webgpu" if kind == "webgpu" else "cuda"]
-    small = plan._replace(group_bytes=60_000, logits_bytes=100_000, pass_tokens=300)
-    monkeypatch.setitem(PLANS, kind, small)
+    """A CPU follows CUDA's profile. The sizes are cut so that tests pass them."""
+    profile = PROFILES["webgpu" if kind == "webgpu" else "cuda"]
+    small = profile._replace(group_bytes=60_000, logits_bytes=100_000, pass_tokens=300)
+    monkeypatch.setitem(PROFILES, kind, small)
     return kind
 
 

@@ -7,11 +7,12 @@ import onnxruntime as ort
 import pytest
 
 from logitree_nodes import ModelError
-from logitree_nodes.backends import cuda_provider as cuda
-from logitree_nodes.backends import selection, webgpu
+from logitree_nodes.backends import selection
 from logitree_nodes.backends.device import Device
-from logitree_nodes.backends.memory import Memory
-from logitree_nodes.backends.session import Session
+from logitree_nodes.backends.onnx import cuda_provider as cuda
+from logitree_nodes.backends.onnx import webgpu
+from logitree_nodes.backends.onnx.memory import Memory
+from logitree_nodes.backends.onnx.session import Session
 from logitree_nodes.runtime.card import Card
 from tests.support import servers
 

@@ -7,9 +7,9 @@ import onnxruntime as ort
 import pytest
 
 from logitree import Client
-from logitree_nodes.backends.reducer import make_reducer
+from logitree_nodes.backends.onnx.reducer import make_reducer
+from logitree_nodes.backends.onnx.session import Session
 from logitree_nodes.backends.selection import choose_device
-from logitree_nodes.backends.session import Session
 from logitree_nodes.scoring.summary import Entries, Extras
 from tests.gpu.models import MODELS, TOLERANCES
 from tests.support import checkpoints, exports, oracle, servers, tokenizers

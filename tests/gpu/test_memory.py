@@ -3,13 +3,13 @@
 import pytest
 
 from logitree_nodes import ModelError
-from logitree_nodes.backends import pool
+from logitree_nodes.backends import loading
 from logitree_nodes.backends.cuda.driver import Buffer
 from logitree_nodes.backends.loading import auto_cache_bytes, load_backend
-from logitree_nodes.backends.memory import Memory
+from logitree_nodes.backends.onnx import pool
 from logitree_nodes.backends.selection import choose_device
-from logitree_nodes.builder.recipe import Recipe
-from logitree_nodes.builder.store import built_model
+from logitree_nodes.builds.recipe import Recipe
+from logitree_nodes.builds.store import built_model
 from logitree_nodes.runtime.card import Card
 from tests.support.engine import Engine
 
@@ -31,7 +31,7 @@ def test_a_pool_that_cannot_fit_is_refused_at_the_start(device, llama, precision
 def test_the_default_cache_follows_the_free_memory(llama, precision, monkeypatch):
     backend, card, device = loaded(llama, precision, "cpu")
     for free in 0, 50 << 20, 400 << 20:
-        monkeypatch.setattr(Memory, "free_bytes", lambda _, free=free: free)
+        monkeypatch.setattr(loading, "free_bytes", lambda _, free=free: free)
         slots = auto_cache_bytes(backend, card, device) // backend.slot_bytes
         assert 0.49 * free <= slots * backend.slot_bytes <= 0.5 * free
         assert not free or (slots + card.context) * backend.slot_bytes < 0.65 * free
@@ -41,7 +41,7 @@ def test_but_no_tensor_passes_what_cuda_can_count(cuda, llama, monkeypatch):
     """The limit is cut down, to one that a context alone nearly reaches."""
     monkeypatch.setattr(pool, "MOST_NUMBERS", most := 200_000)
     backend, card, device = loaded(llama, "bfloat16", cuda)
-    monkeypatch.setattr(Memory, "free_bytes", lambda _: 1 << 40)
+    monkeypatch.setattr(loading, "free_bytes", lambda _: 1 << 40)
     slots = auto_cache_bytes(backend, card, device) // backend.slot_bytes + card.context + 3072
     backend.allocate(slots, 0)
     assert 0.99 * most < slots * 48 <= most  # The widest is the stream.
@@ -62,6 +62,6 @@ def test_a_pool_is_asked_for_at_its_stated_size(cuda, llama, precision, monkeypa
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_and_takes_just_that_of_a_gpu(llama, precision):
     backend, _, device = loaded(llama, precision, "cuda")
-    slots, before = (9 << 30) // backend.slot_bytes, Memory(device).free_bytes()
+    slots, before = (9 << 30) // backend.slot_bytes, loading.free_bytes(device)
     backend.allocate(slots, 0)
-    assert before - Memory(device).free_bytes() < slots * backend.slot_bytes + (1 << 30)
+    assert before - loading.free_bytes(device) < slots * backend.slot_bytes + (1 << 30)

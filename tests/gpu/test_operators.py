@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from logitree_nodes.backends.device import Device
-from logitree_nodes.graphs.decoder import (
+from logitree_nodes.graphs.gpu_flow import GpuFlow
+from logitree_nodes.models.decoder import (
     Attention,
     Block,
     Decoder,
@@ -18,7 +19,6 @@ from logitree_nodes.graphs.decoder import (
     Recurrence,
     Rotary,
 )
-from logitree_nodes.graphs.gpu_flow import GpuFlow
 from tests.support.operators import linear, weight
 
 PRECISIONS = ["float32", "float16", "bfloat16"]

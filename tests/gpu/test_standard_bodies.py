@@ -9,8 +9,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
-from logitree_nodes.builder.recipe import Recipe
-from logitree_nodes.builder.store import built_model
+from logitree_nodes.builds.recipe import Recipe
+from logitree_nodes.builds.store import built_model
 from logitree_nodes.graphs import reducer_graphs
 from logitree_nodes.graphs.graph import Graph
 from logitree_nodes.runtime.card import HEAD_FILE, TRUNK_FILE

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from logitree_nodes.builder.recipe import Recipe
-from logitree_nodes.builder.store import built_model
+from logitree_nodes.builds.recipe import Recipe
+from logitree_nodes.builds.store import built_model
 from logitree_nodes.kernels.compiler import compile_library
 from logitree_nodes.kernels.loader import library
 from tests.support import checkpoints

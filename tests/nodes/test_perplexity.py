@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from logitree_nodes import InputError, Request, Setup
-from logitree_nodes.builder.store import built_model
+from logitree_nodes.builds.store import built_model
 from logitree_nodes.perplexity import Perplexity
 from logitree_nodes.runtime.node import Reply, offer
 from logitree_nodes.scorer import Scorer

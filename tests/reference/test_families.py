@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from logitree_nodes.graphs.families import FAMILIES
+from logitree_nodes.models.families import FAMILIES
 from logitree_nodes.runtime.node import InputError
 from tests.reference.families import CASES, FIRST_CASES, OLD_SPELLINGS, SIZES
 from tests.support import checkpoints, tokenizers

@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from logitree_nodes.graphs.checkpoint import Checkpoint, Weights
-from logitree_nodes.graphs.checkpoint.tensors import Tensor
-from logitree_nodes.graphs.families import FAMILIES, family_of
+from logitree_nodes.models.checkpoint import Checkpoint, Weights
+from logitree_nodes.models.checkpoint.tensors import Tensor
+from logitree_nodes.models.families import FAMILIES, family_of
 
 pytestmark = pytest.mark.reference
 

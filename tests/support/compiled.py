@@ -25,10 +25,10 @@ from logitree_nodes.backends.cuda.program import Tensor
 from logitree_nodes.backends.cuda.rewriting import Rewriter
 from logitree_nodes.backends.cuda.staging import Staging
 from logitree_nodes.backends.cuda.tiles import tiles_for
-from logitree_nodes.builder.build import graphs_of
-from logitree_nodes.builder.recipe import Recipe
-from logitree_nodes.graphs.checkpoint import Checkpoint, Weight
-from logitree_nodes.graphs.families import family_of
+from logitree_nodes.builds.build import graphs_of
+from logitree_nodes.builds.recipe import Recipe
+from logitree_nodes.models.checkpoint import Checkpoint, Weight
+from logitree_nodes.models.families import family_of
 from logitree_nodes.scoring.summary import Entries, Extras
 from tests.support import interpreter
 

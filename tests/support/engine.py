@@ -3,8 +3,8 @@
 import numpy as np
 
 from logitree_nodes import Request, Setup
-from logitree_nodes.builder.recipe import Recipe
-from logitree_nodes.builder.store import built_model
+from logitree_nodes.builds.recipe import Recipe
+from logitree_nodes.builds.store import built_model
 from logitree_nodes.logits import Logits
 from logitree_nodes.runtime.node import Reply, offer
 from logitree_nodes.scorer import Scorer

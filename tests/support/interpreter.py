@@ -21,8 +21,8 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from logitree_nodes.backends import cuda_provider as provider
 from logitree_nodes.backends.cuda import driver
+from logitree_nodes.backends.onnx import cuda_provider as provider
 
 CUTS = False
 """Whether a product cuts its sums toward zero after each 16 terms, about as tensor cores do."""

@@ -5,11 +5,11 @@ import numpy as np
 from onnx_ir import DataType
 
 from logitree_nodes.backends.device import Device
-from logitree_nodes.backends.session import Session
-from logitree_nodes.graphs.checkpoint import Weight
-from logitree_nodes.graphs.decoder import Linear
+from logitree_nodes.backends.onnx.session import Session
 from logitree_nodes.graphs.graph import Graph
 from logitree_nodes.kernels.loader import library
+from logitree_nodes.models.checkpoint import Weight
+from logitree_nodes.models.decoder import Linear
 
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from logitree_nodes import InputError, Request, Setup
-from logitree_nodes.builder.tokens import write_tokenizer
+from logitree_nodes.builds.tokens import write_tokenizer
 from logitree_nodes.choice.tokenizer import ChoiceTokenizer
 from logitree_nodes.detokenizer import Detokenizer
-from logitree_nodes.graphs.checkpoint import Checkpoint
+from logitree_nodes.models.checkpoint import Checkpoint
 from logitree_nodes.tokenizer import Tokenizer as TokenizerNode
 from logitree_nodes.vocabulary import Vocabulary
 from tests.support import tokenizers

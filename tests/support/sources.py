@@ -11,7 +11,7 @@ from huggingface_hub import parse_local_safetensors_file_metadata
 from safetensors import deserialize
 from safetensors.numpy import load_file, save_file
 
-from logitree_nodes.builder import hub
+from logitree_nodes.builds import hub
 
 
 def _load(path):

@@ -9,7 +9,7 @@ from logitree_cli.options import BuildOptions
 from logitree_cli.repository import folders, updating
 from logitree_cli.terminal import say
 from logitree_nodes import ModelError
-from logitree_nodes.builder.store import all_or_nothing
+from logitree_nodes.builds.store import all_or_nothing
 from logitree_nodes.runtime.disk import try_writing, writing
 from logitree_server.host import launch
 

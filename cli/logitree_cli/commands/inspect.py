@@ -2,7 +2,7 @@
 
 from logitree_cli.options import InspectOptions
 from logitree_cli.terminal import shown
-from logitree_nodes.builder.inspection import Report, Sizes, inspect
+from logitree_nodes.builds.inspection import Report, Sizes, inspect
 from logitree_server.host.launch import recipe_for
 
 

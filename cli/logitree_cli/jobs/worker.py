@@ -11,9 +11,9 @@ from logitree_cli.jobs.requests.items import Entry, Items
 from logitree_cli.jobs.requests.shards import Shard
 from logitree_cli.jobs.scorer import Scorer
 from logitree_cli.jobs.summary.tally import Tally
+from logitree_cli.jobs.writers.atomic import AtomicOutput
 from logitree_cli.jobs.writers.folder import Folder
 from logitree_cli.jobs.writers.folder_records import Stamp, digest_of
-from logitree_cli.jobs.writers.whole import Whole
 from logitree_cli.options import JobOptions
 
 
@@ -76,10 +76,10 @@ class Worker:
             failure = str(error) if is_named else f"{shard.location}: {error}"
         yield mark._replace(is_end=True, failure=failure), []
 
-    def _open(self, mark: _Mark) -> Whole:
+    def _open(self, mark: _Mark) -> AtomicOutput:
         return self._folder.open(mark.shard, mark.stamp, as_array=mark.is_array)
 
-    def _end(self, mark: _Mark, output: Whole) -> Finished:
+    def _end(self, mark: _Mark, output: AtomicOutput) -> Finished:
         if mark.failure:
             return Finished(mark.shard.name, failure=mark.failure)
         source, unused = self._items.source, not self._options.keep_input

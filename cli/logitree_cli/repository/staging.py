@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Self
 
-from logitree_nodes.builder.store import sync_files
+from logitree_nodes.builds.store import sync_files
 
 
 class Staging:

@@ -33,12 +33,12 @@ class Candidate(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Verification(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The same ids under ordinary attention."""
 
-    logprobs: Annotated[Floats, about("A score's, under ordinary attention.")] = None
+    logprobs: Annotated[Floats, about("The `logprobs` with no part isolated.")] = None
     sum: Annotated[float | None, about("Their total.")] = None
-    index: Annotated[int | None, about("A choice's, under ordinary attention.")] = None
+    index: Annotated[int | None, about("The winning choice with no part isolated.")] = None
     scores: Annotated[Floats, about("The scores behind that index.")] = None
-    differences: Annotated[list[float], about("The result's `logprobs` or `scores`, less these.")]
-    largest_difference: Annotated[float, about("In size.")]
+    differences: Annotated[list[float], about("The isolated values minus these.")]
+    largest_difference: Annotated[float, about("The largest absolute difference.")]
 
 
 class _OfAModel(Struct, frozen=True, kw_only=True):
@@ -54,13 +54,14 @@ class _OfAModel(Struct, frozen=True, kw_only=True):
 
 
 class Stats(_OfAModel, frozen=True):
-    tokens_requested: Annotated[int, about("What fresh passes would have fed the model.")] = 0
+    tokens_requested: Annotated[int, about("The tokens needed if no prefix were shared.")] = 0
     tokens_computed: Annotated[
-        int, about("What it was fed. A token that callers share counts for the first of them.")
+        int,
+        about("Those that were computed. A token that callers share counts for the first of them."),
     ] = 0
     forward_passes: Annotated[int, about("The passes that had work for this body.")] = 0
     seconds: Annotated[
-        float, about("Time in the `logits` node, with the turns that other callers had meanwhile.")
+        float, about("Time in the `logits` node, including that spent on other callers.")
     ] = 0.0
 
     def __add__(self, other: "Stats") -> "Stats":

@@ -14,7 +14,6 @@ from logitree.core.host import Infer
 class ModelInfo(msgspec.Struct, frozen=True):
     """Those fields of the model's card that callers have a use for."""
 
-    format_version: int
     name: str
     context: int
     vocabulary: int
@@ -25,6 +24,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     chat_template: str | None
     special_tokens: dict[str, str]
     fingerprint: str = ""
+    has_token_ends: bool = False  # Not the card's: an update keeps a repository's older configs.
 
 
 class Encoded(NamedTuple):

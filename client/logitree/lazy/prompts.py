@@ -46,7 +46,7 @@ class Joined:
         return Span("".join(span.text or "" for span in spans), isolated=self._isolated)
 
 
-class Draft:
+class Snapshot:
     """A prompt as it stood when it was given. Nothing here recurses, so any depth will do."""
 
     def __init__(self, prompt: Prompt) -> None:
@@ -62,8 +62,8 @@ class Draft:
         self.handles = list(dict.fromkeys(step for step in steps if isinstance(step, Handle)))
 
     @staticmethod
-    def of(prompt: "Prompt | Draft") -> "Draft":
-        return prompt if isinstance(prompt, Draft) else Draft(prompt)
+    def of(prompt: "Prompt | Snapshot") -> "Snapshot":
+        return prompt if isinstance(prompt, Snapshot) else Snapshot(prompt)
 
     def fields(self) -> dict[str, Any]:
         """As a request has them. Every handle must have its value."""

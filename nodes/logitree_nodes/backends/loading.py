@@ -4,17 +4,17 @@ import logging
 from pathlib import Path
 from typing import Protocol
 
+from logitree_nodes.backends.cuda.driver import Context
 from logitree_nodes.backends.device import Device
-from logitree_nodes.backends.memory import Memory
-from logitree_nodes.backends.pool import Pool
-from logitree_nodes.backends.pooled import PooledBackend
+from logitree_nodes.backends.onnx.backend import OnnxBackend
+from logitree_nodes.backends.onnx.pool import Pool
 from logitree_nodes.backends.selection import has_cuda_kernels, with_c_kernels
 from logitree_nodes.engine.admission import capacity
 from logitree_nodes.engine.backend import Backend
-from logitree_nodes.engine.scheduler import LONGEST_SHORT_ORDER
+from logitree_nodes.engine.scheduler import LONGEST_SHORT_GROUP
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import ModelError
-from logitree_nodes.runtime.sharing import Commons
+from logitree_nodes.runtime.sharing import SharedDevice
 
 _log = logging.getLogger(__name__)
 
@@ -30,31 +30,36 @@ def load_backend(folder: Path, card: Card, device: Device) -> LoadedBackend:
     if card.precision == "bfloat16" and device.kind == "webgpu":
         raise ModelError("WebGPU has no bfloat16: use --precision float16")
     if not has_cuda_kernels(device, card):
-        return PooledBackend(folder, card, with_c_kernels(device, card))
+        return OnnxBackend(folder, card, with_c_kernels(device, card))
     from logitree_nodes.backends.cuda.backend import CudaBackend  # Only an extra brings Triton.
 
     return CudaBackend(folder, card, device)
 
 
 def auto_cache_bytes(
-    backend: LoadedBackend, card: Card, device: Device, commons: Commons | None = None
+    backend: LoadedBackend, card: Card, device: Device, shared: SharedDevice | None = None
 ) -> int:
     """Half of what the weights and a full context leave of a GPU. Passes need some of the rest.
 
     It is measured for the first of the models that have it in common, so no swap shrinks it.
     """
-    if (free := Memory(device).free_bytes()) is None:
+    if (free := free_bytes(device)) is None:
         return _USUAL_CACHE_BYTES
     slots = min(
-        backend.pool.most_slots - capacity(card.context, 0, LONGEST_SHORT_ORDER), _MOST_AUTO_SLOTS
+        backend.pool.most_slots - capacity(card.context, 0, LONGEST_SHORT_GROUP), _MOST_AUTO_SLOTS
     )
     most = slots * backend.slot_bytes * (2 if backend.state_bytes else 1)
-    commons = commons or Commons()
-    if commons.auto_bytes is None:
-        commons.auto_bytes = (free - card.context * backend.slot_bytes) // 2
-    size = max(min(commons.auto_bytes, most), 0)
+    shared = shared or SharedDevice()
+    if shared.auto_bytes is None:
+        shared.auto_bytes = (free - card.context * backend.slot_bytes) // 2
+    size = max(min(shared.auto_bytes, most), 0)
     _log.info("The cache takes %d MiB", size >> 20)
     return size
+
+
+def free_bytes(device: Device) -> int | None:
+    """Where that can be known."""
+    return Context(device.index).free_bytes() if device.kind == "cuda" else None
 
 
 def shared_out(cache_bytes: int, backend: Backend) -> tuple[int, int]:

@@ -7,16 +7,16 @@ from importlib.util import find_spec
 
 import onnxruntime as ort
 
-from logitree_nodes.backends import cuda_provider as cuda
-from logitree_nodes.backends import webgpu
 from logitree_nodes.backends.cores import usable_cores
 from logitree_nodes.backends.cuda.driver import Context
 from logitree_nodes.backends.cuda.tiles import OLDEST
 from logitree_nodes.backends.device import Device
-from logitree_nodes.backends.memory import Memory
-from logitree_nodes.backends.session import cause
+from logitree_nodes.backends.onnx import cuda_provider as cuda
+from logitree_nodes.backends.onnx import webgpu
+from logitree_nodes.backends.onnx.memory import Memory
+from logitree_nodes.backends.onnx.session import cause
 from logitree_nodes.kernels.loader import NoKernels, choose_isa, launcher
-from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.card import Card, Feature
 from logitree_nodes.runtime.node import ModelError
 
 _log = logging.getLogger(__name__)
@@ -70,14 +70,14 @@ def _cuda_kernels_obstacle(device: Device, card: Card) -> str | None:
 
 def with_c_kernels(device: Device, card: Card) -> Device:
     """The device with them, if it and the model can use them. The log says which, or why not."""
-    if not device.plan.c_kernels:
+    if not device.profile.c_kernels:
         if card.for_kernels:
             _log.warning(
                 "The model was built for a CPU, and takes up to 10 bytes a weight to load on a "
                 "GPU: build it with --device %s, in float32, float16 or bfloat16",
                 device.kind,
             )
-        elif card.precision == "float16" and card.format_version < 5:
+        elif card.precision == "float16" and card.lacks(Feature.FLOAT16_GRAPHS):
             _log.warning(
                 "The model is in format %d, which is slow on a GPU, and may hide an overflow: "
                 "build it again",
@@ -85,7 +85,7 @@ def with_c_kernels(device: Device, card: Card) -> Device:
             )
         return device
     obstacle = None
-    if card.format_version < 3:
+    if card.lacks(Feature.C_KERNELS):
         obstacle = f"the model is in format {card.format_version}: build it again"
     elif not card.for_kernels:
         obstacle = "the model was built for a GPU: build it with --device cpu, in float32 or int16"

@@ -1,1 +1,1 @@
-"""The fast path: a prefix tree of all sequences, computed in passes and kept in a pool."""
+"""The scheduler, its batches and the KV cache. They know a model only as a `Backend`."""

@@ -1,38 +1,38 @@
-"""Shares the pool's slots between orders, so that none gets stuck or loses its prefix."""
+"""Shares the pool's slots between groups, so that none gets stuck or loses its prefix."""
 
 from collections.abc import Collection, Sequence
 from itertools import takewhile
 
-from logitree_nodes.engine.job import Job, Order
+from logitree_nodes.engine.kv_cache import KvCache
 from logitree_nodes.engine.leases import Leases
-from logitree_nodes.engine.ledger import Ledger
+from logitree_nodes.engine.radix_tree import Path, RadixTree, Scope
+from logitree_nodes.engine.sequence import Seq, SeqGroup
 from logitree_nodes.engine.states import States
-from logitree_nodes.engine.tree import Path, Scope, Tree
 from logitree_nodes.runtime.arrays import Ints
 
 
 def capacity(context: int, cache_slots: int, short: int) -> int:
-    # A full context fits beside the room that is left for short orders, and beside those
-    # that went past the line, whose running jobs count as both held and reserved.
+    # A full context fits beside the room that is left for short groups, and beside those
+    # that went past the line, whose running sequences count as both held and reserved.
     return cache_slots + context + 3 * short
 
 
 class Admission:
-    """An order is admitted once it can hold its stem, with room reserved for its longest branch.
+    """A group is admitted once it can hold its stem, with room reserved for its longest branch.
 
-    From then on it can always run its next job, and it always holds what that job shares with
-    the ones before. Orders wait in line, but a pass's worth of short ones may go past the line.
+    From then on it can always run its next sequence, and it always holds what that one shares with
+    those before. Groups wait in line, but a pass's worth of short ones may go past the line.
     """
 
     def __init__(
         self, *, context: int, cache_slots: int, short: int, states: States | None
     ) -> None:
-        self.ledger = Ledger(slots := capacity(context, cache_slots, short), states)
-        self._tree = Tree(slots, on_evict=self.ledger.clear)
+        self.kv_cache = KvCache(slots := capacity(context, cache_slots, short), states)
+        self._tree = RadixTree(slots, on_evict=self.kv_cache.clear)
         self._leases = Leases(self._tree)
         self._cache_slots, self._short = cache_slots, short
-        self._line: list[Order] = []
-        self._stems: dict[Order, Path] = {}
+        self._line: list[SeqGroup] = []
+        self._stems: dict[SeqGroup, Path] = {}
         self._reserved = 0
 
     @property
@@ -43,30 +43,30 @@ class Admission:
     def used(self) -> int:
         return self._tree.used
 
-    def add(self, order: Order) -> None:
-        self._line.append(order)
+    def add(self, group: SeqGroup) -> None:
+        self._line.append(group)
 
-    def admit(self) -> list[Order]:
+    def admit(self) -> list[SeqGroup]:
         self._leases.expire()
-        admitted, waiting = [], list[Order]()
-        short_room = self._short - sum(o.longest for o in self._stems if o.longest <= self._short)
-        for order in self._line:
-            if order.reply.done():
+        admitted, waiting = [], list[SeqGroup]()
+        short_room = self._short - sum(x.longest for x in self._stems if x.longest <= self._short)
+        for group in self._line:
+            if group.reply.done():
                 continue
-            if (not waiting or order.longest <= short_room) and self._enter(order):
-                admitted.append(order)
-                short_room -= order.longest if order.longest <= self._short else 0
+            if (not waiting or group.longest <= short_room) and self._enter(group):
+                admitted.append(group)
+                short_room -= group.longest if group.longest <= self._short else 0
             else:
-                waiting.append(order)
+                waiting.append(group)
         self._line = waiting
         return admitted
 
-    def start(self, job: Job) -> bool:
-        """Never fails between passes. Within one, an order may run ahead while there is room."""
-        if job.paths:
+    def start(self, seq: Seq) -> bool:
+        """Never fails between passes. Within one, a group may run ahead while there is room."""
+        if seq.paths:
             return True
         # Or room for one strand could be made by evicting the next.
-        cached = self._hold_prefixes(job) if len(strands := job.strands) > 1 else None
+        cached = self._hold_prefixes(seq) if len(strands := seq.strands) > 1 else None
         paths: list[Path] = []
         for strand in strands:
             if not (path := self._acquire(strand.keys, strand.scope)):
@@ -74,61 +74,61 @@ class Admission:
                 break
             paths.append(path)
         else:
-            job.paths = tuple(paths)
+            seq.paths = tuple(paths)
         if cached:
             self._tree.release(*cached)
-        return bool(job.paths)
+        return bool(seq.paths)
 
-    def settle(self, orders: Sequence[Order]) -> None:
-        """After a pass: let go of what these orders have finished, and start their next jobs."""
+    def settle(self, groups: Sequence[SeqGroup]) -> None:
+        """After a pass: let go of what these groups have finished, and start what comes next."""
         prefixes = []
-        for order in orders:
-            finished = order.pop_finished()
-            if order.jobs:
-                prefixes += self._hold_prefixes(order.jobs[0])
-            for job in finished:
-                self._let_go(job)
-            if not order.jobs:
-                self._leave(order)
-        for order in orders:
-            if order.jobs:
-                self.start(order.jobs[0])
+        for group in groups:
+            finished = group.pop_finished()
+            if group.seqs:
+                prefixes += self._hold_prefixes(group.seqs[0])
+            for seq in finished:
+                self._let_go(seq)
+            if not group.seqs:
+                self._leave(group)
+        for group in groups:
+            if group.seqs:
+                self.start(group.seqs[0])
         self._tree.release(*prefixes)
         self._tree.trim(self._cache_slots)
 
-    def start_over(self, orders: Collection[Order]) -> None:
-        """After a failure: these go to the head of the line, with every job that is not done.
+    def start_over(self, groups: Collection[SeqGroup]) -> None:
+        """After a failure: these go to the head of the line, with every sequence that is not done.
 
         Nothing is trimmed before they are admitted again, so they find what they had computed.
         """
-        for order in orders:
-            for job in takewhile(lambda job: job.paths, order.jobs):
-                self._let_go(job)
-            if order in self._stems:
-                self._leave(order)
-            order.reopen()
-        self._line = [*orders, *(order for order in self._line if order not in orders)]
+        for group in groups:
+            for seq in takewhile(lambda seq: seq.paths, group.seqs):
+                self._let_go(seq)
+            if group in self._stems:
+                self._leave(group)
+            group.reopen()
+        self._line = [*groups, *(group for group in self._line if group not in groups)]
 
-    def _leave(self, order: Order) -> None:
-        self._tree.release(self._stems.pop(order))
-        self._reserved -= order.branch
+    def _leave(self, group: SeqGroup) -> None:
+        self._tree.release(self._stems.pop(group))
+        self._reserved -= group.branch
 
-    def _hold_prefixes(self, job: Job) -> list[Path]:
-        return [self._tree.hold_prefix(strand.keys, strand.scope) for strand in job.strands]
+    def _hold_prefixes(self, seq: Seq) -> list[Path]:
+        return [self._tree.hold_prefix(strand.keys, strand.scope) for strand in seq.strands]
 
-    def _let_go(self, job: Job) -> None:
-        paths, job.paths = job.paths, ()
-        if paths and job.lease:
-            self._leases.renew(job.lease, paths)
+    def _let_go(self, seq: Seq) -> None:
+        paths, seq.paths = seq.paths, ()
+        if paths and seq.lease:
+            self._leases.renew(seq.lease, paths)
         elif paths:
             self._tree.release(*paths)
 
-    def _enter(self, order: Order) -> bool:
-        spare = self._reserved + order.branch + (self._short if order.longest > self._short else 0)
-        if stem := self._acquire(order.stem, order.jobs[0].scope, spare):
-            self._stems[order] = stem
-            self._reserved += order.branch
-            self.start(order.jobs[0])
+    def _enter(self, group: SeqGroup) -> bool:
+        spare = self._reserved + group.branch + (self._short if group.longest > self._short else 0)
+        if stem := self._acquire(group.stem, group.seqs[0].scope, spare):
+            self._stems[group] = stem
+            self._reserved += group.branch
+            self.start(group.seqs[0])
         return stem is not None
 
     def _acquire(self, tokens: Ints, scope: Scope, spare: int = 0) -> Path | None:

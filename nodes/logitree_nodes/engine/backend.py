@@ -25,7 +25,7 @@ class Reading(NamedTuple):
     entries: Entries
 
 
-class Work(NamedTuple):
+class ModelInput(NamedTuple):
     """One pass. The ancestors of the runs' tokens are filled, or are in the runs before them."""
 
     runs: Sequence[Run]  # To be filled. There may be none.
@@ -51,5 +51,5 @@ class Backend(Protocol):
     def allocate(self, slots: int, states: int) -> None:
         """All at once, so that a pool that cannot fit fails now, and not amid users' calls."""
 
-    def start(self, work: Work) -> Results:
+    def start(self, model_input: ModelInput) -> Results:
         """Passes run in the order of these calls. Either this or the results may raise."""

@@ -2,15 +2,15 @@
 
 import time
 
-from logitree_nodes.engine.tree import Path, Tree
+from logitree_nodes.engine.radix_tree import Path, RadixTree
 
 SECONDS = 10.0
 
 
 class Leases:
-    """A lease is a favour: it ends when it is not renewed, or when a job needs the room."""
+    """A lease is a favour: it ends when it is not renewed, or when a sequence needs the room."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: RadixTree) -> None:
         self._tree = tree
         self._held: dict[bytes, tuple[tuple[Path, ...], float]] = {}  # Oldest first.
 

@@ -1,6 +1,6 @@
-"""The rows that a pass's jobs want: as readings for the head, and back to those jobs.
+"""The rows that a pass's sequences want: as readings for the head, and back to those sequences.
 
-A pass may have hundreds of short jobs, so those that ask alike are handled as one array.
+A pass may have hundreds of short sequences, so those that ask alike are handled as one array.
 """
 
 from collections.abc import Iterable, Iterator
@@ -12,9 +12,9 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from logitree_nodes.engine.backend import Reading, Run
-from logitree_nodes.engine.blocks import Placement
-from logitree_nodes.engine.job import Job, Question
-from logitree_nodes.engine.ledger import Ledger
+from logitree_nodes.engine.kv_cache import KvCache
+from logitree_nodes.engine.sequence import Question, Seq
+from logitree_nodes.engine.strands import Placement
 from logitree_nodes.runtime.arrays import Bools, Floats, Ints
 from logitree_nodes.scoring.summary import Entries, Summary
 
@@ -24,21 +24,21 @@ _NO_ENTRIES = Entries(_NONE, _NONE, np.empty(0, float), _NONE)
 
 @dataclass(slots=True)
 class Wanted:
-    """Some of the rows that a job wants."""
+    """Some of the rows that a sequence wants."""
 
-    job: Job
+    seq: Seq
     placement: Placement
-    entries: Ints  # Counted from the job's first row.
+    entries: Ints  # Counted from the sequence's first row.
     slots: Ints
 
     def part(self, index: slice) -> "Wanted":
-        return Wanted(self.job, self.placement, self.entries[index], self.slots[index])
+        return Wanted(self.seq, self.placement, self.entries[index], self.slots[index])
 
 
 class _Asked(NamedTuple):
-    """The entries of neighbouring jobs that have the same call and options."""
+    """The entries of neighbouring sequences that have the same call and options."""
 
-    question: Question  # The first job's.
+    question: Question  # The first sequence's.
     places: Ints  # In the call's summaries, flattened.
     slots: Ints
     targets: Ints
@@ -56,7 +56,7 @@ class Chunk:
 
     def reading(self) -> Reading:
         slots = np.concatenate([group.slots for group in self._groups])
-        is_first, rows = _distinct(slots)  # A slot that several jobs read is projected once.
+        is_first, rows = _distinct(slots)  # A slot that several sequences read is projected once.
         parts, whole = [_NO_ENTRIES], [_NONE]
         for group in self._groups:
             own, rows = rows[: len(group.slots)], rows[len(group.slots) :]
@@ -67,15 +67,15 @@ class Chunk:
         runs = partial(self._runs, is_first)
         return Reading(slots[is_first], runs, np.concatenate(whole), Entries.joined(parts))
 
-    def hand_out(self, logits: Floats, summary: Summary, ledger: Ledger, asked_at: int) -> None:
+    def hand_out(self, logits: Floats, summary: Summary, kv_cache: KvCache, asked_at: int) -> None:
         for group in self._groups:
             count = len(group.slots)
             if isinstance(group, _Asked):
                 question, places, slots, targets = group
                 part, summary = summary[:count], summary[count:]
                 question.summaries.flat().put(places, part, question.top)
-                ledger.keep(slots, targets, question, part, asked_at)
-            elif not isinstance(output := group.job.output, Question):
+                kv_cache.keep(slots, targets, question, part, asked_at)
+            elif not isinstance(output := group.seq.output, Question):
                 output[group.entries], logits = logits[:count], logits[count:]
 
     def _runs(self, is_first: Bools) -> list[Run]:
@@ -84,7 +84,7 @@ class Chunk:
             count = len(wanted.entries)
             own, is_first = wanted.entries[is_first[:count]], is_first[count:]
             if len(own):
-                runs += wanted.placement.runs(wanted.job.first_row + own)
+                runs += wanted.placement.runs(wanted.seq.first_row + own)
         return runs
 
 
@@ -103,13 +103,13 @@ def chunks(all_wanted: Iterable[Wanted], limit: int) -> Iterator[Chunk]:
 
 
 def _kind(wanted: Wanted) -> object:
-    if isinstance(question := wanted.job.output, Question):
+    if isinstance(question := wanted.seq.output, Question):
         return id(question.summaries), question.options, question.top
     return None
 
 
 def _asked(alike: list[Wanted]) -> _Asked:
-    questions = cast(list[Question], [wanted.job.output for wanted in alike])
+    questions = cast(list[Question], [wanted.seq.output for wanted in alike])
     entries = [wanted.entries for wanted in alike]
     targets = [question.targets[own] for question, own in zip(questions, entries, strict=True)]
     starts = np.array([question.row for question in questions])

@@ -1,8 +1,8 @@
 """A recurrent model's states, each of which belongs to the slot of the last token that it has seen.
 
 One is as large as hundreds of slots, so few tokens have one: those where sequences fork, every so
-many, and the last of a sequence that will go on. A job starts from the latest state on its path,
-and computes the tokens after it again.
+many, and the last of a sequence that will go on. A sequence starts from the latest state on its
+path, and computes the tokens after it again.
 """
 
 import time
@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitree_nodes.engine.blocks import counting
-from logitree_nodes.engine.job import Job
 from logitree_nodes.engine.leases import SECONDS
+from logitree_nodes.engine.sequence import Seq
+from logitree_nodes.engine.strands import counting
 from logitree_nodes.runtime.arrays import Ints
 from logitree_nodes.runtime.pages import untouched_zeros
 
 _WORKING = 8  # Rows beside those of the cache.
-_NEEDED = 3  # By one job in a pass, at most: to start from, at its fork, and to go on from.
+_NEEDED = 3  # By one sequence in a pass, at most: to start from, at its fork, and to go on from.
 _LEAST_INTERVAL = 64
 
 
@@ -39,14 +39,14 @@ class States:
         self.interval = max(interval, _LEAST_INTERVAL)
         self.row_of: Ints = untouched_zeros([slots], np.int64)
         self.slot_of: OrderedDict[int, int | None] = OrderedDict.fromkeys(range(1, self.rows))
-        # Of jobs that a pass has left unfinished. Or they might take each other's for ever.
-        self.pinned: dict[Job, int] = {}
+        # Of sequences that a pass has left unfinished. Or they might take each other's for ever.
+        self.pinned: dict[Seq, int] = {}
         self.claims: dict[bytes, _Claim] = {}
         self.tips: set[int] = set()  # Rows that are of no use once their sequence has gone on.
 
     def expire(self) -> None:
         """Generations step together, so one has ended if another has taken two steps since."""
-        self.pinned = {job: row for job, row in self.pinned.items() if job.paths}
+        self.pinned = {seq: row for seq, row in self.pinned.items() if seq.paths}
         times = (claim.renewed_before for claim in self.claims.values())
         since = max([time.monotonic() - SECONDS, *times])
         self.claims = {name: x for name, x in self.claims.items() if x.renewed >= since}
@@ -80,31 +80,31 @@ class StatesOfPass:
     def full(self) -> bool:
         return self._refused or self._spare < _NEEDED
 
-    def resume(self, job: Job, path: Ints, first_new: int) -> Ints:
+    def resume(self, seq: Seq, path: Ints, first_new: int) -> Ints:
         """The positions to compute. This pass can keep the state of any token that it computes."""
         start = self._first_new = first_new
         [kept] = self._all.row_of[path[:start]].nonzero()
         after_kept = kept.item(-1) + 1 if len(kept) else 0
         while start > after_kept and path.item(start - 1) not in self._computed:
             start -= 1
-        return counting(start, job.length)
+        return counting(start, seq.length)
 
-    def take(self, job: Job, path: Ints, positions: Ints, forks: Iterable[int]) -> bool:
-        """Finds rows for the first of those positions, unless the job must wait for a pass."""
+    def take(self, seq: Seq, path: Ints, positions: Ints, forks: Iterable[int]) -> bool:
+        """Finds rows for the first of those positions, unless the sequence must wait for a pass."""
         states, start, stop = self._all, positions.item(0), positions.item(-1) + 1
-        states.pinned.pop(job, None)
-        if stop < job.length and len(states.pinned) >= _WORKING - _NEEDED:
+        states.pinned.pop(seq, None)
+        if stop < seq.length and len(states.pinned) >= _WORKING - _NEEDED:
             self._refused = True
             return False
         if start and (source := self._row(path.item(start - 1))) in states.tips:
             states.slot_of.move_to_end(source, last=False)
         if start < self._first_new <= stop:
             self._row(path.item(self._first_new - 1))
-        if stop < job.length:
+        if stop < seq.length:
             states.tips.add(tip := self._row(path.item(stop - 1)))
-            states.pinned[job] = tip
-        elif job.lease:
-            self._claim(job.lease, self._row(path.item(stop - 1)))
+            states.pinned[seq] = tip
+        elif seq.lease:
+            self._claim(seq.lease, self._row(path.item(stop - 1)))
         regular = range(stop - stop % states.interval, start, -states.interval)
         for length in *forks, *regular:
             if start < length <= stop and self._spare > 0:

@@ -1,1 +1,1 @@
-"""Each family of models, written as ONNX graphs."""
+"""A described model, written as ONNX graphs."""

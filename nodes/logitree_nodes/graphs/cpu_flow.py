@@ -7,7 +7,6 @@ from typing import Any
 
 from onnx_ir import Value
 
-from logitree_nodes.graphs.decoder import Attention, Experts, KeysValues, Linear, Recurrence
 from logitree_nodes.graphs.flow import Flow
 from logitree_nodes.graphs.operators.attention import attention
 from logitree_nodes.graphs.operators.experts import experts
@@ -15,6 +14,7 @@ from logitree_nodes.graphs.operators.head import head
 from logitree_nodes.graphs.operators.product import product
 from logitree_nodes.graphs.operators.rotation import rotation
 from logitree_nodes.graphs.operators.store import scatter
+from logitree_nodes.models.decoder import Attention, Experts, KeysValues, Linear, Recurrence
 
 
 class CpuFlow(Flow):

@@ -8,8 +8,13 @@ from typing import Any
 
 from onnx_ir import DataType, Value
 
-from logitree_nodes.graphs.checkpoint import Weight
-from logitree_nodes.graphs.decoder import (
+from logitree_nodes.graphs.graph import Graph
+from logitree_nodes.graphs.operators.attention import Layout
+from logitree_nodes.graphs.operators.norm import norm
+from logitree_nodes.graphs.operators.recurrence import convolution, recurrence
+from logitree_nodes.graphs.operators.rotation import Waves
+from logitree_nodes.models.checkpoint import Weight
+from logitree_nodes.models.decoder import (
     Attention,
     Block,
     Decoder,
@@ -24,11 +29,6 @@ from logitree_nodes.graphs.decoder import (
     Step,
     bodies,
 )
-from logitree_nodes.graphs.graph import Graph
-from logitree_nodes.graphs.operators.attention import Layout
-from logitree_nodes.graphs.operators.norm import norm
-from logitree_nodes.graphs.operators.recurrence import convolution, recurrence
-from logitree_nodes.graphs.operators.rotation import Waves
 
 
 class Flow(ABC):

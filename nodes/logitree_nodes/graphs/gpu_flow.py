@@ -8,12 +8,12 @@ from typing import Any
 
 from onnx_ir import Value
 
-from logitree_nodes.graphs.decoder import Attention, Decoder, Experts, Linear, Norm
 from logitree_nodes.graphs.flow import Flow
 from logitree_nodes.graphs.graph import data_type
 from logitree_nodes.graphs.operators.matrices import logits, matrix_experts, matrix_product
 from logitree_nodes.graphs.operators.self_attention import Operands, Settings, self_attention
 from logitree_nodes.graphs.operators.store import store
+from logitree_nodes.models.decoder import Attention, Decoder, Experts, Linear, Norm
 
 
 class GpuFlow(Flow):

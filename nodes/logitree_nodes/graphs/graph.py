@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType, Value
 
-from logitree_nodes.graphs.checkpoint import Weight
+from logitree_nodes.models.checkpoint import Weight
 from logitree_nodes.runtime.arrays import Array
 
 _OPSET = 23  # The first with Attention, RMSNormalization and RotaryEmbedding.

@@ -2,9 +2,9 @@
 
 from onnx_ir import DataType
 
-from logitree_nodes.graphs.decoder import Attention, Decoder, KeysValues, Lookup, Recurrence, bodies
 from logitree_nodes.graphs.flow import Flow
 from logitree_nodes.graphs.graph import Graph
+from logitree_nodes.models.decoder import Attention, Decoder, KeysValues, Lookup, Recurrence, bodies
 
 
 def trunk(flow: Flow) -> Graph:

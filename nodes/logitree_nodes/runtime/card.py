@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from enum import IntEnum
 from pathlib import Path
 
 import msgspec
@@ -19,13 +20,19 @@ _log = logging.getLogger(__name__)
 FORMAT_VERSION = 6
 """Covers the card, the names of the files below, and the inputs and outputs of the graphs.
 
-Format 1 has no chat template, and its graphs cannot move or isolate a block. Formats 1 and 2 have
-none of our operators, and their heads give every row's logits and no summary. Formats 1 to 3 have
-no fingerprint and no digests. Up to format 4, a model in float16 has the graphs of one in float32,
-and no head gives ranks or entropy. Up to format 5, a build for a GPU has no operators of the CUDA
-kernels, and in format 5 one in 16 bits is `paged`, and the card only names its settings for
-generation.
+Formats 1 to 3 have no fingerprint and no digests, and up to format 4 no head gives ranks or
+entropy. In format 5 a model in 16 bits is `paged`, which `graphs/paged.py` migrates.
 """
+
+
+class Feature(IntEnum):
+    """What only a new build can give a stored model, with the first format that has it."""
+
+    CHATS_AND_PARTS = 2  # A chat template, and graphs that can move and isolate a block.
+    C_KERNELS = 3  # Our operators, and a head that gives summaries.
+    FLOAT16_GRAPHS = 5  # Before, a model in float16 had the graphs of one in float32.
+    GENERATION_CONFIG = 6  # Before, the card only named those settings.
+
 
 CARD_FILE = "card.json"
 TOKENIZER_FILE = "tokenizer.json"
@@ -84,6 +91,9 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
         """How many ids it can be fed."""
         return self.vocabulary + (self.state_tokens.count if self.state_tokens else 0)
 
+    def lacks(self, feature: Feature) -> bool:
+        return self.format_version < feature
+
     def offset(self, length: int) -> int:
         return self.short_context if length > self.short_context else 0
 
@@ -95,7 +105,7 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
                 "a model with recurrent layers cannot isolate a part, since its state runs through "
                 "all the tokens: send the parts without `isolated`"
             )
-        if self.format_version < 2:
+        if self.lacks(Feature.CHATS_AND_PARTS):
             raise InputError("this model was built before isolated parts: build it again")
 
     def check_extras(self) -> None:
@@ -139,7 +149,7 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
         digests.check(folder, CARD_FILE, TOKENIZER_FILE)
         if card.fingerprint and not digests.read(folder):
             _log.warning("%s has no %s, so its files are not checked", folder, digests.DIGESTS_FILE)
-        return card if card.format_version > 5 else _with_generation(card)
+        return _with_generation(card) if card.lacks(Feature.GENERATION_CONFIG) else card
 
 
 def _with_generation(card: Card) -> Card:

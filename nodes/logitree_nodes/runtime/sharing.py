@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 
-class Commons:
+class SharedDevice:
     """For the models of one process."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class Commons:
             self._turn.release()
 
 
-class ParentsCommons(Commons):
+class SharedByProcesses(SharedDevice):
     """For Triton's models, which are processes with one parent. Its folders in /proc are locks
     that no other server takes, and that a model lets go of even if it is killed."""
 
@@ -52,7 +52,7 @@ class ParentsCommons(Commons):
 class Share:
     """One model's. The host may change `parts` from any thread, and then steps the node."""
 
-    commons: Commons = field(default_factory=Commons)
+    shared: SharedDevice = field(default_factory=SharedDevice)
     parts: int = 1  # That the budget is cut into. With 0, this model gets none.
 
     def of(self, budget: int) -> int:

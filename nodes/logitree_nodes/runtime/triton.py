@@ -23,7 +23,7 @@ from logitree_nodes.runtime.node import (
 )
 from logitree_nodes.runtime.runner import Runner
 from logitree_nodes.runtime.sequences import Sequences
-from logitree_nodes.runtime.sharing import ParentsCommons, Share
+from logitree_nodes.runtime.sharing import Share, SharedByProcesses
 
 # Triton's own environment need not have protobuf.
 _DEVICE = re.compile(r'key:\s*"device"[\s,]*value:?\s*{\s*string_value:\s*"([^"]*)"')
@@ -153,7 +153,7 @@ def _share(model: Path) -> Share:
     texts = {path.parent.name: path.read_text(errors="replace") for path in others}
     devices = {name: _DEVICE.findall(text) for name, text in texts.items() if '"cache_mb"' in text}
     parts = sum(device == devices.get(model.name) for device in devices.values())
-    return Share(ParentsCommons(), parts) if parts > 1 else Share()
+    return Share(SharedByProcesses(), parts) if parts > 1 else Share()
 
 
 def triton_model(node_class: type[Node]) -> type[TritonModel]:

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.card import Card, Feature
 from logitree_nodes.runtime.node import InputError, Tensors
 from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.tensors.rows import decode_text
@@ -29,7 +29,7 @@ class PromptReader:
         self._known = known_words(" ".join(filter(None, sources.values())))
         self._has_no_template = (
             "this model was built before chat templates: build it again"
-            if card.format_version < 2
+            if card.lacks(Feature.CHATS_AND_PARTS)
             else "this model has no chat template: send a prompt in place of messages, or give "
             "it one with --chat-template"
         )

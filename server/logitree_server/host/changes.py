@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Mapping
 
 from logitree.core.errors import NotFoundError
 from logitree_nodes import ModelError
-from logitree_server.host.draft import naming_model
 from logitree_server.host.names import callees_of, first_of, language_models, owner_of, steps_of
+from logitree_server.host.pending_load import naming_model
 from logitree_server.host.sources import Source, Sources
 
 Table = Mapping[str, Source]

@@ -16,6 +16,9 @@ class InProcess:
     ) -> Tensors:
         return await self._catalog.find(model).infer(Request(inputs, sequence, outputs))
 
+    def gives(self, model: str, output: str) -> bool:
+        return output in self._catalog.find(model).outputs
+
     async def stream(self, model: str, inputs: Tensors) -> AsyncGenerator[Tensors, None]:
         async with aclosing(self._catalog.find(model).stream(Request(inputs))) as responses:
             async for outputs, _ in responses:

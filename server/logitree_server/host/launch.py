@@ -8,8 +8,8 @@ from typing import Any
 
 from logitree_nodes import ModelError
 from logitree_nodes.backends.selection import check_device, check_threads, means_gpu
-from logitree_nodes.builder.recipe import Recipe
-from logitree_nodes.builder.store import built_model
+from logitree_nodes.builds.recipe import Recipe
+from logitree_nodes.builds.store import built_model
 from logitree_nodes.relevance.methods import SETTINGS
 from logitree_nodes.runtime.disk import reading
 from logitree_nodes.text.template import read_template

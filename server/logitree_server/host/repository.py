@@ -15,10 +15,10 @@ from logitree_nodes import ModelError, Request, Tensors
 from logitree_server.host import changes
 from logitree_server.host.agreement import check_agreement
 from logitree_server.host.catalog import Catalog, Entry
-from logitree_server.host.draft import Draft, Workshop, cache_parts, naming_model
 from logitree_server.host.heap import give_back_memory, share_arenas
 from logitree_server.host.hosted import USERS, Hosted
 from logitree_server.host.lineup import Lineup
+from logitree_server.host.pending_load import PendingLoad, Workshop, cache_parts, naming_model
 from logitree_server.host.retirement import Retirement
 from logitree_server.host.sources import Folder, Source, Sources
 from logitree_server.host.worker import Worker
@@ -149,14 +149,14 @@ class Repository(Catalog):
 
     def _make(self, fresh: Mapping[str, Source], check: Callable[[], None] = lambda: None) -> None:
         kept = {name: model for name, model in self._hosted.items() if name not in fresh}
-        draft = Draft(self._workshop, kept, fresh)
+        pending = PendingLoad(self._workshop, kept, fresh)
         try:
-            draft.make_all()
+            pending.make_all()
             check()
         except BaseException:
-            draft.discard()
+            pending.discard()
             raise
-        self._serve(draft.models)
+        self._serve(pending.models)
 
     def _unload(self, name: str, dependents: bool) -> None:
         """As on Triton, a model that is not loaded is no error."""

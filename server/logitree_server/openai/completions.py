@@ -95,7 +95,7 @@ class CompletionAnswer(Answer[CompletionRequest, CompletionChoice]):
     async def _prompt(self, given: str | list[int]) -> _Prompt:
         infer, context = self._host.infer, self._info.context
         if isinstance(given, str):
-            ends = self._info.format_version >= 4  # Older repositories lack that output.
+            ends = self._info.has_token_ends
             encoded = await vocabulary.tokenize(infer, given.encode(), add_start=True, ends=ends)
         else:
             encoded = Encoded(given, start_added=False)

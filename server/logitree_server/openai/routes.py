@@ -14,8 +14,8 @@ from logitree.core import vocabulary
 from logitree.core.errors import InvalidRequestError
 from logitree.core.long_lists import long_ids
 from logitree.core.offload import offload
-from logitree_server.holding import Held, hold, hold_all
 from logitree_server.host.catalog import Catalog
+from logitree_server.model_holds import HeldModel, hold, hold_all
 from logitree_server.openai import chat_messages, messages
 from logitree_server.openai.answer import Answer
 from logitree_server.openai.chat import ChatAnswer
@@ -100,7 +100,7 @@ class OpenAIRoutes:
         text = await unless_abandoned(request, vocabulary.detokenize(held.infer, ids))
         return json_response(messages.Detokenized(text))
 
-    async def _card(self, held: Held) -> messages.ModelCard:
+    async def _card(self, held: HeldModel) -> messages.ModelCard:
         info = await held.info()
         return messages.ModelCard(id=info.name, created=self._started, max_model_len=info.context)
 

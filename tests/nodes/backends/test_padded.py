@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto
 
 from logitree_nodes import ModelError
-from logitree_nodes.backends.export import Export
+from logitree_nodes.backends.export.model import Export
 from tests.support import exports, oracle
 from tests.support.checkpoints import CONTEXT
 from tests.support.engine import Engine, random_pairs

@@ -7,7 +7,7 @@ import pytest
 
 from logitree_nodes import Request
 from logitree_nodes import logits as logits_node
-from logitree_nodes.backends.pooled import PooledBackend
+from logitree_nodes.backends.onnx.backend import OnnxBackend
 from logitree_nodes.backends.selection import choose_device, with_c_kernels
 from logitree_nodes.engine.scheduler import Scheduler
 from logitree_nodes.runtime.node import Reply, offer
@@ -62,13 +62,13 @@ def overlapping(llama, monkeypatch):
     def make(cache_slots, pass_tokens):
         def scheduler(setup, card):
             device = with_c_kernels(choose_device("cpu", 1), card)
-            made.append(Deferred(PooledBackend(setup.path("model_dir"), card, device)))
+            made.append(Deferred(OnnxBackend(setup.path("model_dir"), card, device)))
             sizes = {"cache_slots": cache_slots, "pass_tokens": pass_tokens}
             return Scheduler(made[0], context=card.context, **sizes)
 
         made = []
         with monkeypatch.context() as patch:
-            patch.setattr(logits_node, "_scheduler", scheduler)
+            patch.setattr(logits_node, "make_scheduler", scheduler)
             return Engine(llama), made[0]
 
     return make

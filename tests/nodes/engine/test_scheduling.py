@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from logitree_nodes import InputError
-from logitree_nodes.backends.pooled import PooledBackend
+from logitree_nodes.backends.onnx.backend import OnnxBackend
 from tests.support import oracle
 from tests.support.checkpoints import CONTEXT
 from tests.support.engine import Engine, random_pairs
@@ -153,7 +153,7 @@ def test_a_failed_pass_leaves_the_cache_sound(llama, monkeypatch):
 
     engine = Engine(llama)
     with monkeypatch.context() as patch:
-        patch.setattr(PooledBackend, "fill", out_of_memory)
+        patch.setattr(OnnxBackend, "fill", out_of_memory)
         with pytest.raises(MemoryError):
             engine.score([PAIR])
     expected = oracle.score_pair(llama, *PAIR)["sum"]
@@ -164,7 +164,7 @@ def test_a_failed_pass_leaves_the_cache_sound(llama, monkeypatch):
 def test_a_pass_that_runs_out_of_memory_fails_only_the_call_that_caused_it(
     llama, monkeypatch, seed
 ):
-    def fill(model, work, real=PooledBackend.fill):
+    def fill(model, work, real=OnnxBackend.fill):
         real(model, work)
         if 399 in work.ids:
             raise MemoryError
@@ -172,7 +172,7 @@ def test_a_pass_that_runs_out_of_memory_fails_only_the_call_that_caused_it(
     random = np.random.default_rng(seed)
     calls = [random_pairs(random, 6, longest=CONTEXT, vocabulary=399) for _ in range(8)]
     expected = [Engine(llama).score(pairs)["sum"].tolist() for pairs in calls]
-    monkeypatch.setattr(PooledBackend, "fill", fill)
+    monkeypatch.setattr(OnnxBackend, "fill", fill)
     engine, good, bad = (
         Engine(llama, cache_mb=seed % 2, pass_tokens=[64, 512][seed % 3 > 0]),
         [],
@@ -190,7 +190,7 @@ def test_a_pass_that_runs_out_of_memory_fails_only_the_call_that_caused_it(
 def test_a_device_that_fails_every_pass_is_unhealthy_until_one_works(llama, monkeypatch):
     engine = Engine(llama)
     with monkeypatch.context() as patch:
-        patch.setattr(PooledBackend, "fill", lambda *_: 1 / 0)
+        patch.setattr(OnnxBackend, "fill", lambda *_: 1 / 0)
         engine.submit([PAIR])
         engine.drain()
     assert not engine.logits.healthy

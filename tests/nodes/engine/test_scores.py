@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from logitree_nodes import InputError
-from logitree_nodes.backends.plan import PLANS
+from logitree_nodes.backends.device import PROFILES
 from tests.support import checkpoints, oracle
 from tests.support.checkpoints import CONTEXT, STATE, VOCABULARY
 from tests.support.engine import Engine, bits, random_pairs
@@ -65,7 +65,7 @@ def test_bits_depend_on_the_request_alone(request, monkeypatch, lowering, family
     ]
 
     logits_bytes = 4 * VOCABULARY * [1000, 7, 33][seed % 3]
-    monkeypatch.setitem(PLANS, "cpu", PLANS["cpu"]._replace(logits_bytes=logits_bytes))
+    monkeypatch.setitem(PROFILES, "cpu", PROFILES["cpu"]._replace(logits_bytes=logits_bytes))
     settings = {"cache_mb": [0, 1, 64][seed % 3], "threads": [2, 3][seed % 2]}
     engine = Engine(folder, pass_tokens=[512, 37, 129, 16, 64, 300][seed], **settings)
     calls = []

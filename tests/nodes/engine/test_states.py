@@ -5,7 +5,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from logitree_nodes.backends.segments import parents, segments
+from logitree_nodes.backends.onnx.segments import parents, segments
 from logitree_nodes.engine.scheduler import Scheduler
 from logitree_nodes.scoring.summary import Summary
 from tests.support.checkpoints import CONTEXT

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from logitree_nodes.backends import session
+from logitree_nodes.backends.onnx import session
 from logitree_nodes.kernels import loader
 
 

@@ -1,16 +1,16 @@
 import numpy as np
 import pytest
 
-from logitree_nodes.backends.plan import PLANS
-from logitree_nodes.backends.tiles import Tiling, layout, one_by_one
+from logitree_nodes.backends.device import PROFILES
+from logitree_nodes.backends.onnx.tiles import Tiling, layout, one_by_one
 from logitree_nodes.engine.backend import Run
-from logitree_nodes.graphs.decoder import Rotary
 from logitree_nodes.graphs.operators.attention import Layout, attention
 from logitree_nodes.graphs.operators.rotation import Waves
+from logitree_nodes.models.decoder import Rotary
 from tests.support.operators import Operator, bits
 
 SLOTS = 260
-PADDED = Tiling(PLANS["cpu"], 64, 512)
+PADDED = Tiling(PROFILES["cpu"], 64, 512)
 
 
 def laid_out(runs, tiling=None):

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from logitree_nodes.graphs.decoder import Experts, Mlp
 from logitree_nodes.graphs.operators.experts import experts
+from logitree_nodes.models.decoder import Experts, Mlp
 from tests.support.operators import DTYPES, Operator, bits, linear, weight
 
 

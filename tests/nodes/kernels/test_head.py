@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from logitree_nodes.backends.reducer import Reductions
-from logitree_nodes.graphs.decoder import Linear
+from logitree_nodes.backends.onnx.reducer import Reductions
 from logitree_nodes.graphs.operators.head import head
+from logitree_nodes.models.decoder import Linear
 from logitree_nodes.scoring import portable_math
 from logitree_nodes.scoring.summary import Entries, Extras
 from tests.support import oracle

@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from logitree_nodes.graphs.decoder import Linear
 from logitree_nodes.graphs.operators.panels import pack
 from logitree_nodes.graphs.operators.product import product
+from logitree_nodes.models.decoder import Linear
 from tests.support.operators import DTYPES, Operator, awkward_rows, bits, linear, weight
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from logitree_nodes.backends.segments import parents, segments
+from logitree_nodes.backends.onnx.segments import parents, segments
 from logitree_nodes.engine.backend import Run
 from logitree_nodes.graphs.operators import recurrence
 from tests.support.operators import Operator, bits, weight

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from logitree_nodes.graphs.decoder import Norm, Rotary
 from logitree_nodes.graphs.operators.norm import norm
 from logitree_nodes.graphs.operators.rotation import Waves, rotation
+from logitree_nodes.models.decoder import Norm, Rotary
 from tests.support.operators import Operator, awkward_rows, weight
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from logitree_nodes import InputError, Request, Setup
-from logitree_nodes.builder.store import built_model
+from logitree_nodes.builds.store import built_model
 from logitree_nodes.tokenizer import Tokenizer
 from tests.support import checkpoints
 from tests.support.chats import ASKED, FOR_STRINGS, RESULT, THINKS, called, typed, write_files

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from logitree_nodes import Request, Setup
-from logitree_nodes.builder.store import built_model
+from logitree_nodes.builds.store import built_model
 from logitree_nodes.choice.tokenizer import ChoiceTokenizer
 from logitree_nodes.generator import Generator
 from logitree_nodes.runtime.node import Reply

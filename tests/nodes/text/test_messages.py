@@ -6,9 +6,9 @@ import re
 import pytest
 
 from logitree_nodes import InputError, ModelError
-from logitree_nodes.builder.identity import identify
-from logitree_nodes.builder.tokens import write_tokenizer
-from logitree_nodes.graphs.checkpoint import Checkpoint
+from logitree_nodes.builds.identity import identify
+from logitree_nodes.builds.tokens import write_tokenizer
+from logitree_nodes.models.checkpoint import Checkpoint
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.turns import finish
 from logitree_nodes.text.parts import Part

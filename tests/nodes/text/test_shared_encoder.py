@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from logitree_nodes import ModelError
-from logitree_nodes.builder.store import built_model
+from logitree_nodes.builds.store import built_model
 from logitree_nodes.text.boundary import PairEncoder
 
 

@@ -27,13 +27,13 @@ from logitree_cli.jobs.requests.shards import RECORDS, Shard
 from logitree_cli.jobs.summary.tally import Tally
 from logitree_cli.jobs.writers import folder_records as records
 from logitree_cli.jobs.writers import locks, rejects
+from logitree_cli.jobs.writers.atomic import ELSEWHERE, AtomicOutput, drafts_of
 from logitree_cli.jobs.writers.drafts import WriteError
 from logitree_cli.jobs.writers.folder_records import UNFINISHED, Run, ShardRecord, Stamp
 from logitree_cli.jobs.writers.formats import WRITTEN, Format
 from logitree_cli.jobs.writers.layout import Layout
 from logitree_cli.jobs.writers.positions import Position
 from logitree_cli.jobs.writers.record import AFRESH, OF_AN_EARLIER_RELEASE
-from logitree_cli.jobs.writers.whole import ELSEWHERE, Whole, drafts_of
 from logitree_cli.options import JobOptions
 from logitree_cli.terminal import say
 from logitree_nodes.runtime.disk import writing
@@ -41,7 +41,7 @@ from logitree_nodes.runtime.disk import writing
 _READERS = 16  # Of records. On an object store, each is a request.
 
 
-class Plan(NamedTuple):
+class Remaining(NamedTuple):
     missing: list[Shard]
     changed: int  # Of those, how many have an output, but another input by now.
     tally: Tally  # Of the others.
@@ -57,7 +57,7 @@ class Folder:
         self._run_at, self._lock = self._records / "run.json", self._records / "lock"
         self._replaced: bytes | None = None  # The record of a run that this one overwrites.
 
-    def plan(self, own: Sequence[Shard], others: Sequence[Shard]) -> Plan:
+    def plan(self, own: Sequence[Shard], others: Sequence[Shard]) -> Remaining:
         """Raises if going on would mix two runs, or destroy a file. `others` are other tasks'."""
         self._check_names([*own, *others])
         results, found = self._results(), set(self.location.files())
@@ -66,7 +66,7 @@ class Folder:
             inputs = {shard.location.real() for shard in (*own, *others)}
             if read := next((x for x in results if (self.location / x).real() in inputs), None):
                 raise FileExistsError(f"{self.location / read} is an input file: {ELSEWHERE}")
-            return Plan(list(own), 0, Tally(), set(), strays)
+            return Remaining(list(own), 0, Tally(), set(), strays)
         self._check_runs(self._runs(results), None)
         present = [shard for shard in own if _name(shard) in found]
         models, done, tally, is_older = set(), set(), Tally(), False
@@ -80,10 +80,10 @@ class Folder:
         missing = [shard for shard in own if shard.name not in done]
         if missing and (is_older or (results and not self._run_at.exists())):
             say(OF_AN_EARLIER_RELEASE)
-        return Plan(missing, len(present) - len(done), tally, models, strays)
+        return Remaining(missing, len(present) - len(done), tally, models, strays)
 
     @contextmanager
-    def claimed(self, plan: Plan, own: Sequence[Shard], model: Identity) -> Iterator[None]:
+    def claimed(self, plan: Remaining, own: Sequence[Shard], model: Identity) -> Iterator[None]:
         """While this is held, another model or other flags are refused, even before any result."""
         self._check_runs([Run(settings=self._settings, model=x) for x in plan.models], model)
         if not plan.missing and (self._options.overwrite or not self._drafts(own)):
@@ -103,13 +103,15 @@ class Folder:
                 for draft in () if has_company() else self._drafts(own, is_alone=can_lock):
                     draft.remove()
 
-    def open(self, shard: Shard, stamp: Stamp, *, as_array: bool) -> Whole:
+    def open(self, shard: Shard, stamp: Stamp, *, as_array: bool) -> AtomicOutput:
         """A shard is data for the next program, so the input's own cells go out as they came."""
         result = Position if self._options.per else COMMANDS[self._options.command].result
         own = Format.of(_name(shard), keep_types=True)
         own = own._replace(is_array=as_array, guarded=frozenset(result.__struct_fields__) - {"key"})
         target, publishing = self.location / _name(shard), partial(self._publishing, shard, stamp)
-        return Whole(Layout.of(self._options, own), target, self._rejects_at(shard), publishing)
+        return AtomicOutput(
+            Layout.of(self._options, own), target, self._rejects_at(shard), publishing
+        )
 
     def _claim(self, model: Identity, *, is_busy: bool, can_lock: bool) -> None:
         results = self._results()
@@ -126,7 +128,9 @@ class Folder:
         self._save(Run(settings=self._settings, model=model))
 
     @contextmanager
-    def _publishing(self, shard: Shard, stamp: Stamp, output: Whole, size: int) -> Iterator[None]:
+    def _publishing(
+        self, shard: Shard, stamp: Stamp, output: AtomicOutput, size: int
+    ) -> Iterator[None]:
         """A record says that its shard is unfinished for as long as either may be the old one."""
         at, target = self._record_at(_name(shard)), self.location / _name(shard)
         run = Run(settings=self._settings, model=output.model)

@@ -17,8 +17,8 @@ from logitree_cli.jobs.identity import Identity
 from logitree_cli.jobs.locations import Location
 from logitree_cli.jobs.requests.items import SHAPING
 from logitree_cli.jobs.summary.tally import Tally
+from logitree_cli.jobs.writers.atomic import Draft
 from logitree_cli.jobs.writers.record import AFRESH
-from logitree_cli.jobs.writers.whole import Draft
 from logitree_cli.options import JobOptions
 
 FORMAT_VERSION = 2

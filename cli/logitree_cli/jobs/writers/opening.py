@@ -6,12 +6,12 @@ from pathlib import Path, PurePath
 from logitree_cli.jobs.locations import Location
 from logitree_cli.jobs.requests.shards import Corpus
 from logitree_cli.jobs.writers import rejects
+from logitree_cli.jobs.writers.atomic import AtomicOutput
 from logitree_cli.jobs.writers.drafts import ELSEWHERE, WriteError, is_stream
 from logitree_cli.jobs.writers.file import File
 from logitree_cli.jobs.writers.formats import WRITTEN, Format
 from logitree_cli.jobs.writers.layout import Layout
 from logitree_cli.jobs.writers.stream import Output
-from logitree_cli.jobs.writers.whole import Whole
 from logitree_cli.options import JobOptions
 from logitree_nodes.runtime.disk import try_writing, writing
 
@@ -69,7 +69,7 @@ def _remote(target: Location, options: JobOptions, corpus: Corpus) -> Output:
     if target.exists() and not options.overwrite:
         raise FileExistsError(f"{target} exists: pass --overwrite to replace it")
     refused = Location.of(options.rejects) if options.rejects else target.plus(rejects.SUFFIX)
-    return Whole(_layout(PurePath(target.path), options), target, refused)
+    return AtomicOutput(_layout(PurePath(target.path), options), target, refused)
 
 
 def _layout(path: PurePath, options: JobOptions) -> Layout:

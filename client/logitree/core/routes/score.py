@@ -34,7 +34,7 @@ class IdsRequest(Request, kw_only=True):
     prompt_ids: Annotated[_Ids, about("What the model reads first.")]
     continuation_ids: Annotated[_Ids, about("What is scored.")]
     continuation_mask: Annotated[
-        Sequence[Count] | None, about("For each of those, 0 if it is only read, or else its turn.")
+        Sequence[Count] | None, about("For each id, 0 to skip it, or N to score it in turn N.")
     ] = None
     prompt_spans: Annotated[
         Sequence[Count] | None, about("For each id read, 0 or the number of its isolated part.")
@@ -82,7 +82,7 @@ class TextRequest(Continued, kw_only=True):
     ranks: _Ranks = False
     words: Annotated[bool, about("Also give each word's place and score.", flag=True)] = False
     word_correction: Annotated[
-        bool, about("Give `words`, each with the space after it and not the one before.", flag=True)
+        bool, about("Give `words`, and count each space towards the word before it.", flag=True)
     ] = False
 
     def __post_init__(self) -> None:

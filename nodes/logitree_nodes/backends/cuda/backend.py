@@ -15,10 +15,10 @@ from logitree_nodes.backends.cuda.program import Tensor, itemsize
 from logitree_nodes.backends.cuda.runner import Runner
 from logitree_nodes.backends.cuda.staging import Placed, Staging
 from logitree_nodes.backends.device import Device
-from logitree_nodes.backends.pool import Pool
-from logitree_nodes.backends.reducer import make_reducer
-from logitree_nodes.backends.tiles import Tiling
-from logitree_nodes.engine.backend import Reading, Results, Work
+from logitree_nodes.backends.onnx.pool import Pool
+from logitree_nodes.backends.onnx.reducer import make_reducer
+from logitree_nodes.backends.onnx.tiles import Tiling
+from logitree_nodes.engine.backend import ModelInput, Reading, Results
 from logitree_nodes.runtime import digests
 from logitree_nodes.runtime.arrays import Array, Floats
 from logitree_nodes.runtime.card import GRAPH_FILES, Card
@@ -45,10 +45,10 @@ class CudaBackend:
         self._stagings = deque(Staging(self._gpu) for _ in range(_PASSES))
         self.pool = Pool(self._trunk.session, device)
         self.slot_bytes, self.state_bytes = self.pool.slot_bytes, self.pool.state_bytes
-        plan = device.plan
-        self.head_rows = plan.pass_tokens if self._head else plan.head_rows(card.vocabulary)
+        profile = device.profile
+        self.head_rows = profile.pass_tokens if self._head else profile.head_rows(card.vocabulary)
         # These serve only the operators that have given way to their standard bodies.
-        self._tiling = Tiling(plan, card.head_size, self.pool.gathered_bytes)
+        self._tiling = Tiling(profile, card.head_size, self.pool.gathered_bytes)
         self._reducer = make_reducer(device, "float32")
 
     def allocate(self, slots: int, states: int) -> None:
@@ -59,13 +59,18 @@ class CudaBackend:
         for runner in self._trunk, self._rest:
             runner.use(pools)
 
-    def start(self, work: Work) -> Results:
+    def start(self, model_input: ModelInput) -> Results:
         self._gpu.enter()  # The node's thread need not be the one that loaded the model.
         self._stagings.rotate()
         with self._stagings[0] as staging:
-            if work.runs:
-                self._queue(self._trunk, staging, Layout(work.runs, work.states), ids=work.ids)
-            pending = [self._read(staging, reading) for reading in work.readings]
+            if model_input.runs:
+                self._queue(
+                    self._trunk,
+                    staging,
+                    Layout(model_input.runs, model_input.states),
+                    ids=model_input.ids,
+                )
+            pending = [self._read(staging, reading) for reading in model_input.readings]
         return self._results(staging, pending)
 
     def _results(self, staging: Staging, pending: list[_Pending]) -> Results:

@@ -16,7 +16,7 @@ from logitree_nodes.backends.cuda.staging import Staging
 from logitree_nodes.backends.cuda.trial import Trial, evaluate
 from logitree_nodes.backends.cuda.weights import array_of
 from logitree_nodes.backends.device import Device
-from logitree_nodes.backends.pool import POOLS, STATES
+from logitree_nodes.backends.onnx.pool import POOLS, STATES
 from logitree_nodes.engine.backend import Run
 from logitree_nodes.graphs.operators.matrices import capped_product
 from logitree_nodes.runtime.arrays import Array

@@ -19,7 +19,7 @@ from logitree_nodes.backends.cuda.program import (
 )
 from logitree_nodes.backends.cuda.rows import TWO_TERMS, Rows, move
 from logitree_nodes.backends.cuda.staging import Staging
-from logitree_nodes.backends.reducer import Reductions, in_parts
+from logitree_nodes.backends.onnx.reducer import Reductions, in_parts
 from logitree_nodes.kernels.cuda import head as kernels
 from logitree_nodes.runtime.arrays import Array, Floats, Ints
 from logitree_nodes.scoring.summary import EXTRAS, Entries, Summary

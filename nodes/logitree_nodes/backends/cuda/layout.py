@@ -7,8 +7,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from logitree_nodes.backends import tiles as standard
-from logitree_nodes.backends.segments import parents, segments
+from logitree_nodes.backends.onnx import tiles as standard
+from logitree_nodes.backends.onnx.segments import parents, segments
 from logitree_nodes.engine.backend import Run
 from logitree_nodes.runtime.arrays import Array, Ints
 

@@ -20,7 +20,7 @@ from logitree_nodes.backends.cuda.rewriting import Rewriter
 from logitree_nodes.backends.cuda.runner import Runner
 from logitree_nodes.backends.cuda.weights import Weights
 from logitree_nodes.backends.device import Device
-from logitree_nodes.backends.session import cause
+from logitree_nodes.backends.onnx.session import cause
 from logitree_nodes.runtime.card import HEAD_FILE, TRUNK_FILE
 from logitree_nodes.runtime.node import ModelError
 
@@ -105,7 +105,7 @@ def _proven_head(graph: ir.Graph, gpu: Gpu, weights: Weights, device: Device) ->
     tensors = [x.const_value for x in call.inputs if x and x.const_value]
     variant = repr([*((x.dtype, x.shape) for x in tensors), *call.attributes.values()])
     try:
-        head = head_of(call, gpu, weights, device.plan.logits_bytes)
+        head = head_of(call, gpu, weights, device.profile.logits_bytes)
         if variant not in gpu.passed:
             checks.check_head(head, call)
         gpu.passed.add(variant)

@@ -13,8 +13,8 @@ import onnxruntime as ort
 from logitree_nodes.backends.cuda.driver import Buffer
 from logitree_nodes.backends.cuda.staging import Placed
 from logitree_nodes.backends.device import Device
-from logitree_nodes.backends.pool import POOLS
-from logitree_nodes.backends.session import Session
+from logitree_nodes.backends.onnx.pool import POOLS
+from logitree_nodes.backends.onnx.session import Session
 from logitree_nodes.graphs.graph import data_type
 
 _NO_WAIT = ort.RunOptions()

@@ -19,7 +19,7 @@ from logitree_nodes.backends.cuda.runner import Runner
 from logitree_nodes.backends.cuda.staging import Placed, Staging
 from logitree_nodes.backends.cuda.weights import array_of
 from logitree_nodes.backends.device import Device
-from logitree_nodes.backends.pool import POOLS
+from logitree_nodes.backends.onnx.pool import POOLS
 from logitree_nodes.graphs.graph import Body, Graph, data_type
 from logitree_nodes.runtime.arrays import Array
 

@@ -1,4 +1,4 @@
-"""Attention over the pool. `backends/tiles.py` lays out the inputs that say who reads what."""
+"""Attention over the pool. `backends/onnx/tiles.py` lays out the inputs that say who reads what."""
 
 from collections.abc import Sequence
 from functools import partial

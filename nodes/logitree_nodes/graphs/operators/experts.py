@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from onnx_ir import DataType, Value
 
-from logitree_nodes.graphs.checkpoint import Weight
-from logitree_nodes.graphs.decoder import Experts, Linear, Mlp
 from logitree_nodes.graphs.graph import Graph
 from logitree_nodes.graphs.operators.panels import PANEL, columns_of, pack, unpack
 from logitree_nodes.graphs.operators.product import ACTIVATIONS, activate
+from logitree_nodes.models.checkpoint import Weight
+from logitree_nodes.models.decoder import Experts, Linear, Mlp
 from logitree_nodes.runtime.arrays import Array
 
 

@@ -8,10 +8,10 @@ and its sum under `marks` if that has a row.
 import numpy as np
 from onnx_ir import DataType, Value
 
-from logitree_nodes.graphs.decoder import Linear
 from logitree_nodes.graphs.graph import Graph
 from logitree_nodes.graphs.operators.panels import pack, unpack
 from logitree_nodes.graphs.operators.product import multiply
+from logitree_nodes.models.decoder import Linear
 
 
 def head(

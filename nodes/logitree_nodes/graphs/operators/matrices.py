@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from onnx_ir import DataType, Value
 
-from logitree_nodes.graphs.checkpoint import Stack, Weight
-from logitree_nodes.graphs.decoder import Experts, Linear
 from logitree_nodes.graphs.graph import Graph
 from logitree_nodes.graphs.operators import experts
 from logitree_nodes.graphs.operators.head import capped
 from logitree_nodes.graphs.operators.product import ACTIVATIONS, activate
+from logitree_nodes.models.checkpoint import Stack, Weight
+from logitree_nodes.models.decoder import Experts, Linear
 
 
 def matrix_product(

@@ -2,8 +2,8 @@
 
 from onnx_ir import Value
 
-from logitree_nodes.graphs.decoder import Norm
 from logitree_nodes.graphs.graph import Graph
+from logitree_nodes.models.decoder import Norm
 
 
 def norm(graph: Graph, rows: Value, weights: Norm) -> Value:

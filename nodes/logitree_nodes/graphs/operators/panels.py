@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from onnx_ir import DataType, Value
 
-from logitree_nodes.graphs.checkpoint import Weight
-from logitree_nodes.graphs.decoder import Linear
 from logitree_nodes.graphs.graph import Graph
+from logitree_nodes.models.checkpoint import Weight
+from logitree_nodes.models.decoder import Linear
 from logitree_nodes.runtime.arrays import Array, Floats
 
 PANEL = 32

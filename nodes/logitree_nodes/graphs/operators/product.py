@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from onnx_ir import Value
 
-from logitree_nodes.graphs.decoder import Linear
 from logitree_nodes.graphs.graph import Graph
 from logitree_nodes.graphs.operators.panels import Matrix, pack, unpack
+from logitree_nodes.models.decoder import Linear
 
 ACTIVATIONS = {
     None: "identity",

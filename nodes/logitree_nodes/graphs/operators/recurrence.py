@@ -1,6 +1,6 @@
 """Convolution and Recurrence, which carry a state from one token to the next.
 
-`backends/segments.py` lays out which tokens go on from which row of a pool of states.
+`backends/onnx/segments.py` lays out which tokens go on from which row of a pool of states.
 """
 
 from collections.abc import Callable
@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from onnx_ir import Value
 
-from logitree_nodes.graphs.checkpoint import Weight
-from logitree_nodes.graphs.decoder import Recurrence
 from logitree_nodes.graphs.graph import Graph, Operand
 from logitree_nodes.graphs.operators.product import activate
+from logitree_nodes.models.checkpoint import Weight
+from logitree_nodes.models.decoder import Recurrence
 
 Stepping = Callable[..., list[Value]]
 """From a graph, a state and one segment of each input, to its results and the state after it."""

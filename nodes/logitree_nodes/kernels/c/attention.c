@@ -1,6 +1,6 @@
 // Attention: each token's queries over its sequence's keys and values, which lie in the pool.
 //
-// `backends/tiles.py` describes the inputs that say which tokens read which slots.
+// `backends/onnx/tiles.py` describes the inputs that say which tokens read which slots.
 #include "attend.h"
 #include "turn.h"
 

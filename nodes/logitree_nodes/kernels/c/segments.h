@@ -1,6 +1,6 @@
 // Tokens that follow each other in a sequence, and the states that they go on from and leave.
 //
-// `backends/segments.py` describes them.
+// `backends/onnx/segments.py` describes them.
 #pragma once
 
 #include "vector.h"
