@@ -182,12 +182,22 @@ def test_a_load_is_refused_since_it_would_reach_one_replica(proxy, api):
 
 @each_scheme
 def test_one_file_with_one_prefix_uses_both(proxy, replicas, tmp_path, scheme):
-    """By tokens, since the calls that check the file come one at a time, and score nothing."""
-    prompts = (f"{scheme} " + "the same start " * 20 + str(n) for n in range(2000))
-    file, out = write_rows(tmp_path / "rows.jsonl", prompts), tmp_path / "out.jsonl"
+    """By tokens, since the calls that check the file come one at a time, and score nothing.
+
+    Only a busy replica spills. So each row has work of its own, and there are enough of them for
+    the command to reach its 8 batches in flight.
+    """
+    draw, file, out = random.Random(scheme), tmp_path / "rows.jsonl", tmp_path / "out.jsonl"
+    with file.open("w") as lines:
+        for key in range(4000):
+            own = draw.choices(range(3, 200), k=100)
+            print(
+                json.dumps({"key": key, "prompt_ids": [3] * 64, "continuation_ids": own}),
+                file=lines,
+            )
     before = readings(replicas, "tokens_requested_total")
     assert run("score", file, "--url", proxy.url(scheme), "-o", out)[0] == 0
-    assert [json.loads(row)["key"] for row in out.read_text().splitlines()] == list(range(2000))
+    assert [json.loads(row)["key"] for row in out.read_text().splitlines()] == list(range(4000))
     after = readings(replicas, "tokens_requested_total")
     tokens = [now - then for now, then in zip(after, before, strict=True)]
     assert min(tokens) > sum(tokens) / 10
@@ -263,16 +273,21 @@ def test_many_callers_outlive_a_replica(repository, server, tmp_path):
 def test_a_replica_is_followed_to_its_new_address_and_by_its_health(server, repository, tmp_path):
     ports = (f"--{x}-port={getattr(server, x).split(':')[1]}" for x in ("http", "grpc"))
     addresses = {}
+
+    def all_arrive():
+        [before] = readings([moved])
+        for first in range(3, 11):
+            assert client.score([first], [2]).logprobs
+            assert proxy.score({"prompt_ids": [first], "continuation_ids": [2]})["results"]
+        return readings([moved]) == [before + 16]
+
     with (
         proxies.haproxy([server, server], tmp_path, addresses) as proxy,
         replica(repository, "--host=127.0.0.2", "--max-body-mb=1", *ports) as moved,
         Client(proxy.url("grpc"), retries=0) as client,
     ):
         addresses.update(dict.fromkeys(addresses, "127.0.0.2"))
-        until(lambda: proxy.output.count("to 127.0.0.2") == 8)
-        assert client.score([1], [2]).logprobs
-        assert proxy.score({"prompt_ids": [1], "continuation_ids": [2]})["results"]
-        assert readings([moved]) == [2]
+        until(all_arrive)
         with pytest.raises(LogitreeError, match="--max-body-mb"):
             client.perplexity("a" * 9_000_000)
         moved.process.kill()
