@@ -76,6 +76,9 @@ class _Unread:
         zeros = np.broadcast_to(np.float32(0), shape)[part]
         return Weight(name, zeros.shape, lambda: zeros, stored=self._stored)
 
+    def has_new_bias(self, module):
+        return False
+
     def skip(self, *names):
         pass
 
