@@ -17,7 +17,6 @@ from logitree.core.answers import answer
 from logitree.core.call import to_column
 from logitree.core.errors import InvalidRequestError
 from logitree.core.fields import FLAG, IDS, TEXT, TEXTS, declared
-from logitree.core.fingerprints import lenient
 from logitree.core.generation import Generation, GenerationOptions, GenerationRequest
 from logitree.core.host import Host
 from logitree.core.named import Named
@@ -88,7 +87,7 @@ class AsyncClient:
         return client
 
     def _open(self, host: Host) -> None:
-        self._host, self._infer = host, lenient(host.infer)
+        self._host, self._infer = host, host.infer
         self._turns = asyncio.Semaphore(_HANDLES_AT_ONCE)
         self._handles = WeakSet[Handle[Any]]()
         self._start: Start | None = None

@@ -1,6 +1,5 @@
 """Gives an HTTP request one language model, which no swap changes until its reply has ended."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
@@ -10,8 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from logitree.core import vocabulary
 from logitree.core.errors import InvalidRequestError, NotFoundError
-from logitree.core.fingerprints import FINGERPRINT
-from logitree.core.host import Tensors
+from logitree.core.host import Infer
 from logitree.core.vocabulary import ModelInfo
 from logitree_server.host.catalog import Catalog
 from logitree_server.host.in_process import InProcess
@@ -36,10 +34,9 @@ class HeldModel:
     host: InProcess
     name: str | None  # A model that was served or built alone may have none.
 
-    async def infer(self, model: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
-        """Does without the fingerprint where an older repository's config lacks it."""
-        known = [x for x in outputs if x != FINGERPRINT or self.host.gives(model, x)]
-        return await self.host.infer(model, inputs, known)
+    @property
+    def infer(self) -> Infer:
+        return self.host.infer
 
     async def info(self) -> ModelInfo:
         """Asked each time, since a swap changes it, and a gateway is not told of one."""

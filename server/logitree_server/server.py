@@ -18,7 +18,7 @@ import uvicorn
 from logitree_server.app import http_app
 from logitree_server.host.catalog import Catalog
 from logitree_server.metrics import Metrics
-from logitree_server.protocol.connections import limited_protocol
+from logitree_server.protocol.connections import Connections
 from logitree_server.protocol.grpc_guard import Guard
 from logitree_server.protocol.grpc_service import grpc_server
 from logitree_server.settings import Settings
@@ -64,7 +64,8 @@ async def serve(catalog: Catalog, settings: Settings, ready: Callable[[str, str]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     catalog.limit_streams(limits.max_streams)
     guard = Guard(settings, metrics)
-    http, rpc = _http_server(catalog, settings, metrics), grpc_server(catalog, limits, guard)
+    connections = Connections(http_app(catalog, settings, metrics), limits)
+    http, rpc = _http_server(connections, settings), grpc_server(catalog, limits, guard)
     listening = _bind(settings.host, settings.http_port, "HTTP")
     # gRPC cannot take a socket over.
     with _bind(settings.host, settings.grpc_port, "gRPC") as free:
@@ -81,6 +82,7 @@ async def serve(catalog: Catalog, settings: Settings, ready: Callable[[str, str]
         _log.info("Stopping: running calls get %d s. Ctrl-C stops at once.", limits.grace_seconds)
         http.should_exit = True
         guard.stop()
+        connections.hang_up()
         stopping.append(asyncio.create_task(rpc.stop(limits.grace_seconds)))
 
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -102,11 +104,11 @@ def _add_port(rpc: grpc.aio.Server, address: str, tls: tuple[Path, Path] | None)
         raise OSError(f"cannot serve gRPC on {address}: {remedy}") from None
 
 
-def _http_server(catalog: Catalog, settings: Settings, metrics: Metrics) -> uvicorn.Server:
+def _http_server(connections: Connections, settings: Settings) -> uvicorn.Server:
     chain, key = settings.tls or (None, None)
     config = uvicorn.Config(
-        http_app(catalog, settings, metrics),
-        http=limited_protocol(settings.limits),
+        connections,
+        http=connections.protocol,  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,

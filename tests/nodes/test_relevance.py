@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer, models
 from logitree import Client, LoadError
 from logitree_nodes.relevance.encoder import GuardedEncoder
 from logitree_nodes.relevance.methods import scores, usual_method
-from logitree_nodes.relevance.template import Template
+from logitree_nodes.relevance.template import RerankTemplate
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.turns import finish
 from tests.support import checkpoints, oracle, tokenizers
@@ -90,7 +90,7 @@ def test_the_servers_settings_are_checked_and_are_for_its_method_alone(llama):
 
 
 def encoded(tokenizer, template, document):
-    filled = Template(template).fill({"document": document, "query": "I"})
+    filled = RerankTemplate(template).fill({"document": document, "query": "I"})
     return finish(GuardedEncoder(tokenizer).tokens(filled))[:, 0].tolist()
 
 

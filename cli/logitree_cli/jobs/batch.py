@@ -11,7 +11,7 @@ from logitree_cli.jobs.outcomes import Outcome, judge
 from logitree_cli.jobs.requests.items import Item
 
 
-class Batch:
+class Requests:
     """Rows mostly have the same blank requests, and each of those is made once."""
 
     def __init__(self, items: Sequence[Item]) -> None:

@@ -13,13 +13,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from logitree import InvalidRequestError, LogitreeError, RayScorer, ServerError, UnavailableError
+from logitree_cli.jobs.answerer import Answerer
 from logitree_cli.jobs.identity import Identity
 from logitree_cli.jobs.notices import Notices
 from logitree_cli.jobs.requests.items import Items
 from logitree_cli.jobs.requests.shards import Corpus, Shard
-from logitree_cli.jobs.scorer import Scorer
-from logitree_cli.jobs.worker import Finished, Worker
-from logitree_cli.jobs.writers.folder import Folder
+from logitree_cli.jobs.worker import Finished, Open, Worker
 from logitree_cli.options import JobOptions
 
 _CORES = 8  # Of one actor. A pass has too little work for many more.
@@ -52,17 +51,17 @@ class _Actor:
                 RayScorer(str(options.model), **options.model_options),
                 Notices(),
             )
-            self._scorer = Scorer(options, self._model._host, self._model._loop)
+            self._answerer = Answerer(options, self._model._host, self._model._loop)
         except Exception as error:  # A node's drivers may fail in any way.
             return str(error) or type(error).__name__
-        self._options = options
-        self._items = Items(options, Corpus([first], is_one_file=False), self._notices)
-        return self._scorer.model
+        items = Items(options, Corpus([first], is_one_file=False), self._notices)
+        self._worker = Worker(options, items, self._answerer)
+        return self._answerer.model
 
-    def finish(self, shard: Shard, folder: Folder, model: Identity) -> _Report:
-        self._scorer.model = model
+    def finish(self, shard: Shard, open: Open, model: Identity) -> _Report:
+        self._answerer.model = model
         try:
-            [finished] = Worker(self._options, self._items, folder, self._scorer).finish([shard])
+            [finished] = self._worker.finish([shard], open)
         except (LogitreeError, OSError) as error:
             return _Report([], None, str(error), isinstance(error, InvalidRequestError))
         return _Report(self._notices.said, finished)
@@ -75,10 +74,10 @@ class _Actor:
 class _Cluster:
     """Ray Data's pool would give up on a long shard, and not replace an actor that is lost."""
 
-    def __init__(self, options: JobOptions, first: Shard, folder: Folder, notice: Notices) -> None:
+    def __init__(self, options: JobOptions, first: Shard, notice: Notices) -> None:
         import ray
 
-        self._start, self._folder, self._notice = (options, first), folder, notice
+        self._start, self._notice = (options, first), notice
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         needs, self._places = actors_for(nodes, options)
         self._new_actor = ray.remote(**needs)(_Actor).remote
@@ -87,10 +86,10 @@ class _Cluster:
         self._waiting, self._losses = deque[Shard](), 0
         self._first_actor, self.model = self._start_first()
 
-    def finish(self, shards: Sequence[Shard]) -> Generator[Finished, None, None]:
+    def finish(self, shards: Sequence[Shard | None], open: Open) -> Generator[Finished, None, None]:
         """An actor that is lost is replaced, by one that waits until the cluster has room."""
-        self._waiting += shards
-        self._assign(self._first_actor)
+        self._waiting += filter(None, shards)
+        self._assign(self._first_actor, open)
         while self._waiting or any(shard for _, shard in self._calls.values()):
             starting = sum(not shard for _, shard in self._calls.values()) - len(self._failed)
             for _ in range(min(len(self._waiting) - starting, self._places - len(self._calls))):
@@ -99,7 +98,7 @@ class _Cluster:
                 raise UnavailableError(next(iter(self._failed.values())))
             actor, answer = self._next_answer()
             if answer is not None:
-                self._assign(actor)
+                self._assign(actor, open)
             if isinstance(answer, _Report):
                 self._losses = 0
                 yield self._finished(answer)
@@ -124,14 +123,14 @@ class _Cluster:
         self._calls[actor.start.remote(*self._start)] = actor, None
         return placed
 
-    def _assign(self, actor: Any) -> None:
+    def _assign(self, actor: Any, open: Open) -> None:
         import ray
 
         if not self._waiting:
             ray.kill(actor)
             return
         shard = self._waiting.popleft()
-        self._calls[actor.finish.remote(shard, self._folder, self.model)] = actor, shard
+        self._calls[actor.finish.remote(shard, open, self.model)] = actor, shard
 
     def _next_answer(self) -> tuple[Any, Any]:
         """An actor with its model or its report, or with None if it is lost or cannot start."""
@@ -182,9 +181,7 @@ def actors_for(
 
 
 @contextmanager
-def cluster(
-    options: JobOptions, corpus: Corpus, folder: Folder, notices: Notices
-) -> Iterator[_Cluster]:
+def cluster(options: JobOptions, first: Shard, notices: Notices) -> Iterator[_Cluster]:
     if not find_spec("ray"):
         raise UnavailableError("--ray needs Ray: in logitree's folder, run pip install '.[ray]'")
     address = options.ray or os.environ.get("RAY_ADDRESS") or "local"
@@ -195,7 +192,7 @@ def cluster(
 
     try:
         _join(address)
-        yield _Cluster(_from_anywhere(options), corpus.shards[0], folder, notices)
+        yield _Cluster(_from_anywhere(options), first, notices)
     except ray.exceptions.RayError as error:
         raise UnavailableError(f"Ray has given up: {str(error).strip().splitlines()[-1]}") from None
     finally:

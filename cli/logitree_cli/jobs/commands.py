@@ -13,7 +13,7 @@ from logitree import Choice, InvalidRequestError, Perplexity, Score, Stats
 from logitree.core import answers, generation
 from logitree.core.errors import TooLargeError
 from logitree.core.fields import declared
-from logitree.core.fingerprints import lenient, of_one_model
+from logitree.core.fingerprints import of_one_model
 from logitree.core.generation import SamplingRequest
 from logitree.core.host import Host
 from logitree.core.requests import Request
@@ -59,7 +59,7 @@ class Command:
         await answers.check(host.infer, batch)
 
     def answering(self, host: Host) -> Answer:
-        return partial(answers.run, lenient(host.infer))
+        return partial(answers.run, host.infer)
 
 
 class Generated(msgspec.Struct, kw_only=True):

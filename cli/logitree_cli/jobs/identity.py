@@ -11,6 +11,8 @@ from logitree.core.errors import NotFoundError, UnavailableError
 from logitree.core.host import Host
 from logitree_cli.options import JobOptions
 
+AFRESH = "pass --overwrite to start again"
+
 _QUICKEST_RESTART = 0.25  # In seconds.
 
 
@@ -37,6 +39,11 @@ class Identity(NamedTuple):
         if not self.fingerprint:
             return later.words == self.words
         return (later.fingerprint, later.context) == (self.fingerprint, self.context)
+
+    def refusal(self, later: "Identity") -> str:
+        """Why that one may not add to this one's results, if there is a reason."""
+        both = f"was begun by {self}, and this run has {later}"
+        return "" if self.admits(later) else f"{both}: use the first, or {AFRESH}"
 
     def __str__(self) -> str:
         known = f"fingerprint {self.fingerprint}" if self.fingerprint else "no fingerprint"

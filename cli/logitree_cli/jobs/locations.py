@@ -26,7 +26,7 @@ class Location:
     @classmethod
     def of(cls, text: str) -> Self:
         if not _URI.match(text):
-            return cls(str(Path(text)), str(Path(text).absolute()))
+            return cls.local(Path(text))
         from pyarrow import fs  # It takes a while, so a run on one file does without.
 
         name = re.sub(r"(?<=://)[^/]*@|\?.*", "", text).rstrip("/")
@@ -38,6 +38,10 @@ class Location:
             cause = str(error).replace(text, name)[:300]
             raise InvalidRequestError(f"cannot open {name}: {cause}") from None
         return cls(name, path.rstrip("/"), None if system.type_name == "local" else system)
+
+    @classmethod
+    def local(cls, path: Path) -> Self:
+        return cls(str(path), str(path.absolute()))
 
     def __str__(self) -> str:
         return self.name

@@ -1,51 +1,77 @@
 """`logitree score`, `choose`, `perplexity` and `generate`: a result for each row, in order."""
 
-from contextlib import closing
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 from tqdm import tqdm
 
 from logitree import InvalidRequestError
-from logitree_cli.jobs import corpus as corpora
+from logitree_cli.jobs.answerer import connected
 from logitree_cli.jobs.identity import Identity
 from logitree_cli.jobs.notices import Notices
+from logitree_cli.jobs.plans import OneOutput, OutputForEach, Plan
 from logitree_cli.jobs.requests import shards
-from logitree_cli.jobs.requests.items import Items
-from logitree_cli.jobs.scorer import connected
 from logitree_cli.jobs.summary import report
-from logitree_cli.jobs.summary.tally import Tally
-from logitree_cli.jobs.writers.drafts import WriteError
-from logitree_cli.jobs.writers.opening import local_files, names_a_folder, open_output
-from logitree_cli.jobs.writers.stream import Output
+from logitree_cli.jobs.worker import Finished, Open, Worker
+from logitree_cli.jobs.writers.opening import local_files, names_a_folder
 from logitree_cli.jobs.writers.summary_file import SummaryFile, is_summary
 from logitree_cli.options import JobOptions
 from logitree_cli.terminal import say
 
-_CHECKED_BYTES = 1 << 26
+
+class _Workers(Protocol):
+    @property
+    def model(self) -> Identity: ...
+
+    def finish(
+        self, shards: Sequence[shards.Shard | None], open: Open
+    ) -> Generator[Finished, None, None]:
+        """Writes each, and says so, in any order."""
 
 
 def run(options: JobOptions) -> None:
     _check_flags(options, notices := Notices())
     corpus = _without_summary(shards.find(options, notices), options.summary)
-    others = *local_files(corpus), Path(options.output) if options.output else None
-    if names_a_folder(options.output, corpus):
-        job = corpora.Job(options, corpus, notices)
-        summary = SummaryFile(options.summary, *others, overwrite=options.overwrite, again=True)
-        done = job.run()
-        counts = {"shards": done.shards, "failed_shards": done.failures}
-        _report(options, summary, notices, done.tally, done.model, done.rejects, counts)
-        if done.failures:
-            raise InvalidRequestError(f"shards that could not be read: {len(done.failures)}")
-        return
-    if options.ray is not None:
+    is_folder = names_a_folder(options.output, corpus)
+    if options.ray is not None and not is_folder:
         raise InvalidRequestError("--ray needs files to read, and a folder to write: -o FOLDER/")
-    items = Items(options, corpus := shards.part(corpus, options.shard), notices)
-    with closing(output := open_output(options, corpus)):
-        may_replace = options.overwrite or output.may_replace
-        summary = SummaryFile(options.summary, *others, overwrite=may_replace)
-        _run(options, items, output, check_first=_is_checked_first(options, corpus, items))
-    _report(options, summary, notices, output.tally, output.model, output.rejects_name, {})
+    with closing((OutputForEach if is_folder else OneOutput)(options, corpus, notices)) as plan:
+        others = *local_files(corpus), Path(options.output) if options.output else None
+        may_replace = options.overwrite or plan.may_replace
+        summary = SummaryFile(options.summary, *others, overwrite=may_replace, again=is_folder)
+        with _workers(options, plan, notices) as workers:
+            _work(plan, workers)
+    _report(options, plan, workers.model, summary, notices)
+
+
+@contextmanager
+def _workers(options: JobOptions, plan: Plan, notices: Notices) -> Iterator[_Workers]:
+    if options.ray is not None:
+        from logitree_cli.jobs.cluster import cluster
+
+        first = plan.items.source.shards[0]
+        with cluster(options, first, notices) as actors, plan.claimed(actors.model):
+            yield actors
+        return
+    total = plan.count_rows()
+    with connected(options) as answerer, plan.claimed(answerer.model):
+        plan.check_rows(answerer)
+        done = plan.tally.read
+        with tqdm(total=total, initial=done, unit=" rows", disable=None, leave=False) as bar:
+            yield Worker(options, plan.items, answerer, bar.update)
+
+
+def _work(plan: Plan, workers: _Workers) -> None:
+    try:
+        with closing(workers.finish(plan.missing, plan.open)) as finishing:
+            for finished in finishing:
+                plan.add(finished)
+    except BaseException as error:
+        if advice := plan.advice(error):
+            error.add_note(advice)
+        raise
 
 
 def _without_summary(corpus: shards.Corpus, summary: Path | None) -> shards.Corpus:
@@ -71,55 +97,18 @@ def _check_flags(options: JobOptions, notice: Notices) -> None:
         notice("To have the text of the rows that are kept, pass --keep-input")
 
 
-def _is_checked_first(options: JobOptions, corpus: shards.Corpus, items: Items) -> bool:
-    """A small file is read three times, so that a bad row is found before a model is even fetched,
-    and one that the model refuses before hours of work. All else is checked as it is read."""
-    files = local_files(corpus)
-    if not (items.source.can_repeat and corpus.is_one_file) or len(files) < len(corpus.shards):
-        return False
-    return not options.skips and sum(x.stat().st_size for x in files) <= _CHECKED_BYTES
-
-
-def _run(options: JobOptions, items: Items, output: Output, *, check_first: bool) -> None:
-    total = sum(1 for _ in output.checked(items.read())) if check_first else None
-    with connected(options) as scorer:
-        output.begin(options.command, scorer.model)
-        scorer.model = output.model
-        for batch in items.batches(output.skip_done(items.read())) if total else ():
-            scorer.check(batch)
-        try:
-            batches = items.batches(output.skip_done(output.checked(items.read())))
-            bar = tqdm(
-                total=total, initial=output.tally.read, unit=" rows", disable=None, leave=False
-            )
-            with bar, closing(scorer.answers((None, batch) for batch in batches)) as answers:
-                for _, answered in answers:
-                    output.model = scorer.model
-                    output.write(answered)
-                    bar.update(len(answered.entries))
-            output.finish()
-        except BaseException as error:
-            if not isinstance(error, WriteError):  # Which has its own advice.
-                error.add_note(output.advice())
-            raise
-
-
 def _report(
-    options: JobOptions,
-    summary: SummaryFile,
-    notices: Notices,
-    tally: Tally,
-    model: Identity,
-    rejects: str,
-    more: dict[str, Any],
+    options: JobOptions, plan: Plan, model: Identity, summary: SummaryFile, notices: Notices
 ) -> None:
-    lines = [report.as_text(tally, options.command, column := options.group_by)]
+    lines = [report.as_text(tally := plan.tally, options.command, column := options.group_by)]
     if options.min_perplexity or options.max_perplexity:
         lines.append(f"Rows kept: {tally.rows - tally.dropped} of {tally.rows}")
     if tally.rejected:
-        lines.append(f"Bad rows skipped: {tally.rejected}, which are in {rejects}")
+        lines.append(f"Bad rows skipped: {tally.rejected}, which are in {plan.rejects}")
     say(*lines)
     about = {"command": options.command, "model": model.words or None}
-    summary.write(about | report.as_json(tally, column) | more | {"notices": notices.said})
+    summary.write(about | report.as_json(tally, column) | plan.counts() | {"notices": notices.said})
     if tally.rejected and not tally.rows:
-        raise InvalidRequestError(f"every row is bad: see the causes in {rejects}")
+        raise InvalidRequestError(f"every row is bad: see the causes in {plan.rejects}")
+    if plan.failures:
+        raise InvalidRequestError(f"shards that could not be read: {len(plan.failures)}")

@@ -1,20 +1,22 @@
-"""Reads, scores and writes whole shards, with no pause between one and the next."""
+"""Reads, scores and writes one output after another, with no pause between them."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 from logitree import InvalidRequestError
+from logitree_cli.jobs.answerer import Answerer
 from logitree_cli.jobs.identity import Identity
 from logitree_cli.jobs.requests.columns import FlagError
 from logitree_cli.jobs.requests.items import Entry, Items
 from logitree_cli.jobs.requests.shards import Shard
-from logitree_cli.jobs.scorer import Scorer
+from logitree_cli.jobs.requests.source import Source
 from logitree_cli.jobs.summary.tally import Tally
-from logitree_cli.jobs.writers.atomic import AtomicOutput
-from logitree_cli.jobs.writers.folder import Folder
-from logitree_cli.jobs.writers.folder_records import Stamp, digest_of
+from logitree_cli.jobs.writers.stream import Output
 from logitree_cli.options import JobOptions
+
+Open = Callable[[Source, Shard | None], Output]
+"""Gives the output of a shard. With None, all the input goes to one."""
 
 
 class Finished(NamedTuple):
@@ -23,14 +25,12 @@ class Finished(NamedTuple):
     failure: str = ""  # Why it could not be read, and so is not written.
 
 
-class _Mark(NamedTuple):
-    """What a batch is of. An empty one ends each shard."""
+class _End(NamedTuple):
+    """Follows an output's last batch."""
 
-    shard: Shard
-    stamp: Stamp
-    is_array: bool = False
-    is_end: bool = False
-    failure: str = ""
+    shard: Shard | None
+    output: Output | None
+    failure: str
 
 
 class Worker:
@@ -38,51 +38,57 @@ class Worker:
         self,
         options: JobOptions,
         items: Items,
-        folder: Folder,
-        scorer: Scorer,
+        answerer: Answerer,
         progress: Callable[[int], object] = lambda _: None,
     ) -> None:
-        self._options, self._items, self._folder = options, items, folder
-        self._scorer, self._progress = scorer, progress
+        self._options, self._items, self._answerer, self._progress = (
+            options,
+            items,
+            answerer,
+            progress,
+        )
 
     @property
     def model(self) -> Identity:
-        return self._scorer.model
+        return self._answerer.model
 
-    def finish(self, shards: Sequence[Shard]) -> Generator[Finished, None, None]:
-        batches = (batch for shard in shards for batch in self._batches(shard))
-        output = None
-        with closing(self._scorer.answers(batches)) as answers, ExitStack() as drafts:
-            for mark, answered in answers:
-                output = output or drafts.enter_context(closing(self._open(mark)))
-                output.write(answered)
-                self._progress(len(answered.entries))
-                if mark.is_end:
-                    finished, output = self._end(mark, output), None
-                    drafts.close()
+    def finish(self, shards: Sequence[Shard | None], open: Open) -> Generator[Finished, None, None]:
+        batches = (batch for shard in shards for batch in self._batches(shard, open))
+        with closing(self._answerer.answers(batches)) as answers, ExitStack() as unfinished:
+            for tag, answered in answers:
+                if output := tag.output if isinstance(tag, _End) else tag:
+                    unfinished.pop_all()
+                    unfinished.callback(output.close)
+                    output.model = self.model
+                if isinstance(tag, _End):
+                    finished = self._end(*tag)
+                    unfinished.close()
                     yield finished
+                else:
+                    tag.write(answered)
+                    self._progress(len(answered.entries))
 
-    def _batches(self, shard: Shard) -> Iterator[tuple[_Mark, Sequence[Entry]]]:
-        mark, failure = _Mark(shard, stamp := Stamp.of(shard.location)), ""
+    def _batches(
+        self, shard: Shard | None, open: Open
+    ) -> Iterator[tuple[Output | _End, Sequence[Entry]]]:
+        items, output, failure = self._items, None, ""
         try:
-            stamp = stamp._replace(digest=digest_of(shard.location))
-            mark = _Mark(shard, stamp, self._items.source.is_array(shard))
-            for batch in self._items.batches(self._items.read(shard)):
-                yield mark, batch
+            output = open(items.source, shard)
+            for batch in items.batches(output.skip_done(output.checked(items.read(shard)))):
+                yield output, batch
         except (InvalidRequestError, OSError) as error:
-            if not self._options.skips or isinstance(error, FlagError):
+            if not (shard and self._options.skips) or isinstance(error, FlagError):
                 raise
             is_named = isinstance(error, InvalidRequestError)
             failure = str(error) if is_named else f"{shard.location}: {error}"
-        yield mark._replace(is_end=True, failure=failure), []
+        yield _End(shard, output, failure), []
 
-    def _open(self, mark: _Mark) -> AtomicOutput:
-        return self._folder.open(mark.shard, mark.stamp, as_array=mark.is_array)
-
-    def _end(self, mark: _Mark, output: AtomicOutput) -> Finished:
-        if mark.failure:
-            return Finished(mark.shard.name, failure=mark.failure)
-        source, unused = self._items.source, not self._options.keep_input
-        output.model = self.model
-        output.finish(None if output.tally.rows else source.columns_of(mark.shard, unused=unused))
-        return Finished(mark.shard.name, output.tally)
+    def _end(self, shard: Shard | None, output: Output | None, failure: str) -> Finished:
+        name, unused = shard.name if shard else "", not self._options.keep_input
+        if failure or not output:
+            return Finished(name, failure=failure)
+        if shard and not output.tally.rows:
+            output.finish(self._items.source.columns_of(shard, unused=unused))
+        else:
+            output.finish()
+        return Finished(name, output.tally)

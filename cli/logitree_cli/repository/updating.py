@@ -4,12 +4,11 @@ import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from filelock import FileLock
-
 from logitree_cli.repository import folders
 from logitree_cli.repository.staging import Staging
 from logitree_nodes import ModelError
 from logitree_nodes.runtime.card import Card
+from logitree_nodes.runtime.locks import exclusive
 from logitree_server.host.choices import check_name, default_name
 from logitree_server.host.config import parse_config
 from logitree_server.host.names import LOGITS, first_of, language_models, qualified
@@ -21,13 +20,13 @@ _LOCK, _ASIDE = ".update.lock", ".update"
 def check(repository: Path, names: Collection[str]) -> None:
     """It first finishes an update that was killed."""
     _owners(repository)  # No lock is left in a folder that is no repository.
-    with FileLock(repository / _LOCK):
+    with exclusive(repository / _LOCK):
         _prepare(repository, names)
 
 
 def update(repository: Path, builds: Mapping[str, Path]) -> list[str]:
     """Returns the names that are new or changed."""
-    with FileLock(repository / _LOCK):
+    with exclusive(repository / _LOCK):
         before = _prepare(repository, builds)
         with Staging(repository, _aside(repository)) as staging:
             if "" not in builds and not before and (repository / LOGITS).is_dir():

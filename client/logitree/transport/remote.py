@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from functools import cache
@@ -12,12 +13,20 @@ from typing import Any
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from logitree.blocking import check_process
-from logitree.core.errors import LogitreeError, ServerError, UnavailableError, from_status
+from logitree.core.errors import (
+    InvalidRequestError,
+    LogitreeError,
+    ServerError,
+    UnavailableError,
+    from_status,
+)
+from logitree.core.fingerprints import FINGERPRINT
 from logitree.core.host import Tensors
 from logitree.transport import address, causes, routing
 from logitree.transport.retries import RETRIES, DeadlineError, ResetError, Retries
 
 _Headers = dict[str, str]
+_PATIENCE = 60  # Seconds until a model that has no fingerprint is asked again. It may be rebuilt.
 
 
 @cache
@@ -52,6 +61,7 @@ class Transport:
         self._is_grpc, self._secure = self._scheme.startswith("grpc"), self._scheme.endswith("s")
         # Each takes a while to import, so load only the one in use.
         self._api = import_module(f"tritonclient.{'grpc' if self._is_grpc else 'http'}.aio")
+        self._lacking_until: dict[str, float] = {}  # By model.
         self._connection: Any = None
         self._streams: Any = None  # A gRPC channel, since tritonclient lends none.
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -63,6 +73,21 @@ class Transport:
 
     async def infer(
         self, model: str, inputs: Tensors, outputs: Sequence[str], **sequence: int
+    ) -> Tensors:
+        """Without the fingerprint if the server refuses it. Its metadata would not do: a proxy may
+        pass on only inference, and the next call may reach another replica."""
+        others = [name for name in outputs if name != FINGERPRINT]
+        if time.monotonic() >= self._lacking_until.get(model, 0):
+            try:
+                return await self._infer(model, inputs, outputs, sequence)
+            except InvalidRequestError as error:
+                if f"output '{FINGERPRINT}'" not in str(error):  # As both hosts word it.
+                    raise
+            self._lacking_until[model] = time.monotonic() + _PATIENCE
+        return await self._infer(model, inputs, others, sequence)
+
+    async def _infer(
+        self, model: str, inputs: Tensors, outputs: Sequence[str], sequence: dict[str, int]
     ) -> Tensors:
         wanted = [self._api.InferRequestedOutput(name) for name in outputs]
         options, failures = {"outputs": wanted, **sequence}, 0

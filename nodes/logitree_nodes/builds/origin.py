@@ -9,7 +9,7 @@ from logitree_nodes.models.checkpoint import SAFETENSORS
 from logitree_nodes.models.checkpoint.adapter import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
-    Settings,
+    LoraConfig,
 )
 from logitree_nodes.models.checkpoint.tensors import Tensor, read_tensors
 from logitree_nodes.runtime.node import ModelError
@@ -48,7 +48,7 @@ class Origin:
             return None
         if ADAPTER_CONFIG not in self.names:
             raise ModelError(f"the model has no {ADAPTER_CONFIG}, so it is no LoRA: omit --base")
-        settings = Settings.read(self.folder)
+        settings = LoraConfig.read(self.folder)
         if ADAPTER_WEIGHTS not in self.names:
             raise ModelError(
                 f"the LoRA has no {ADAPTER_WEIGHTS}. logitree does not load a pickled "
@@ -58,7 +58,7 @@ class Origin:
             raise ModelError("a LoRA is merged into safetensors: leave out --weights")
         return recipe.base or self._named_base(settings)
 
-    def _named_base(self, settings: Settings) -> str:
+    def _named_base(self, settings: LoraConfig) -> str:
         if not (name := settings.base_model_name_or_path):
             raise ModelError(f"{ADAPTER_CONFIG} has no base_model_name_or_path: pass --base")
         if self.is_local and os.path.isdir(name):  # noqa: PTH112  Path's raises for odd names.

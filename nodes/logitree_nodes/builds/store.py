@@ -13,11 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
-from filelock import FileLock, Timeout
 
 from logitree_nodes.builds.identity import Identity
 from logitree_nodes.builds.recipe import Recipe
-from logitree_nodes.runtime import digests
+from logitree_nodes.runtime import digests, locks
 from logitree_nodes.runtime.card import CARD_FILE, FORMAT_VERSION, TOKENIZER_FILE
 from logitree_nodes.runtime.disk import cache_root, reading, writing
 from logitree_nodes.runtime.node import ModelError
@@ -212,11 +211,8 @@ def _rename(draft: Path, target: Path) -> None:
 
 
 def _lock(path: Path) -> AbstractContextManager[object]:
-    try:
-        return FileLock(path).acquire(blocking=False)
-    except Timeout:
-        _log.info("Waiting for another process that is building this model")
-        return FileLock(path).acquire()
+    waiting = "Waiting for another process that is building this model"
+    return locks.exclusive(path, lambda: _log.info(waiting))
 
 
 def _digest(value: object) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from onnx_ir import DataType, Value
 
 from logitree_nodes.graphs.graph import Graph
-from logitree_nodes.graphs.operators.attention import Layout
+from logitree_nodes.graphs.operators.attention import TileInputs
 from logitree_nodes.graphs.operators.norm import norm
 from logitree_nodes.graphs.operators.recurrence import convolution, recurrence
 from logitree_nodes.graphs.operators.rotation import Waves
@@ -42,7 +42,9 @@ class Flow(ABC):
     def __init__(self, decoder: Decoder, precision: str) -> None:
         self.graph, self.decoder, self.precision = (graph := Graph()), decoder, precision
         self.positions = graph.input("positions", DataType.INT64, "tokens")
-        self.layout = Layout.inputs(graph, self.positions, movable=not decoder.learned_positions)
+        self.layout = TileInputs.inputs(
+            graph, self.positions, movable=not decoder.learned_positions
+        )
         self.slots = graph.input("slots", DataType.INT64, "tokens")
         self.filled: dict[KeysValues, list[Value]] = {}  # Pools that have these tokens already.
         self.waves = cache(lambda rotary: Waves.of(rotary, decoder.context, decoder.short_context))

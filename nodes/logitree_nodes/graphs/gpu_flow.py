@@ -11,7 +11,11 @@ from onnx_ir import Value
 from logitree_nodes.graphs.flow import Flow
 from logitree_nodes.graphs.graph import data_type
 from logitree_nodes.graphs.operators.matrices import logits, matrix_experts, matrix_product
-from logitree_nodes.graphs.operators.self_attention import Operands, Settings, self_attention
+from logitree_nodes.graphs.operators.self_attention import (
+    AttentionAttributes,
+    Operands,
+    self_attention,
+)
 from logitree_nodes.graphs.operators.store import store
 from logitree_nodes.models.decoder import Attention, Decoder, Experts, Linear, Norm
 
@@ -65,7 +69,7 @@ class GpuFlow(Flow):
         operands = Operands[Any]._make(
             [rows, *pools, self.slots, places, *tables, *scales, factors]
         )
-        settings = Settings(
+        settings = AttentionAttributes(
             precision=self.precision,
             attends=int(attends),
             keeps=int(keeps),

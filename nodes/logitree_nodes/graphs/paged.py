@@ -12,8 +12,12 @@ import onnx_ir as ir
 from onnx_ir import DataType, Value
 
 from logitree_nodes.graphs.graph import Graph, function
-from logitree_nodes.graphs.operators.attention import Layout
-from logitree_nodes.graphs.operators.self_attention import Operands, Settings, place_and_attend
+from logitree_nodes.graphs.operators.attention import TileInputs
+from logitree_nodes.graphs.operators.self_attention import (
+    AttentionAttributes,
+    Operands,
+    place_and_attend,
+)
 from logitree_nodes.runtime.card import HEAD_FILE, TRUNK_FILE
 
 _TURNER_FILE = "turner.onnx"
@@ -24,7 +28,7 @@ _NARROW = "rows", "cosines", "sines"
 def trunk(folder: Path) -> bytes:
     graph = (model := ir.load(folder / TRUNK_FILE)).graph
     inputs, turns = {value.name: value for value in graph.inputs}, _turns(folder, graph)
-    layout = Layout.inputs(extra := Graph(), inputs["positions"], movable=bool(turns))
+    layout = TileInputs.inputs(extra := Graph(), inputs["positions"], movable=bool(turns))
     graph.inputs.extend(extra.model().graph.inputs.pop(0) for _ in extra.inputs)
     for pool in (x for x in (*graph.inputs, *graph.outputs) if x.shape and len(x.shape) == 4):
         *_, heads, size = cast(Sequence[int], pool.shape)
@@ -61,7 +65,9 @@ def _attention(
 ) -> list[Value]:
     """A row had keys and values even if the call wrote none."""
     precision = DataType(dtype).numpy().name
-    own = Settings(precision=precision, attends=1, keeps=writes, size=head_size, **others)
+    own = AttentionAttributes(
+        precision=precision, attends=1, keeps=writes, size=head_size, **others
+    )
     x = Operands[Any]._make(operands[: len(Operands._fields)])
     wide = {name: graph.cast(y, DataType.FLOAT) for name in _NARROW if (y := getattr(x, name))}
     wide["rows"] = graph.op("Slice", wide["rows"], [0], [sum(own.widths)], [1])

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from logitree_nodes.relevance.template import Template
+from logitree_nodes.relevance.template import RerankTemplate
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError
 
@@ -36,7 +36,7 @@ _USUAL = {
 
 class Judge(NamedTuple):
     method: str
-    template: Template
+    template: RerankTemplate
     instruction: str
     labels: tuple[str, ...]  # Yes and no, or none.
 
@@ -55,7 +55,7 @@ def judge(
         raise InputError(f"method must be {LIKELIHOOD} or {YES_NO}")
     given = {**(standing if method == standing["method"] else {}), **asked}
     settings = _USUAL[method] | given
-    template = Template(settings["template"])
+    template = RerankTemplate(settings["template"])
     if "instruction" in asked and "instruction" not in template.names:
         raise InputError("the template has no {{ instruction }}: add it, or leave instruction out")
     if method == LIKELIHOOD:

@@ -21,7 +21,7 @@ class Filled(NamedTuple):
     slots: list[tuple[int, int]]  # Where each value starts and ends in it.
 
 
-class Template:
+class RerankTemplate:
     def __init__(self, source: str) -> None:
         pieces = _SLOT.split(source)
         self.source, self._texts, self.names = source, pieces[::2], pieces[1::2]

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from fcntl import LOCK_EX, LOCK_UN, flock
 
 
 class SharedDevice:
@@ -36,8 +37,6 @@ class SharedByProcesses(SharedDevice):
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        from fcntl import LOCK_EX, LOCK_UN, flock  # Windows has none, and no Triton either.
-
         waiting, turn = self._locks
         flock(waiting, LOCK_EX)
         flock(turn, LOCK_EX)

@@ -12,7 +12,7 @@ from logitree_nodes.text.authors import Stretch
 from logitree_nodes.text.chat import chat_parts
 from logitree_nodes.text.dialects import known_words, standard_chat
 from logitree_nodes.text.parts import Part, read_json, read_parts
-from logitree_nodes.text.template import Template
+from logitree_nodes.text.template import ChatTemplate
 from logitree_nodes.text.turns import find_turns
 
 FORMS = "prompt", "parts", "messages"
@@ -22,7 +22,7 @@ class PromptReader:
     def __init__(self, card: Card) -> None:
         sources = {"default": card.chat_template, **card.named_templates}
         self._templates = {
-            name: Template(source, card.special_tokens)
+            name: ChatTemplate(source, card.special_tokens)
             for name, source in sources.items()
             if source
         }

@@ -24,7 +24,7 @@ from logitree_nodes.text.authors import TRACER, Reporting, Tracer
 _MOST_CHARACTERS = 2 * MAX_TEXT_BYTES
 
 
-class Template:
+class ChatTemplate:
     """One that does not compile is refused only when it is used, since scoring does not need it."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
@@ -76,7 +76,7 @@ def read_template(path: Path) -> str:
             source = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise ModelError(f"{path} is not UTF-8") from None
-    if fault := Template(source, {}).fault:
+    if fault := ChatTemplate(source, {}).fault:
         raise ModelError(f"{path}: {fault}")
     if "messages" not in source or source.lstrip().startswith(('{"', "{\n")):
         raise ModelError(f"{path} must be a Jinja template that reads `messages`, and nothing else")

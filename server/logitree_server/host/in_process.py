@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
+from logitree.core.fingerprints import FINGERPRINT
 from logitree_nodes import Request, Tensors
 from logitree_server.host.catalog import Catalog
 
@@ -14,7 +15,9 @@ class InProcess:
     async def infer(
         self, model: str, inputs: Tensors, outputs: Sequence[str], **sequence: int
     ) -> Tensors:
-        return await self._catalog.find(model).infer(Request(inputs, sequence, outputs))
+        found = self._catalog.find(model)
+        known = [name for name in outputs if name != FINGERPRINT or name in found.outputs]
+        return await found.infer(Request(inputs, sequence, known))
 
     def gives(self, model: str, output: str) -> bool:
         return output in self._catalog.find(model).outputs

@@ -4,7 +4,7 @@ import pytest
 from logitree_nodes.backends.device import PROFILES
 from logitree_nodes.backends.onnx.tiles import Tiling, layout, one_by_one
 from logitree_nodes.engine.backend import Run
-from logitree_nodes.graphs.operators.attention import Layout, attention
+from logitree_nodes.graphs.operators.attention import TileInputs, attention
 from logitree_nodes.graphs.operators.rotation import Waves
 from logitree_nodes.models.decoder import Rotary
 from tests.support.operators import Operator, bits
@@ -14,7 +14,7 @@ PADDED = Tiling(PROFILES["cpu"], 64, 512)
 
 
 def laid_out(runs, tiling=None):
-    return {name: x for name, x in layout(runs, tiling).items() if name in Layout._fields}
+    return {name: x for name, x in layout(runs, tiling).items() if name in TileInputs._fields}
 
 
 def random_run(random):
@@ -31,7 +31,7 @@ def of(random, runs, *, heads, kv_heads, size, window, cap=None, turning=True):
 
     def write(graph, queries, keys, values, **places):
         settings = {"heads": heads, "kv_heads": kv_heads, "scale": size**-0.5, "window": window}
-        operands = queries, (keys, values), Layout(**places), waves if turning else None
+        operands = queries, (keys, values), TileInputs(**places), waves if turning else None
         return [attention(graph, *operands, **settings, cap=cap)]
 
     tokens = sum(len(run.positions) for run in runs)

@@ -7,14 +7,14 @@ from logitree_nodes.runtime.turns import finish
 from logitree_nodes.text.chat import chat_parts
 from logitree_nodes.text.dialects import standard_chat
 from logitree_nodes.text.parts import Part
-from logitree_nodes.text.template import Template
+from logitree_nodes.text.template import ChatTemplate
 
 LOOP = "{%% for m in messages %%}<{{ m.role }}>%s{%% endfor %%}"
 ENDING = "{% if add_generation_prompt %}<assistant>{% endif %}"
 
 
 def parts(messages, content="{{ m.content }}.", source=None):
-    template = Template(source or LOOP % content + ENDING, {"bos_token": "<s>"})
+    template = ChatTemplate(source or LOOP % content + ENDING, {"bos_token": "<s>"})
     return [
         part
         for part in finish(chat_parts(standard_chat(messages), template.render))

@@ -38,7 +38,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return owner[name] if is_key else super().getattr(owner, name)
 
 
-class Template:
+class FieldTemplate:
     def __init__(self, field: str, source: str, notice: Notices) -> None:
         self._field, self._flag = field, f"--template {field}"
         sandbox = _Sandbox()
@@ -76,7 +76,7 @@ class Templates:
     """Each reads the row as the file has it, so their order does not matter."""
 
     def __init__(self, given: Sequence[tuple[str, str]], command: Command, notice: Notices) -> None:
-        self._own: dict[str, Template] = {}
+        self._own: dict[str, FieldTemplate] = {}
         for field, source in given:
             if not (command.takes(field) or (command.takes("choices") and choices.place_of(field))):
                 raise InvalidRequestError(
@@ -84,13 +84,13 @@ class Templates:
                 )
             if field in self._own:
                 notice(f"--template {field} is given more than once, and only the last is used")
-            self._own[field] = Template(field, source, notice)
+            self._own[field] = FieldTemplate(field, source, notice)
         self.fields = {"choices" if choices.place_of(name) else name for name in self._own}
         self.reads = {name for own in self._own.values() for name in own.reads}
         self.needs = sorted({name for own in self._own.values() for name in own.needs})
         self._replaced = self.fields | {_REPLACES[x] for x in self.fields & _REPLACES.keys()}
 
-    def get(self, field: str) -> Template | None:
+    def get(self, field: str) -> FieldTemplate | None:
         return self._own.get(field)
 
     def applied(self, row: Row) -> dict[str, Any]:

@@ -1,14 +1,21 @@
-"""What all that is written has in common."""
+"""Files that appear whole or not at all, on any file system."""
 
 import os
+import re
+import secrets
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
+from xxhash import xxh64_hexdigest
+
+from logitree_cli.jobs.locations import Location
 from logitree_nodes.runtime.disk import try_writing, writing
 
 ELSEWHERE = "pick another file with -o"
+_DRAFT = re.compile(r"/\.([0-9a-f]{16})\.[0-9a-f]{8}\.draft$")
 
 
 class WriteError(OSError):
@@ -39,8 +46,8 @@ def write_whole(path: Path, data: bytes) -> None:
         with path.open("ab") as file:
             file.write(data)
     else:
-        with replacing(path) as draft:
-            draft.write_bytes(data)
+        with replacing(path) as file:
+            file.write(data)
 
 
 def keep_mode(old: Path, new: Path) -> None:
@@ -49,17 +56,53 @@ def keep_mode(old: Path, new: Path) -> None:
         new.chmod(stat.S_IMODE(old.stat().st_mode) | stat.S_IRUSR | stat.S_IWUSR)
 
 
-@contextmanager
-def replacing(target: Path) -> Iterator[Path]:
-    """A file to write, which becomes `target` once it is whole and on disk."""
-    target = Path(os.path.realpath(target))  # A link stays one.
-    draft = target.with_name(f".{target.name}.draft")
-    try:
-        draft.touch()
-        keep_mode(target, draft)
-        yield draft
-        with draft.open("rb+") as file:
+class Draft:
+    """A file that becomes its target once it is whole and on disk, or else is gone."""
+
+    def __init__(self, target: Location, name: str = "") -> None:
+        """By default its name is its own: a worker that Ray has given up on may still write."""
+        self._target = target
+        self._own = target.up() / (name or f".{_mark(target)}.{secrets.token_hex(4)}.draft")
+        self.file = self._own.create()
+        if not target.remote:
+            keep_mode(Path(target.path), Path(self._own.path))
+
+    def seal(self) -> int:
+        """Its size, once it is on disk."""
+        self.file.close()
+        if self._own.remote:
+            return int(self._own.info().size)
+        with Path(self._own.path).open("rb+") as file:
             os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+            return file.seek(0, os.SEEK_END)
+
+    def publish(self) -> None:
+        move = self._own.remote.move if self._own.remote else os.replace
+        move(self._own.path, self._target.path)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.file.close()
+        with suppress(OSError):
+            self._own.remove()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """For a file with one writer, whose next draft then takes the place of one that a kill left."""
+    target = Path(os.path.realpath(path))  # A link stays one.
+    with closing(draft := Draft(Location.local(target), f".{target.name}.draft")):
+        yield draft.file
+        draft.seal()
+        draft.publish()
+
+
+def drafts_of(targets: Iterable[Location], found: Iterable[Location]) -> Iterator[Location]:
+    """Those that a killed process has left."""
+    marks = set(map(_mark, targets))
+    return (x for x in found if (own := _DRAFT.search(x.path)) and own[1] in marks)
+
+
+def _mark(target: Location) -> str:
+    """Nothing of its suffix, or a reader's glob could match a draft."""
+    return xxh64_hexdigest(os.fsencode(target.path))

@@ -13,20 +13,21 @@ from dataclasses import replace
 from functools import reduce
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 import msgspec
 
 from logitree import InvalidRequestError
-from logitree_cli.jobs.identity import Identity
+from logitree_cli.jobs.identity import AFRESH, Identity
 from logitree_cli.jobs.requests.items import Entry, json_of
 from logitree_cli.jobs.writers.drafts import ELSEWHERE, WriteError, keep_mode
 from logitree_cli.jobs.writers.formats import Format
 from logitree_cli.jobs.writers.layout import Layout
-from logitree_cli.jobs.writers.record import AFRESH, OF_AN_EARLIER_RELEASE, Record, read_record
+from logitree_cli.jobs.writers.record import OF_AN_EARLIER_RELEASE, Record, read_record
 from logitree_cli.jobs.writers.stream import Chunk, Output, discard
 from logitree_cli.terminal import say
 from logitree_nodes.runtime.disk import writing
+from logitree_nodes.runtime.locks import lock
 
 
 class File(Output):
@@ -76,11 +77,8 @@ class File(Output):
             )
         if not (words or model.words):  # Only its replies can tell.
             self.model = first
-        elif not first.admits(model):
-            raise FileExistsError(
-                f"{self._path} was begun by {first}, and this run has {model}: use the first, "
-                f"or {AFRESH}"
-            )
+        elif refusal := first.refusal(model):
+            raise FileExistsError(f"{self._path} {refusal}")
         say(f"Resuming {self._path} after {self.tally.read} rows")
         if self._record.is_older:
             say(OF_AN_EARLIER_RELEASE)
@@ -92,9 +90,9 @@ class File(Output):
             raise InvalidRequestError(f"{self._path} was begun with other rows or flags: {AFRESH}")
         return entries
 
-    def finish(self) -> None:
+    def finish(self, copied: Any = None) -> None:
         # An empty input gives a file too.
-        self._add(Chunk([], self._ending(), b"", self._lines, self.tally))
+        self._add(Chunk([], self._ending(copied), b"", self._lines, self.tally))
         with self._writing():
             if self._waits:
                 self._layout.format.convert_into(self._lines_path, self._path)
@@ -164,7 +162,7 @@ class File(Output):
     def _open(self, mode: str) -> BinaryIO:
         self._file = file = cast(BinaryIO, self._lines_path.open(mode))
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise FileExistsError(
                 f"another run is writing {self._path}: wait for it, or {ELSEWHERE}"

@@ -9,10 +9,11 @@ Whenever a process is killed, these hold:
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -20,22 +21,25 @@ from msgspec.structs import replace
 
 from logitree import InvalidRequestError
 from logitree_cli.jobs.commands import COMMANDS
-from logitree_cli.jobs.identity import Identity
+from logitree_cli.jobs.identity import AFRESH, Identity
 from logitree_cli.jobs.locations import Location
 from logitree_cli.jobs.readers.compression import suffixes
 from logitree_cli.jobs.requests.shards import RECORDS, Shard
+from logitree_cli.jobs.requests.source import Source
 from logitree_cli.jobs.summary.tally import Tally
 from logitree_cli.jobs.writers import folder_records as records
-from logitree_cli.jobs.writers import locks, rejects
-from logitree_cli.jobs.writers.atomic import ELSEWHERE, AtomicOutput, drafts_of
-from logitree_cli.jobs.writers.drafts import WriteError
+from logitree_cli.jobs.writers import rejects
+from logitree_cli.jobs.writers.atomic import ELSEWHERE, AtomicOutput
+from logitree_cli.jobs.writers.drafts import WriteError, drafts_of
 from logitree_cli.jobs.writers.folder_records import UNFINISHED, Run, ShardRecord, Stamp
 from logitree_cli.jobs.writers.formats import WRITTEN, Format
 from logitree_cli.jobs.writers.layout import Layout
 from logitree_cli.jobs.writers.positions import Position
-from logitree_cli.jobs.writers.record import AFRESH, OF_AN_EARLIER_RELEASE
+from logitree_cli.jobs.writers.record import OF_AN_EARLIER_RELEASE
+from logitree_cli.jobs.writers.stream import Output
 from logitree_cli.options import JobOptions
 from logitree_cli.terminal import say
+from logitree_nodes.runtime import locks
 from logitree_nodes.runtime.disk import writing
 
 _READERS = 16  # Of records. On an object store, each is a request.
@@ -54,7 +58,7 @@ class Folder:
         self.location, self._options = Location.of(options.output or "."), options
         self._records, self._settings = self.location / RECORDS, records.settings_of(options)
         self.rejects = Location.of(options.rejects) if options.rejects else self._records
-        self._run_at, self._lock = self._records / "run.json", self._records / "lock"
+        self._run_at = self._records / "run.json"
         self._replaced: bytes | None = None  # The record of a run that this one overwrites.
 
     def plan(self, own: Sequence[Shard], others: Sequence[Shard]) -> Remaining:
@@ -73,7 +77,7 @@ class Folder:
         with ThreadPoolExecutor(_READERS) as readers:
             for shard, record, is_current in readers.map(self._state, present):
                 models.add(record.model)
-                is_older |= record.format_version < records.FORMAT_VERSION
+                is_older |= record.is_older
                 if is_current:
                     done.add(shard.name)
                     tally += record.tally
@@ -93,21 +97,24 @@ class Folder:
             return
         with ExitStack() as stack:
             with self._locked() as can_lock:
-                with self._writing():
-                    has_company = stack.enter_context(
-                        locks.among_writers(self._records / "writers")
-                    )
+                has_company: Callable[[], bool] = lambda: False  # noqa: E731
+                if can_lock:
+                    writers = locks.shared(Path(self._records.path, "writers"))
+                    with self._writing():
+                        has_company = stack.enter_context(writers)
                 self._claim(model, is_busy=has_company(), can_lock=can_lock)
             yield
             with self._locked():
                 for draft in () if has_company() else self._drafts(own, is_alone=can_lock):
                     draft.remove()
 
-    def open(self, shard: Shard, stamp: Stamp, *, as_array: bool) -> AtomicOutput:
+    def open(self, source: Source, shard: Shard | None) -> Output:
         """A shard is data for the next program, so the input's own cells go out as they came."""
+        assert shard
+        stamp = Stamp.of(shard.location)._replace(digest=records.digest_of(shard.location))
         result = Position if self._options.per else COMMANDS[self._options.command].result
-        own = Format.of(_name(shard), keep_types=True)
-        own = own._replace(is_array=as_array, guarded=frozenset(result.__struct_fields__) - {"key"})
+        own = Format.of(_name(shard), keep_types=True)._replace(is_array=source.is_array(shard))
+        own = own._replace(guarded=frozenset(result.__struct_fields__) - {"key"})
         target, publishing = self.location / _name(shard), partial(self._publishing, shard, stamp)
         return AtomicOutput(
             Layout.of(self._options, own), target, self._rejects_at(shard), publishing
@@ -128,9 +135,7 @@ class Folder:
         self._save(Run(settings=self._settings, model=model))
 
     @contextmanager
-    def _publishing(
-        self, shard: Shard, stamp: Stamp, output: AtomicOutput, size: int
-    ) -> Iterator[None]:
+    def _publishing(self, shard: Shard, stamp: Stamp, output: Output, size: int) -> Iterator[None]:
         """A record says that its shard is unfinished for as long as either may be the old one."""
         at, target = self._record_at(_name(shard)), self.location / _name(shard)
         run = Run(settings=self._settings, model=output.model)
@@ -145,7 +150,7 @@ class Folder:
             if (held := records.stored(self._run_at)) == self._replaced:
                 self._clear()
             elif held:
-                self._check_runs([records.decoded(held, Run, self._run_at)], run.model)
+                self._check_runs([Run.of(held, self._run_at)], run.model)
             self._replaced = None
             self._save(run)
             try:
@@ -173,7 +178,7 @@ class Folder:
     def _runs(self, results: set[str], *, is_busy: bool = False) -> Sequence[Run]:
         """Those that it belongs to. A run that has ended with no result leaves it free."""
         if (results or is_busy) and (data := records.stored(self._run_at)):
-            return [records.decoded(data, Run, self._run_at)]
+            return [Run.of(data, self._run_at)]
         with ThreadPoolExecutor(_READERS) as readers:
             return list(readers.map(self._record, sorted(results)))
 
@@ -231,7 +236,7 @@ class Folder:
     def _record(self, name: str) -> ShardRecord:
         if not (data := records.stored(at := self._record_at(name))):
             raise FileExistsError(f"{self.location / name} exists: pass --overwrite to replace it")
-        return records.decoded(data, ShardRecord, at)
+        return ShardRecord.of(data, at)
 
     def _record_at(self, name: str) -> Location:
         return self._records / f"{name}.done"
@@ -241,9 +246,11 @@ class Folder:
 
     @contextmanager
     def _locked(self) -> Iterator[bool]:
+        """Tells whether there are locks. An object store has none."""
         with ExitStack() as stack:
+            lock = locks.exclusive(Path(self._records.path, "lock"))
             with self._writing():
-                can_lock = stack.enter_context(locks.exclusive(self._lock))
+                can_lock = not self.location.remote and stack.enter_context(lock)
             yield can_lock
 
     def _writing(self) -> AbstractContextManager[None]:

@@ -6,19 +6,18 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import msgspec
 from xxhash import xxh3_128
 
-from logitree import InvalidRequestError
 from logitree_cli.jobs.commands import COMMANDS
-from logitree_cli.jobs.identity import Identity
+from logitree_cli.jobs.identity import AFRESH, Identity
 from logitree_cli.jobs.locations import Location
 from logitree_cli.jobs.requests.items import SHAPING
 from logitree_cli.jobs.summary.tally import Tally
-from logitree_cli.jobs.writers.atomic import Draft
-from logitree_cli.jobs.writers.record import AFRESH
+from logitree_cli.jobs.writers.drafts import Draft
+from logitree_cli.jobs.writers.record import decoded
 from logitree_cli.options import JobOptions
 
 FORMAT_VERSION = 2
@@ -35,16 +34,20 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     settings: dict[str, Any]  # The command, and the flags that its results depend on.
     model: Identity
 
+    @classmethod
+    def of(cls, data: bytes, at: Location) -> Self:
+        return decoded(data, cls, FORMAT_VERSION, at)
+
+    @property
+    def is_older(self) -> bool:
+        return self.format_version < FORMAT_VERSION
+
     def refusal(self, settings: dict[str, Any], model: Identity | None) -> str:
         """Why another may not add to its results, if there is a reason."""
         for name in self.settings | settings:
             if (was := self.settings.get(name)) != settings.get(name):
                 return f"was made {_with(name, was)}: do the same, or {AFRESH}"
-        if model is not None and not self.model.admits(model):
-            return (
-                f"was begun by {self.model}, and this run has {model}: use the first, or {AFRESH}"
-            )
-        return ""
+        return "" if model is None else self.model.refusal(model)
 
 
 class Stamp(NamedTuple):
@@ -89,13 +92,6 @@ class ShardRecord(Run, frozen=True, kw_only=True):
         return is_untouched or not self.digest or self.digest == digest_of(location)
 
 
-R = TypeVar("R", bound=Run)
-
-
-class _Versioned(msgspec.Struct):
-    format_version: int
-
-
 def digest_of(location: Location) -> str:
     """None of a pipe, which can be read only once."""
     if not (location.remote or Path(location.path).is_file()):
@@ -120,17 +116,6 @@ def stored(at: Location) -> bytes:
         return b""
     with at.open() as file:
         return file.read() or b" "
-
-
-def decoded(data: bytes, kind: type[R], at: Location) -> R:
-    try:
-        if (version := msgspec.json.decode(data, type=_Versioned).format_version) > FORMAT_VERSION:
-            raise InvalidRequestError(
-                f"{at} has format {version}: use the logitree that began it, or {AFRESH}"
-            )
-        return msgspec.json.decode(data, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        raise InvalidRequestError(f"{at} is damaged: {AFRESH}") from None
 
 
 @contextmanager

@@ -60,7 +60,7 @@ class Format(NamedTuple):
                     (_as_array if self.is_array else shutil.copyfileobj)(lines, target)
 
     def convert_into(self, waiting: Path, target: Path) -> None:
-        with replacing(target) as draft, draft.open("wb") as file:
+        with replacing(target) as file:
             self.convert(waiting, file)
 
 

@@ -69,7 +69,9 @@ def _remote(target: Location, options: JobOptions, corpus: Corpus) -> Output:
     if target.exists() and not options.overwrite:
         raise FileExistsError(f"{target} exists: pass --overwrite to replace it")
     refused = Location.of(options.rejects) if options.rejects else target.plus(rejects.SUFFIX)
-    return AtomicOutput(_layout(PurePath(target.path), options), target, refused)
+    output = AtomicOutput(_layout(PurePath(target.path), options), target, refused)
+    output.draft  # noqa: B018  So that a store that refuses it does so before the work.
+    return output
 
 
 def _layout(path: PurePath, options: JobOptions) -> Layout:

@@ -1,19 +1,22 @@
 """The `.resume` record that lies beside an unfinished file."""
 
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from logitree import InvalidRequestError, Stats
+from logitree_cli.jobs.identity import AFRESH
 from logitree_cli.jobs.summary.spread import Spread
 from logitree_cli.jobs.summary.sums import Sums
 from logitree_cli.jobs.summary.tally import Figures, Tally
 from logitree_cli.jobs.writers.drafts import replacing
 
+T = TypeVar("T")
+
 FORMAT_VERSION = 4
 
-AFRESH = "pass --overwrite to start again"
 OF_AN_EARLIER_RELEASE = (
     "An earlier release made the results so far. If CHANGELOG.md names a change to how your rows "
     f"are scored, {AFRESH}"
@@ -39,8 +42,8 @@ class Record(msgspec.Struct, frozen=True):
     tally: Tally = Tally()
 
     def save(self, path: Path) -> None:
-        with replacing(path) as draft:
-            draft.write_bytes(msgspec.json.encode(self))
+        with replacing(path) as file:
+            file.write(msgspec.json.encode(self))
 
 
 class _FirstTally(msgspec.Struct):
@@ -57,29 +60,37 @@ class _FirstTally(msgspec.Struct):
 
 class _Versioned(msgspec.Struct):
     format_version: int
-    tally: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+class _FirstRecord(msgspec.Struct):
+    tally: _FirstTally
+
+
+def decoded(data: bytes, kind: type[T], newest: int, name: object) -> T:
+    """Any record of a run, a folder's too."""
+    try:
+        version = msgspec.json.decode(data, type=_Versioned).format_version
+        if not 1 <= version <= newest:
+            raise InvalidRequestError(
+                f"{name} has format {version}: use the logitree that began it, or {AFRESH}"
+            )
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise InvalidRequestError(f"{name} is damaged: {AFRESH}") from None
 
 
 def read_record(path: Path) -> Record:
-    try:
-        found = msgspec.json.decode(data := path.read_bytes(), type=_Versioned)
-        if found.format_version not in range(1, FORMAT_VERSION + 1):
-            raise InvalidRequestError(
-                f"{path} has format {found.format_version}: use the logitree that began it, "
-                f"or {AFRESH}"
-            )
-        record = msgspec.json.decode(data, type=Record)
-        if found.format_version == 1:
-            first = msgspec.json.decode(found.tally, type=_FirstTally)
-            tally = _upgraded(first, record.run.partition(" ")[0])
-            record = replace(record, has_first_layout=True, lines=first.rows, tally=tally)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        raise InvalidRequestError(f"{path} is damaged: {AFRESH}") from None
-    if found.format_version == FORMAT_VERSION:
+    """In today's format, whichever it was written in."""
+    record = decoded(data := path.read_bytes(), Record, FORMAT_VERSION, path)
+    if (version := record.format_version) == FORMAT_VERSION:
         return record
     record = replace(record, format_version=FORMAT_VERSION, is_older=True)
-    if found.format_version == 3:
+    if version == 3:
         return record
+    if version == 1:
+        first = decoded(data, _FirstRecord, version, path).tally
+        tally = _upgraded(first, record.run.partition(" ")[0])
+        record = replace(record, has_first_layout=True, lines=first.rows, tally=tally)
     tally = replace(record.tally, spread=Spread(lacks_rows=bool(record.tally.rows)))
     return replace(record, knows_few_suffixes=True, tally=tally)
 

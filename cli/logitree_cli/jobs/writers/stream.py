@@ -8,12 +8,12 @@ from typing import Any, BinaryIO, NamedTuple, cast
 import msgspec
 
 from logitree import InvalidRequestError
+from logitree_cli.jobs.answerer import Answered
 from logitree_cli.jobs.identity import Identity
 from logitree_cli.jobs.outcomes import Outcome
 from logitree_cli.jobs.readers.rows import Bad
 from logitree_cli.jobs.requests.columns import FlagError
 from logitree_cli.jobs.requests.items import Entry, Item
-from logitree_cli.jobs.scorer import Answered
 from logitree_cli.jobs.summary.tally import Tally
 from logitree_cli.jobs.writers import rejects, tables
 from logitree_cli.jobs.writers.drafts import ELSEWHERE, WriteError
@@ -91,8 +91,8 @@ class Output:
         tally = self.tally + tally + Tally(rejected=len(refused))
         self._add(Chunk(batch.entries, self._encoded(lines), b"".join(refused), count, tally))
 
-    def finish(self) -> None:
-        pass
+    def finish(self, copied: Any = None) -> None:
+        """`copied` is the schema of the input's own columns, for an output with no row."""
 
     def close(self) -> None:
         pass
@@ -144,7 +144,7 @@ class Output:
 
         return typed.encode(lines, self._layout)
 
-    def _ending(self, copied: Any = None) -> bytes:
+    def _ending(self, copied: Any) -> bytes:
         """A typed file needs its columns, though it has seen no row."""
         if self.tally.rows or not self._layout.format.is_typed:
             return b""

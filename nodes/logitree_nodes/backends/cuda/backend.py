@@ -9,8 +9,8 @@ from onnxruntime import OrtValue
 
 from logitree_nodes.backends.cuda.driver import Buffer, OutOfMemory
 from logitree_nodes.backends.cuda.gpu import gpu_at
-from logitree_nodes.backends.cuda.layout import Layout
 from logitree_nodes.backends.cuda.lowering import lower
+from logitree_nodes.backends.cuda.metadata import AttentionMetadata
 from logitree_nodes.backends.cuda.program import Tensor, itemsize
 from logitree_nodes.backends.cuda.runner import Runner
 from logitree_nodes.backends.cuda.staging import Placed, Staging
@@ -67,7 +67,7 @@ class CudaBackend:
                 self._queue(
                     self._trunk,
                     staging,
-                    Layout(model_input.runs, model_input.states),
+                    AttentionMetadata(model_input.runs, model_input.states),
                     ids=model_input.ids,
                 )
             pending = [self._read(staging, reading) for reading in model_input.readings]
@@ -79,7 +79,7 @@ class CudaBackend:
         yield from ((logits, summary()) for logits, summary in pending)
 
     def _read(self, staging: Staging, reading: Reading) -> _Pending:
-        [rows] = self._queue(self._rest, staging, Layout(reading.runs()))
+        [rows] = self._queue(self._rest, staging, AttentionMetadata(reading.runs()))
         if not self._head:
             logits, summary = self._reducer.run(rows, reading.whole, reading.entries)
             return logits, lambda: summary
@@ -88,7 +88,7 @@ class CudaBackend:
         return logits, self._head.summarise(staging, hidden, reading.entries)
 
     def _queue(
-        self, runner: Runner, staging: Staging, layout: Layout, **others: Array
+        self, runner: Runner, staging: Staging, layout: AttentionMetadata, **others: Array
     ) -> list[OrtValue]:
         inputs = layout.inputs([x for x in runner.inputs if x not in others], self._tiling)
         return runner.queue(staging.send(inputs | others))

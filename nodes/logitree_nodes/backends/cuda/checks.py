@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from logitree_nodes.backends.cuda.driver import Buffer
 from logitree_nodes.backends.cuda.head import Head
-from logitree_nodes.backends.cuda.layout import Layout
+from logitree_nodes.backends.cuda.metadata import AttentionMetadata
 from logitree_nodes.backends.cuda.operators.base import Operator
 from logitree_nodes.backends.cuda.program import Tensor
 from logitree_nodes.backends.cuda.staging import Staging
@@ -55,12 +55,12 @@ def check(operator: Operator, form: str, device: Device) -> None:
         pool = random.standard_normal((height, value.shape[1]), np.float32)
         pool[0] = 0  # As is the state before any token.
         pools[value.name] = pool.astype(value.dtype.numpy())
-    batch = trial.run(rows | pools, layout := Layout(runs, states))
+    batch = trial.run(rows | pools, layout := AttentionMetadata(runs, states))
     precision = form if form in ("float16", "bfloat16") else operator.precision
     for name, expected in trial.expected(rows | pools, layout).items():
         _agree(batch[name], expected, precision)
     own = slice(length - 1 - again, length - 1)
-    layout = Layout([Run(path, np.arange(length - again, length))], states)
+    layout = AttentionMetadata([Run(path, np.arange(length - again, length))], states)
     for name, alone in trial.run({x: array[own] for x, array in rows.items()}, layout).items():
         _equal(alone, batch[name] if name.startswith(POOLS) else batch[name][own])
 

@@ -46,7 +46,7 @@ class Node(Program):
         return self.new(Count(of=value), cast(int, value.shape[1]), value.dtype.numpy().name)
 
     def layout(self, name: str) -> tuple[Tensor, Count]:
-        """An input of the graph that only kernels take. `layout.py` knows it by its name."""
+        """An input of the graph that only kernels take. `metadata.py` knows it by its name."""
         return Tensor(value := self._graph_input(name), "int32"), Count(of=value)
 
     def _add(self, kernel: Kernel, grid: Grid, arguments: list[Argument]) -> None:

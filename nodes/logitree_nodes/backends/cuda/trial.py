@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 from logitree_nodes.backends.cuda import driver
 from logitree_nodes.backends.cuda.driver import Buffer
-from logitree_nodes.backends.cuda.layout import Layout
+from logitree_nodes.backends.cuda.metadata import AttentionMetadata
 from logitree_nodes.backends.cuda.operators.base import Operator
 from logitree_nodes.backends.cuda.program import Tensor
 from logitree_nodes.backends.cuda.rewriting import Rewriter
@@ -40,14 +40,14 @@ class Trial:
         self._staging, self._pools = Staging(operator.gpu), dict[str, Placed]()
         self._runner, self._rows = self._lowered(form, device)
 
-    def expected(self, arrays: Mapping[str, Array], layout: Layout) -> dict[str, Array]:
+    def expected(self, arrays: Mapping[str, Array], layout: AttentionMetadata) -> dict[str, Array]:
         given = {name: array_of(tensor) for name, tensor in self._weights.items()} | dict(arrays)
         given |= layout.inputs({x for x in self.names if x and x not in given}, None)
         operands = [given.get(name or "") for name in self.names]
         results = evaluate(self.operator.body, operands, self._attributes)
         return dict(zip(self._results, results, strict=True))
 
-    def run(self, arrays: Mapping[str, Array], layout: Layout) -> dict[str, Array]:
+    def run(self, arrays: Mapping[str, Array], layout: AttentionMetadata) -> dict[str, Array]:
         """Pools that are not given stay as the last run left them."""
         gpu, operator = self.operator.gpu, self.operator
         for name in (name for name in arrays if name.startswith(POOLS)):

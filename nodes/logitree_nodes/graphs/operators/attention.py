@@ -11,7 +11,7 @@ from logitree_nodes.graphs.graph import Graph
 from logitree_nodes.graphs.operators.rotation import Waves, turn
 
 
-class Layout(NamedTuple):
+class TileInputs(NamedTuple):
     positions: Value
     query_tokens: Value
     token_rows: Value
@@ -21,18 +21,20 @@ class Layout(NamedTuple):
     key_shifts: Value | None = None
 
     @staticmethod
-    def inputs(graph: Graph, positions: Value, *, movable: bool) -> "Layout":
+    def inputs(graph: Graph, positions: Value, *, movable: bool) -> "TileInputs":
         shapes: list[list[int | str]] = [["queries"], ["tokens"], ["keys"], ["groups", 5]]
         shapes += [["moved_groups", 5], ["moved_keys"]] if movable else []
-        named = zip(Layout._fields[1:], shapes, strict=False)
-        return Layout(positions, *(graph.input(x, DataType.INT64, *shape) for x, shape in named))
+        named = zip(TileInputs._fields[1:], shapes, strict=False)
+        return TileInputs(
+            positions, *(graph.input(x, DataType.INT64, *shape) for x, shape in named)
+        )
 
 
 def attention(
     graph: Graph,
     queries: Value,
     pools: Sequence[Value],
-    layout: Layout,
+    layout: TileInputs,
     moving: Waves | None,
     *,
     heads: int,
@@ -65,7 +67,7 @@ def attend(
     **turning: int,
 ) -> list[Value]:
     """Groups with moved keys have a loop of their own, so the others pay nothing for the turn."""
-    layout, tables = Layout(*others[:-2]), others[-2:]
+    layout, tables = TileInputs(*others[:-2]), others[-2:]
 
     def group(bounds: Value, shifts: Value | None, body: Graph, at: Value) -> Value:
         tiles, *ends = body.ops("Split", 5, body.op("Gather", bounds, at), num_outputs=5)

@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from onnx_ir import Value
 
 from logitree_nodes.graphs.graph import Graph, Operand, data_type
-from logitree_nodes.graphs.operators.attention import Layout, attend
+from logitree_nodes.graphs.operators.attention import TileInputs, attend
 from logitree_nodes.graphs.operators.norm import normalise_heads
 from logitree_nodes.graphs.operators.rotation import turn_to
 from logitree_nodes.graphs.operators.store import scatter
@@ -18,7 +18,7 @@ T = TypeVar("T", covariant=True)
 
 
 class Operands(NamedTuple, Generic[T]):
-    """Those of a `Layout` follow."""
+    """Those of a `TileInputs` follow."""
 
     rows: T
     keys: T  # The pools, [slots, width], in the operator's precision.
@@ -35,7 +35,7 @@ class Operands(NamedTuple, Generic[T]):
     query_factors: T | None
 
 
-class Settings(NamedTuple):
+class AttentionAttributes(NamedTuple):
     precision: str
     attends: int
     keeps: int
@@ -57,15 +57,15 @@ class Settings(NamedTuple):
 
 
 def self_attention(
-    graph: Graph, operands: Operands[Operand], layout: Layout, settings: Settings
+    graph: Graph, operands: Operands[Operand], layout: TileInputs, settings: AttentionAttributes
 ) -> list[Value]:
     """The mixed values if it attends, and then both pools if it keeps."""
     return graph.call("SelfAttention", place_and_attend, *operands, *layout, **settings._asdict())
 
 
 def place_and_attend(graph: Graph, *operands: Any, **attributes: Any) -> list[Value]:
-    count, own = len(Operands._fields), Settings(**attributes)
-    x, layout = Operands[Value](*operands[:count]), Layout(*operands[count:])
+    count, own = len(Operands._fields), AttentionAttributes(**attributes)
+    x, layout = Operands[Value](*operands[:count]), TileInputs(*operands[count:])
     parts = graph.ops("Split", len(own.widths), x.rows, own.widths, axis=1)
     turning: dict[str, Any] = (
         {"pairs": own.pairs, "interleaved": own.interleaved} if own.pairs else {}

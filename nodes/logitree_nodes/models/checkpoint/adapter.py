@@ -38,7 +38,7 @@ _ROLES = {  # By the end of a tensor's name: what of its module it changes, and 
 _FROZEN = re.compile(r"(\.token_adapter)?\.(base_layer|original_module)(?=\.)")
 
 
-class Settings(msgspec.Struct):
+class LoraConfig(msgspec.Struct):
     base_model_name_or_path: str | None = None
     revision: str | None = None
     r: _Rank = 8
@@ -50,7 +50,7 @@ class Settings(msgspec.Struct):
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
 
     @staticmethod
-    def read(folder: Path) -> "Settings":
+    def read(folder: Path) -> "LoraConfig":
         fields = read_json(folder / ADAPTER_CONFIG)
         if (task := fields.get("task_type")) not in (None, "CAUSAL_LM"):
             raise ModelError(f"{ADAPTER_CONFIG} has the task_type {task}: use one for CAUSAL_LM")
@@ -60,7 +60,7 @@ class Settings(msgspec.Struct):
         for name in (*_UNMERGEABLE, *["init_lora_weights"] * (not is_plain)):
             if fields.get(name):
                 raise ModelError(f"logitree cannot merge {name}={fields[name]}: {MERGE_IT}")
-        return typed(fields, Settings, ADAPTER_CONFIG)
+        return typed(fields, LoraConfig, ADAPTER_CONFIG)
 
     def rank(self, module: str) -> int:
         return int(_by_pattern(self.rank_pattern, module, self.r))
@@ -91,7 +91,7 @@ class Change:
 
 class Adapter:
     def __init__(self, folder: Path, tensors: dict[str, Tensor]) -> None:
-        self.folder, self.settings = folder, Settings.read(folder)
+        self.folder, self.settings = folder, LoraConfig.read(folder)
         self.changes: dict[str, Change] = defaultdict(Change)
         for key, tensor in tensors.items():
             if tensor.dtype not in FLOATS:

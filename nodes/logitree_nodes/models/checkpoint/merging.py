@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from logitree_nodes.models.checkpoint.adapter import Adapter, Change, Settings
+from logitree_nodes.models.checkpoint.adapter import Adapter, Change, LoraConfig
 from logitree_nodes.models.checkpoint.tensors import FLOATS, Part, Tensor, stored_name
 from logitree_nodes.models.checkpoint.wrappers import outermost, text_name
 from logitree_nodes.runtime.arrays import Floats
@@ -121,7 +121,7 @@ def _check_sizes(base: dict[str, Tensor], changes: dict[str, Change], ends: list
         )
 
 
-def _changed(tensor: Tensor, change: Change, settings: Settings, inputs_first: bool) -> Tensor:
+def _changed(tensor: Tensor, change: Change, settings: LoraConfig, inputs_first: bool) -> Tensor:
     own, module = change.tensors, change.module
 
     def checked(role: str, *shape: int) -> Tensor:

@@ -6,13 +6,17 @@ from typing import Any
 import numpy as np
 
 from logitree_nodes.backends.cuda.gpu import DoesNotFit
-from logitree_nodes.backends.cuda.layout import TileList
+from logitree_nodes.backends.cuda.metadata import TileList
 from logitree_nodes.backends.cuda.nodes import Node
 from logitree_nodes.backends.cuda.operators.base import Operator
 from logitree_nodes.backends.cuda.program import Count, Grid, Tensor, power_of_two
 from logitree_nodes.backends.cuda.rows import TWO_TERMS, Rows
 from logitree_nodes.backends.cuda.tiles import AttentionTiles, Tile
-from logitree_nodes.graphs.operators.self_attention import Operands, Settings, place_and_attend
+from logitree_nodes.graphs.operators.self_attention import (
+    AttentionAttributes,
+    Operands,
+    place_and_attend,
+)
 from logitree_nodes.kernels.cuda import attention, placing
 from logitree_nodes.runtime.arrays import Array
 
@@ -25,7 +29,10 @@ class SelfAttention(Operator):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._own, self._split = Settings(**self.attributes), int(self.precision == "float32")
+        self._own, self._split = (
+            AttentionAttributes(**self.attributes),
+            int(self.precision == "float32"),
+        )
         self._half = max(power_of_two(self._own.size) // 2, 8)
 
     @property

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from logitree import InvalidRequestError, Stats, TooLargeError
 from logitree.blocking import LoopThread
 from logitree.core.host import Host
-from logitree_cli.jobs.batch import Batch
+from logitree_cli.jobs.batch import Requests
 from logitree_cli.jobs.commands import COMMANDS
 from logitree_cli.jobs.connecting import connect
 from logitree_cli.jobs.identity import Identity, Watch
@@ -29,7 +29,7 @@ class Answered(NamedTuple):
     stats: Stats
 
 
-class Scorer:
+class Answerer:
     """`model` is what is known of the model so far. A reply of any other stops the run."""
 
     def __init__(self, options: JobOptions, host: Host, loop: LoopThread) -> None:
@@ -42,7 +42,7 @@ class Scorer:
         self.model = loop.wait(Identity.of(host, options))
 
     def check(self, entries: Sequence[Entry]) -> None:
-        with (batch := Batch([x for x in entries if isinstance(x, Item)])).naming_rows():
+        with (batch := Requests([x for x in entries if isinstance(x, Item)])).naming_rows():
             self._loop.wait(self._command.check(self._host, batch.requests))
 
     def answers(
@@ -63,7 +63,7 @@ class Scorer:
         }
         left = {at: x for at, x in enumerate(entries) if isinstance(x, Item)}
         while left:
-            with (batch := Batch(list(left.values()))).naming_rows():
+            with (batch := Requests(list(left.values()))).naming_rows():
                 try:
                     results, stats = await self._answer(batch.requests)
                 except (InvalidRequestError, TooLargeError) as error:
@@ -79,10 +79,10 @@ class Scorer:
 
 
 @contextmanager
-def connected(options: JobOptions) -> Iterator[Scorer]:
+def connected(options: JobOptions) -> Iterator[Answerer]:
     host = connect(options)
     loop = LoopThread(host.close)
     try:
-        yield Scorer(options, host, loop)
+        yield Answerer(options, host, loop)
     finally:
         loop.close()  # Which cancels the calls in flight.

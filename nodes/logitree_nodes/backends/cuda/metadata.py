@@ -35,7 +35,7 @@ def _tile_list(name: str) -> TileList:
     return msgspec.json.decode(name.removeprefix(_TILES), type=TileList)
 
 
-class Layout:
+class AttentionMetadata:
     """The inputs of a graph, each of which is made only if the graph has it."""
 
     def __init__(self, runs: Sequence[Run], states: Mapping[int, int] = {}) -> None:
