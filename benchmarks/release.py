@@ -24,13 +24,13 @@ class Release:
     def __init__(self, commit: str, out: Path) -> None:
         self._commit = _output("git", "rev-parse", "--short", f"{commit}^{{commit}}").strip()
         self.title = f"logitree at {self._commit}"
-        folder = converted(out.resolve() / f"logitree-{self._commit}", self._unpack)
-        self._environment = os.environ | {
+        self.folder = folder = converted(out.resolve() / f"logitree-{self._commit}", self._unpack)
+        self.environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(str(folder / part) for part in _PACKAGES),
             "LOGITREE_CACHE": str(folder / "cache"),  # Its builds are not this checkout's.
         }
         asked = sys.executable, "-c", _ORIGINS, *_PACKAGES.values()
-        for origin in _output(*asked, env=self._environment).splitlines():
+        for origin in _output(*asked, env=self.environment).splitlines():
             if not Path(origin).is_relative_to(folder):
                 raise ValueError(f"{self.title} would run with {origin}, which is not its own")
         self._program = folder / "logitree"
@@ -39,7 +39,7 @@ class Release:
         self._program.chmod(0o755)
 
     def server(self, *arguments: object) -> AbstractContextManager[servers.Server]:
-        return servers.embedded(*arguments, program=self._program, env=self._environment, cwd=ROOT)
+        return servers.embedded(*arguments, program=self._program, env=self.environment, cwd=ROOT)
 
     def _unpack(self, folder: Path) -> None:
         _output("git", "archive", "--output", archive := folder / "commit.tar", self._commit)

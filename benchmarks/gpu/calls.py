@@ -20,7 +20,7 @@ WORKLOADS = [*workloads.BUILT_IN, "prompts", "long"]
 _LONG = 4000  # Tokens of a `long` document.
 _FEW = 4  # `prompts` are the documents, with only this many last tokens scored.
 _STRIDE = 7919  # A prime, which spreads the tokenizer's few ids over the model's vocabulary.
-_OUTPUTS = "logprobs", "argmax", "sum", "tokens_requested", "tokens_computed"
+OUTPUTS = "logprobs", "argmax", "sum", "tokens_requested", "tokens_computed"
 _CHANNEL = ("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)
 _PATIENCE = 120  # Seconds, after which a server that hangs fails its section.
 
@@ -73,7 +73,7 @@ def salted(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 def send(address: str, pairs: list[Pair], calls: int = 1, in_flight: int = 1) -> Round:
     """The same call many times, each with a salt of its own."""
     tensors = packed(pairs)
-    bodies = [_body(salted(tensors)) for _ in range(calls)]
+    bodies = [body(salted(tensors)) for _ in range(calls)]
     with (
         grpc.insecure_channel(address, _CHANNEL) as channel,
         ThreadPoolExecutor(in_flight) as threads,
@@ -81,10 +81,10 @@ def send(address: str, pairs: list[Pair], calls: int = 1, in_flight: int = 1) ->
         grpc.channel_ready_future(channel).result(_PATIENCE)
         infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
         started = time.perf_counter()
-        replies = list(threads.map(lambda body: infer(body, timeout=_PATIENCE), bodies))
+        replies = list(threads.map(lambda own: infer(own, timeout=_PATIENCE), bodies))
         seconds = time.perf_counter() - started
     results = [InferResult(service_pb2.ModelInferResponse.FromString(reply)) for reply in replies]
-    outputs = {name: np.stack([result.as_numpy(name) for result in results]) for name in _OUTPUTS}
+    outputs = {name: np.stack([result.as_numpy(name) for result in results]) for name in OUTPUTS}
     scored = np.arange(tensors["continuation_ids"].shape[1]) < tensors["continuation_lengths"]
     requested, computed = (int(outputs[f"tokens_{x}"].sum()) for x in ("requested", "computed"))
     return Round(seconds, requested, computed, outputs["logprobs"][:, scored])
@@ -99,12 +99,12 @@ def generation_rate(address: str, tokens: int) -> float:
         return count / (time.perf_counter() - started)
 
 
-def _body(tensors: dict[str, np.ndarray]) -> bytes:
+def body(tensors: dict[str, np.ndarray]) -> bytes:
     request = service_pb2.ModelInferRequest(model_name="score_ids")
     for name, array in tensors.items():
         request.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
         raw = serialize_byte_tensor(array).item() if array.dtype == object else array.tobytes()
         request.raw_input_contents.append(raw)
-    for name in _OUTPUTS:
+    for name in OUTPUTS:
         request.outputs.add(name=name)
     return request.SerializeToString()

@@ -60,7 +60,8 @@ def logitree(*arguments, **options):
 
 @contextmanager
 def embedded(*arguments, program=LOGITREE, verb="serve", **options):
-    command = [program, verb, "--http-port=0", "--grpc-port=0", *map(str, arguments)]
+    words = program if isinstance(program, list) else [program]
+    command = [*words, verb, "--http-port=0", "--grpc-port=0", *map(str, arguments)]
     with running(command, **options) as (process, log):
         wait(process, log, lambda: "curl" in log.read_text())
         yield Server(
