@@ -4,19 +4,18 @@ import random
 from collections.abc import Callable
 from itertools import islice
 from math import ceil
+from os.path import commonprefix
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import msgspec
-import numpy as np
 from tokenizers import Tokenizer
 
 from benchmarks.peers.packing import Pair
 from logitree import InvalidRequestError
 from logitree_cli.jobs.readers import read_rows
 from logitree_cli.jobs.readers.rows import Reading
-from logitree_nodes.engine.radix_tree import shared_length
 
 BUILT_IN = ["few-shot", "endings", "documents"]
 
@@ -90,6 +89,6 @@ def _item(row: dict[str, Any], tokenizer: Tokenizer) -> list[Pair]:
     prompt, pairs = tokenizer.encode(row["prompt"]).ids, []
     for continuation in row.get("choices") or [row["continuation"]]:
         ids = tokenizer.encode(row["prompt"] + continuation).ids
-        join = shared_length(np.array(prompt), np.array(ids[:-1]))
+        join = len(commonprefix([prompt, ids[:-1]]))
         pairs.append((ids[:join] or [0], ids[join:]))
     return pairs

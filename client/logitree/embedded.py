@@ -32,6 +32,7 @@ class ModelOptions(TypedDict, total=False):
     context: Annotated[int, Meta(ge=1)]
     cache_mb: Annotated[int, Meta(ge=0)]
     threads: Annotated[int, Meta(ge=0)]
+    text_processes: Annotated[int, Meta(ge=0)]
     max_queued_tokens: Annotated[int, Meta(ge=1)]
     model_repository: Location
     rerank_method: Method

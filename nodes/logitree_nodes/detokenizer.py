@@ -1,5 +1,6 @@
 """The detokenizer node: the texts of scored and predicted tokens, or texts one token longer."""
 
+from itertools import filterfalse
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import Steps, TakingTurns
 from logitree_nodes.tensors.pairs import PaddedPairs
-from logitree_nodes.tensors.rows import decode_text, naming_request, require
+from logitree_nodes.tensors.rows import blocks, decode_text, naming_request, require
 from logitree_nodes.text.boundary import PairEncoder
 from logitree_nodes.text.spelling import CONTEXT_TOKENS, Speller, as_in_source
 from logitree_nodes.text.whole_texts import LogitsToTexts, stands_alone
@@ -48,7 +49,10 @@ class _ScoredTokens:
         tokens = np.full(shape, b"", object)
         argmax_text = np.full((shape[0], 1), b"", object)
         top_tokens = np.full(predicted[:, :, 1:].shape, b"", object)
-        for row in range(shape[0]):
+        done = set[int]()
+        if not (pairs.masks or top_tokens.size):
+            done = yield from self._in_ascii(inputs, pairs, predicted, tokens, argmax_text)
+        for row in filterfalse(done.__contains__, range(shape[0])):
             with naming_request(row):
                 prompt, ids = pairs[row]
             texts = list[str]()
@@ -66,6 +70,26 @@ class _ScoredTokens:
                 texts = as_in_source(texts, source, inputs["token_ends"][row, : len(texts)])
             tokens[row, : len(texts)] = [text.encode() for text in texts]
         return {"tokens": tokens, "argmax_text": argmax_text, "top_tokens": top_tokens}
+
+    def _in_ascii(
+        self, inputs: Tensors, pairs: PaddedPairs, predicted: Ints, tokens: Array, best: Array
+    ) -> Steps[set[int]]:
+        """Fills in the usual rows, which need none of the rest, and tells which those were."""
+        prompts, ids, done = inputs["prompt_ids"], inputs["continuation_ids"], set()
+        sources, spell = inputs.get("scored_text"), self._speller.in_ascii
+        for block in blocks(len(ids), 64 * ids.shape[1]):
+            lengths = (pairs.lengths(side)[block].tolist() for side in ("prompt", "continuation"))
+            rows = zip(*lengths, ids[block].tolist(), predicted[block, :, 0].tolist(), strict=True)
+            for row, (before, length, own, argmax) in enumerate(rows, block.start):
+                if not (1 < before <= prompts.shape[1] and 0 < length <= len(own)):
+                    continue
+                context = [prompts.item(row, before - 1)]
+                texts, spelt = spell(context, own[:length]), spell(context, argmax[:length])
+                if texts and spelt and (sources is None or sources[row, 0] == b"".join(texts)):
+                    tokens[row, :length], best[row, 0] = texts, b"".join(spelt)
+                    done.add(row)
+            yield
+        return done
 
     def _context(self, prompt: Ints, read: Ints) -> list[int]:
         context: list[int] = prompt[-CONTEXT_TOKENS:].tolist() + read[-CONTEXT_TOKENS:].tolist()

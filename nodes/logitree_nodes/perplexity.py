@@ -16,7 +16,6 @@ from logitree_nodes.scoring.windows import Window, windows
 from logitree_nodes.tensors.pairs import PaddedPairs
 from logitree_nodes.tensors.rows import columns, decode_text, naming_request, to_column
 from logitree_nodes.text.boundary import PairEncoder
-from logitree_nodes.text.word_cache import WordCache
 
 _CALL_TOKENS, _CALL_CELLS = 1 << 14, 1 << 19  # The second counts padding too.
 _THREADS = 16  # For a host whose calls only wait.
@@ -86,7 +85,6 @@ class Perplexity(Node):
         super().__init__(setup)
         self._card = Card.read(setup.path("model_dir"))
         self._encoder = PairEncoder.load(setup.path("model_dir"))
-        self._words = WordCache(self._encoder.tokenizer)
         threads = ThreadPoolExecutor(_THREADS)
         self._start = setup.start or (lambda *call: threads.submit(setup.call, *call))
         self._score_model = setup.parameters.get("score_model", "score_ids")
@@ -135,15 +133,16 @@ class Perplexity(Node):
             raise InputError(f"stride must be from 1 to the window, {size}, not {stride}")
         if start_id is None:
             raise InputError("this model has no BOS or EOS for a text to start from")
-        pieces = self._words.ids(decode_text(raw, "text", limit=len(raw)))
+        pieces = self._encoder.words.pieces(decode_text(raw, "text", limit=len(raw)))
         restart = self._encoder.adds_bos
         return windows(pieces, size, stride, start_id=start_id, restart=restart)
 
     def _score(self, rows: list[tuple[_Text, Window]]) -> Future[Tensors]:
         for text, (prompt, ids) in rows:  # Here, since score_ids would name the window's row.
             with naming_request(text.row):
-                self._encoder.check(ids)
-                rules.check(prompt, ids, self._card.vocabulary, self._card.state_tokens)
+                if not rules.are_plain(prompt, [ids], self._card):
+                    self._encoder.check(ids)
+                    rules.check(prompt, ids, self._card.vocabulary, self._card.state_tokens)
         inputs = PaddedPairs.write(window for _, window in rows) | {
             "cache": to_column([text.cache for text, _ in rows], bool),
             "cache_salt": to_column([text.cache_salt for text, _ in rows], object),

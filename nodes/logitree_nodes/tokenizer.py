@@ -26,6 +26,8 @@ from logitree_nodes.text.words import NO_WORDS, Words, find_words
 
 
 class Tokenizer(TakingTurns):
+    stateless = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._encode = None if stands_alone(setup) else _Pairs(setup.path("model_dir"))

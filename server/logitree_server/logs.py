@@ -3,9 +3,10 @@
 import logging
 import os
 import queue
+import random
 import re
-import secrets
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,12 +18,13 @@ import msgspec
 
 _request_id = ContextVar[str | None]("request_id", default=None)
 _SAFE_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
-_MOST_WAITING = 10_000
+_MOST_WAITING, _PAUSE = 10_000, 0.02
+_names = random.Random()  # They are no secret.
 
 
 def begin_request(given: str) -> str:
     """The caller's own id, if it is plain enough to be repeated in a header."""
-    _request_id.set(name := given if _SAFE_ID.fullmatch(given) else secrets.token_hex(8))
+    _request_id.set(name := given if _SAFE_ID.fullmatch(given) else _names.randbytes(8).hex())
     return name
 
 
@@ -84,7 +86,13 @@ class _Handler(logging.Handler):
         return f"{frames}{kind.__name__}: {error}" if is_safe else frames + kind.__name__
 
     def _write(self) -> None:
-        while line := self._lines.get():
+        """With a pause, since waking for each line would take the interpreter from its call."""
+        lines = [b"\n"]
+        while all(lines):
+            lines = [self._lines.get()]
+            lines += [self._lines.get() for _ in range(self._lines.qsize())]
             with suppress(OSError):
-                while line:
-                    line = line[os.write(2, line) :]
+                data = memoryview(b"".join(lines))
+                while data:
+                    data = data[os.write(2, data) :]
+            time.sleep(_PAUSE)

@@ -64,6 +64,8 @@ def _structure(json: bytes, extra: bytes, least: int) -> Iterator[tuple[Array, A
 
     Nothing, unless there are more than `least`.
     """
+    if len(json) <= least:
+        return
     others = bytes(range(256)).translate(None, b'"[]{}' + extra)
     marks = json.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, others)
     if len(marks) <= least:

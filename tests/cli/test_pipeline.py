@@ -67,6 +67,6 @@ def test_a_failure_ends_a_run_whose_pipe_stays_open(server):
 def test_quantiles_are_within_half_a_percent(seed):
     own = random.Random(seed)
     values = [1 + own.lognormvariate(3, 2) for _ in range(own.choice([1, 7, 900]))]
-    found = sum(map(Spread.of, [*values, math.nan]), Spread()).quantiles()
+    found = (Spread.of(values[:3]) + Spread.of([*values[3:], math.nan])).quantiles()
     exact = np.percentile(values, PERCENTS, method="inverted_cdf")
     assert list(found.values()) == pytest.approx(exact, rel=0.00502)

@@ -47,17 +47,13 @@ def judge(item: Item, results: Sequence[Any]) -> Outcome:
         return Outcome(replace(result, over_ctx=True, **absent), None if gold is None else False)
     by_method = {name: _pooled(labels, name, x) for name, x in _scores(question, own).items()}
     scores = by_method["sum"] - _prior(labels, blanks) if blanks else by_method.pop(question.method)
-    index = _best(question, scores)
-    result = replace(
-        result,
-        index=index,
-        choice=None if index is None else labels.names[index],
-        scores=scores.tolist(),
-        probabilities=winner(scores)[1].tolist(),
-    )
+    index = _best(question, listed := scores.tolist())
+    if listed != result.scores:
+        result = replace(result, scores=listed, probabilities=winner(scores)[1].tolist())
+    result = replace(result, index=index, choice=None if index is None else labels.names[index])
     if gold is None:
         return Outcome(result)
-    others = {name: _best(question, x) == gold for name, x in by_method.items()}
+    others = {name: _best(question, x.tolist()) == gold for name, x in by_method.items()}
     margin = float(scores[0]) - float(scores[1]) if question.is_preference else None
     return Outcome(result, index == gold, others, margin)
 
@@ -95,10 +91,11 @@ def _prior(labels: Labels, blanks: Sequence[Choice]) -> _Doubles:
     return np.asarray(np.logaddexp.reduce(pooled) - np.log(len(blanks)))
 
 
-def _best(question: Question, scores: _Doubles) -> int | None:
-    """Chosen stands first, and must not win a tie for that."""
-    index, is_tie = winner(scores)[0], question.is_preference and scores[0] == scores[1]
-    return None if index < 0 or is_tie else index
+def _best(question: Question, scores: list[float]) -> int | None:
+    """The first highest above -inf. Chosen stands first, and must not win a tie for that."""
+    best = max((x for x in scores if x > -math.inf), default=None)
+    is_tie = question.is_preference and scores[0] == scores[1]
+    return None if best is None or is_tie else scores.index(best)
 
 
 def _unscored(sides: Sequence[Score]) -> Choice:

@@ -63,8 +63,8 @@ class Plan(ABC):
 
 
 class OneOutput(Plan):
-    """A small file is read three times, so that a bad row is found before a model is even fetched,
-    and one that the model refuses before hours of work. All else is checked as it is read."""
+    """A small file is checked first: a bad row is found before a model is even fetched, and one
+    that the model refuses before hours of work. All else is checked as it is read."""
 
     def __init__(self, options: JobOptions, corpus: Corpus, notices: Notices) -> None:
         self._options, self._corpus = options, part(corpus, options.shard)
@@ -79,7 +79,7 @@ class OneOutput(Plan):
             return None
         if self._options.skips or sum(x.stat().st_size for x in files) > _CHECKED_BYTES:
             return None
-        self._rows = sum(1 for _ in self._output.checked(self.items.read()))
+        self._rows = sum(1 for _ in self._output.checked(self.items.keeping()))
         return self._rows
 
     def claimed(self, model: Identity) -> AbstractContextManager[None]:

@@ -4,9 +4,10 @@ A request's field travels in the input of its name, and a result's in the output
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from operator import attrgetter
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -63,19 +64,18 @@ class Call(ABC, Generic[R]):
     def inputs(self) -> Tensors:
         """An option is sent only if it is used, so a repository that lacks it serves the rest."""
         tensors: Tensors = {}
-        for name, field in declared(self.request).items():
-            values = [getattr(request, name) for request in self.requests]
-            is_sent = field.kind is not ANY and name != "verify"
-            if is_sent and any(value != field.default for value in values):
+        fields, read = _sent(self.request)
+        for field, values in zip(fields, zip(*map(read, self.requests), strict=True), strict=True):
+            if values.count(field.default) < len(values):
                 tensors |= _tensors(field, values)
-        forms = self._forms()
+        forms = self._forms
         for name in {name for name, _ in forms}:
             tensors[name] = to_column([raw if own == name else b"" for own, raw in forms], object)
         return tensors
 
     def output_names(self) -> list[str]:
         """`isolated` only where it can be true, since a repository of format 1 lacks it."""
-        has_parts = any(name != "prompt" for name, _ in self._forms())
+        has_parts = any(name != "prompt" for name, _ in self._forms)
         return [*self.outputs, *Stats.__struct_fields__, *["isolated"] * has_parts]
 
     def results(self, outputs: Tensors) -> list[Any]:
@@ -98,13 +98,9 @@ class Call(ABC, Generic[R]):
 
     @cached_property
     def _layout(self) -> list[tuple[str, bool, bool]]:
-        names = set(self.output_names()) - {"top_logprobs"}  # Which has a dimension more.
-        return [
-            (name, isinstance(x.types[0], CollectionType), x.kind in (TEXT, TEXTS))
-            for name, x in declared(self.result).items()
-            if name in names
-        ]
+        return _layout(self.result, tuple(self.output_names()))
 
+    @cached_property
     def _forms(self) -> list[tuple[str, bytes]]:
         return [request.form for request in self.requests if isinstance(request, Prompted)]
 
@@ -124,7 +120,24 @@ def to_column(values: Sequence[object], dtype: DTypeLike) -> NDArray[Any]:
     return np.array(values, dtype).reshape(-1, 1)
 
 
-def _tensors(field: Field, values: list[Any]) -> Tensors:
+@cache
+def _sent(kind: type[Request]) -> tuple[list[Field], Callable[[Request], tuple[Any, ...]]]:
+    """The fields that are tensors, and a way to read them all."""
+    fields = [x for x in declared(kind).values() if x.kind is not ANY and x.name != "verify"]
+    return fields, attrgetter(*(field.name for field in fields))
+
+
+@cache
+def _layout(result: type[Result], outputs: tuple[str, ...]) -> list[tuple[str, bool, bool]]:
+    """Of the fields that outputs hold as they are: whether each is a list, and whether of text."""
+    return [
+        (name, isinstance(x.types[0], CollectionType), x.kind in (TEXT, TEXTS))
+        for name, x in declared(result).items()
+        if name in outputs and name != "top_logprobs"  # Which has a dimension more.
+    ]
+
+
+def _tensors(field: Field, values: Sequence[Any]) -> Tensors:
     name, kind = field.name, field.kind
     if kind is FLAG and field.default is None:
         return {name: to_column([-1 if value is None else value for value in values], np.int8)}

@@ -31,6 +31,8 @@ class Kind(NamedTuple):
 
     def read(self, name: str, value: object) -> Any:
         """From a Python value, or from JSON that is still raw."""
+        if self is TEXT and type(value) is str and value.isascii():
+            return value
         value = plain(name, value)
         try:
             found = self._converted(value)
@@ -43,7 +45,7 @@ class Kind(NamedTuple):
             raise InvalidRequestError(f"{name} must be {self.words}, {shown}") from None
         except UnicodeEncodeError as error:
             raise InvalidRequestError(f"{name} has a lone surrogate at {error.start}") from None
-        if self is TEXTS:
+        if self is TEXTS and not all(type(text) is str and text.isascii() for text in found):
             return [TEXT.read(f"{name}[{at}]", text) for at, text in enumerate(found)]
         return found
 

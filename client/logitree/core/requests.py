@@ -1,7 +1,7 @@
 """What all requests have, and how one is parsed. Each route declares its own from these."""
 
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Annotated, Any, Literal, Self, TypedDict
@@ -11,7 +11,7 @@ from msgspec import UNSET, Meta, Struct
 
 from logitree.core.dialects import with_messages
 from logitree.core.errors import InvalidRequestError
-from logitree.core.fields import FLAG, IDS, TEXT, about, declared, plain
+from logitree.core.fields import ANY, FLAG, IDS, TEXT, Kind, about, declared, plain
 from logitree.core.long_lists import long_ids
 
 Count = Annotated[int, Meta(ge=0)]
@@ -58,28 +58,21 @@ class Request(Struct, kw_only=True, dict=True):
     @classmethod
     def parse(cls, request: object) -> Self:
         """From a mapping, or a JSON object that is still `msgspec.Raw`."""
-        given, known, required = cls.standard(fields_of(request)), declared(cls), cls.required()
-        for either in required:
-            if given.keys().isdisjoint(either):
-                raise InvalidRequestError(f"{either[0]} is missing: {_hint(cls, either[0], given)}")
-        extra = {name: x for name, x in given.items() if name not in known or _is_data(name, given)}
-
-        def read(names: Iterable[str]) -> Iterator[tuple[str, Any]]:
-            for name in names:
-                if known[name].kind is IDS and (ids := long_ids(given.get(name))):
-                    yield name, ids
-                elif (value := plain(name, given.get(name))) is not None or (name,) in required:
-                    yield name, known[name].kind.read(name, value)
-
-        subject = dict(read(dict.fromkeys(chain(*required))))
+        given = cls.standard(fields_of(request))
+        missing, unknown, doubtful, needed, optional = _plan(cls, tuple(given))
+        if missing:
+            raise InvalidRequestError(f"{missing} is missing: {_hint(cls, missing, given)}")
+        if doubtful and (data := {name for name in doubtful if _is_data(name, given)}):
+            unknown = [name for name in given if name in data or name in unknown]
+            optional = [field for field in optional if field[0] not in data]
+        subject = _read(needed, given)
         try:
-            others = given.keys() - extra - subject.keys() - {"key"}
-            options = dict(read(filter(others.__contains__, known)))
+            options = _read(optional, given)
         except InvalidRequestError:
             cls(**subject)  # Rule 7: a fault of the prompt or of the ids comes before an option's.
             raise
         parsed = cls(key=given.get("key", UNSET), **subject, **options)
-        parsed.extra = extra
+        parsed.extra = {name: given[name] for name in unknown}
         return parsed
 
 
@@ -124,7 +117,7 @@ class Prompted(Request, kw_only=True):
         for name in given.keys() & _FOR_IDS:
             if isinstance(plain(name, given[name]), list | tuple):
                 raise InvalidRequestError(f"{name} is for ids: with text, {_FOR_IDS[name]}")
-        if plain("isolate", given.get("isolate")) is False:
+        if "isolate" in given and plain("isolate", given["isolate"]) is False:
             raise InvalidRequestError("isolate is for tensors: leave `isolated` out of the parts")
         return with_messages(given)
 
@@ -177,10 +170,10 @@ class ContinuedOptions(PromptOptions, total=False):
 
 
 def fields_of(request: object) -> Mapping[str, Any]:
-    if isinstance(request, Mapping):
-        return request
     if isinstance(request, msgspec.Raw) and bytes(memoryview(request)[:1]) == b"{":
         return _object_decoder.decode(request)  # Values stay raw, so `key` is echoed exactly.
+    if isinstance(request, dict | Mapping):
+        return request
     raise InvalidRequestError("not an object")
 
 
@@ -188,6 +181,38 @@ def fields_of(request: object) -> Mapping[str, Any]:
 def _required(kind: type[Request]) -> list[tuple[str, ...]]:
     own = [(x.name,) for x in msgspec.structs.fields(kind) if x.required]
     return [("prompt", "messages"), *own] if issubclass(kind, Prompted) else [*own]
+
+
+_Field = tuple[str, Kind, bool]  # The last tells whether null is a fault, and not the default.
+
+
+@lru_cache
+def _plan(
+    kind: type[Request], names: tuple[str, ...]
+) -> tuple[str | None, list[str], list[str], list[_Field], list[_Field]]:
+    """The rows of a file mostly have the same fields: the first that they lack, those that are not
+    ours, those that may not be, and those to read first and next."""
+    known, required = declared(kind), kind.required()
+    missing = next((either[0] for either in required if set(either).isdisjoint(names)), None)
+    needed = [name for name in dict.fromkeys(chain(*required)) if name in names]
+    optional = [name for name in known if name in names and name not in (*needed, "key")]
+    return (
+        missing,
+        [name for name in names if name not in known],
+        [name for name in optional if name in (*_SWITCHES, *_FOR_MESSAGES)],
+        [(name, known[name].kind, (name,) in required) for name in needed],
+        [(name, known[name].kind, False) for name in optional],
+    )
+
+
+def _read(fields: Iterable[_Field], given: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, kind, is_required in fields:
+        if kind is IDS and (ids := long_ids(given[name])):
+            values[name] = ids
+        elif (value := plain(name, given[name])) is not None or is_required:
+            values[name] = value if kind is ANY else kind.read(name, value)
+    return values
 
 
 def _is_data(name: str, given: Mapping[str, Any]) -> bool:

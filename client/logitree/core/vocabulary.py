@@ -57,10 +57,11 @@ async def split_pairs(
     names = [f"{side}_{name}" for side in sides for name in ("ids", "lengths")]
     outputs = await infer("tokenizer", inputs, names)
 
-    def ids(side: str, row: int) -> list[int]:
-        return list(outputs[f"{side}_ids"][row, : outputs[f"{side}_lengths"][row, 0]].tolist())
+    def rows(side: str) -> list[list[int]]:
+        ids, lengths = outputs[f"{side}_ids"], outputs[f"{side}_lengths"][:, 0].tolist()
+        return [ids[row, :length].tolist() for row, length in enumerate(lengths)]
 
-    return [(ids("prompt", row), ids("continuation", row)) for row in range(len(pairs))]
+    return list(zip(*map(rows, sides), strict=True))
 
 
 async def detokenize(infer: Infer, ids: Sequence[int] | NDArray[np.int64]) -> str:

@@ -3,10 +3,10 @@
 import numpy as np
 
 from logitree_nodes.choice.ranking import METHODS, ScoredChoice, winner
-from logitree_nodes.runtime.arrays import Ints
+from logitree_nodes.runtime.arrays import Bools, Ints
 from logitree_nodes.runtime.node import InputError, Request, Tensors
 from logitree_nodes.runtime.turns import Steps, TakingTurns, full
-from logitree_nodes.tensors.rows import column, decode_text, to_column
+from logitree_nodes.tensors.rows import as_ids, column, decode_text, to_column
 
 _PER_REQUEST = "choices", "method", "overlap"
 
@@ -19,17 +19,23 @@ class Chooser(TakingTurns):
         scores, probabilities = yield from full((2, *choices.shape), np.nan, np.float64)
         index = np.full((len(choices), 1), -1, np.int64)
         over_ctx = _per_request(inputs, "row_over_ctx") > 0
-        for at, method in enumerate(methods):
-            count = np.count_nonzero(rows[at, :, 0] >= 0)
-            if count and not over_ctx[at]:
-                options = []
-                for choice, own in zip(choices[at, :count], rows[at], strict=False):
-                    options.append(_option(inputs, inputs["overlap"][at, 0] + choice, *own))
-                    yield
-                scores[at, :count] = yield from METHODS[method](options)
-                index[at], probabilities[at, :count] = winner(scores[at, :count])
+        counts = np.where(over_ctx[:, 0], 0, (rows[:, :, 0] >= 0).sum(axis=1))
+        is_plain = yield from _by_plain_sums(inputs, rows[:, :, 0], counts, methods)
+        own = rows[is_plain, :, 0]
+        scores[is_plain] = np.where(own < 0, np.nan, inputs["sum"][own, 0])
+        for at in np.flatnonzero(counts * ~is_plain).tolist():
+            options = []
+            for choice, own in zip(choices[at, : counts[at]], rows[at], strict=False):
+                options.append(_option(inputs, inputs["overlap"][at, 0] + choice, *own))
+                yield
+            scores[at, : counts[at]] = yield from METHODS[methods[at]](options)
+        for count in set(counts.tolist()) - {0}:
+            alike = counts == count
+            index[alike, 0], probabilities[alike, :count] = winner(scores[alike, :count])
             yield
-        chosen = [own[n] if n >= 0 else b"" for own, [n] in zip(choices, index, strict=True)]
+        chosen = [
+            own[n] if n >= 0 else b"" for own, [n] in zip(choices, index.tolist(), strict=True)
+        ]
         return {
             "index": index,
             "choice": to_column(chosen, object),
@@ -55,6 +61,18 @@ def _rows_by_place(inputs: Tensors, methods: list[bytes]) -> Steps[Ints]:
     rows = yield from full(shape, -1, np.int64)
     rows[tuple(places.T)] = np.arange(len(places))
     return rows
+
+
+def _by_plain_sums(inputs: Tensors, rows: Ints, counts: Ints, methods: list[bytes]) -> Steps[Bools]:
+    """The requests whose scores are their rows' sums, since no choice starts another."""
+    ids, lengths = as_ids(inputs["continuation_ids"]), inputs["continuation_lengths"][:, 0].tolist()
+    found = np.zeros(len(rows), bool)
+    for at, (count, method) in enumerate(zip(counts.tolist(), methods, strict=True)):
+        if count and method == b"sum":
+            keys = sorted([ids[x, : lengths[x]].tobytes() for x in rows[at, :count].tolist()])
+            found[at] = not any(map(bytes.startswith, keys[1:], keys))
+        yield
+    return found
 
 
 def _per_request(inputs: Tensors, name: str) -> Ints:

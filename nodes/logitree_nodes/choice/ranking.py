@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitree_nodes.choice.forks import extensions, forks
 from logitree_nodes.runtime.arrays import Doubles, Ints
 from logitree_nodes.runtime.turns import Steps
+from logitree_nodes.scoring.forks import extensions, forks
 
 
 class ScoredChoice(NamedTuple):
@@ -83,9 +83,10 @@ METHODS: dict[bytes, _Method] = {
 }
 
 
-def winner(scores: Doubles) -> tuple[int, Doubles]:
-    """The first best score, or -1 if none is above -inf, and the softmax of them all."""
+def winner(scores: Doubles) -> tuple[Ints, Doubles]:
+    """For each row, the first best score, or -1 if none is above -inf, and the softmax."""
     ranks = np.where(np.isnan(scores), -np.inf, scores)
     with np.errstate(all="ignore"):
-        weights = np.exp(ranks - ranks.max())
-        return int(ranks.argmax()) if ranks.max() > -np.inf else -1, weights / weights.sum()
+        weights = np.exp(ranks - (best := ranks.max(axis=-1, keepdims=True)))
+        index = np.where(best[..., 0] > -np.inf, ranks.argmax(axis=-1), -1)
+        return index, weights / weights.sum(axis=-1, keepdims=True)

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitree_nodes.choice.forks import greedy_top_k
 from logitree_nodes.choice.ranking import METHODS
 from logitree_nodes.runtime.arrays import Ints
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import Steps, TakingTurns
 from logitree_nodes.scoring import rules
+from logitree_nodes.scoring.forks import greedy_top_k
 from logitree_nodes.tensors.pairs import PaddedPairs
 from logitree_nodes.tensors.rows import (
     check_cells,
@@ -40,6 +40,8 @@ class _Row(NamedTuple):
 
 
 class ChoiceTokenizer(TakingTurns):
+    stateless = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._card = Card.read(setup.path("model_dir"))
@@ -72,21 +74,29 @@ class ChoiceTokenizer(TakingTurns):
             "choice_set": to_column([row.choice_set for row in rows], np.int64),
             "places": np.array([row.place for row in rows], np.int64),
             "prompt_overlap": to_column([split.overlap.encode() for split in splits], object),
-            "isolated": to_column([split.spans.any() for split in splits], bool),
+            "isolated": to_column(
+                [len(split.spans) and split.spans.any() for split in splits], bool
+            ),
         }
 
     def _split(self, inputs: Tensors, at: int, method: bytes, room: int) -> Steps[Split]:
         if method not in METHODS:
             raise InputError(f"method must be one of {b', '.join(METHODS).decode()}")
-        count = np.flatnonzero(inputs["choices"][at] != b"").max(initial=-1) + 1  # Less padding.
-        if not count:
+        given = inputs["choices"][at].tolist()
+        while given and not given[-1]:  # The padding.
+            given.pop()
+        if not (count := len(given)):
             raise InputError("no choices")
         if count * (2 if method == b"pmi" else 1) > room:
             raise InputError(f"a call takes {MAX_ROWS} choices at most, and pmi's count twice")
-        choices = [decode_text(choice, "a choice") for choice in inputs["choices"][at, :count]]
+        choices = [decode_text(choice, "a choice") for choice in given]
         parts, options = (yield from self._prompts.row(inputs, at)), encoding_options(inputs, at)
-        split = yield from self._encoder.encode(parts, choices, **options, name="choices[{}]")
-        vocabulary = self._card.vocabulary
+        encoding = self._encoder.encode(
+            parts, choices, **options, name="choices[{}]", wants_ends=False
+        )
+        split, vocabulary = (yield from encoding), self._card.vocabulary
+        if rules.are_plain(split.prompt, split.continuations, self._card):
+            return split
         rules.check(split.prompt, split.continuations[0], vocabulary, self._card.state_tokens)
         for choice, ids in enumerate(split.continuations):
             rules.check_range(f"the ids of choices[{choice}]", ids, vocabulary)

@@ -8,7 +8,6 @@ from logitree_nodes.engine.leases import Leases
 from logitree_nodes.engine.radix_tree import Path, RadixTree, Scope
 from logitree_nodes.engine.sequence import Seq, SeqGroup
 from logitree_nodes.engine.states import States
-from logitree_nodes.runtime.arrays import Ints
 
 
 def capacity(context: int, cache_slots: int, short: int) -> int:
@@ -65,8 +64,10 @@ class Admission:
         """Never fails between passes. Within one, a group may run ahead while there is room."""
         if seq.paths:
             return True
-        # Or room for one strand could be made by evicting the next.
-        cached = self._hold_prefixes(seq) if len(strands := seq.strands) > 1 else None
+        if len(strands := seq.strands) == 1:
+            seq.paths = (path,) if (path := self._acquire(strands[0].keys, seq.scope)) else ()
+            return bool(path)
+        cached = self._hold_prefixes(seq)  # Or room for one strand could evict the next.
         paths: list[Path] = []
         for strand in strands:
             if not (path := self._acquire(strand.keys, strand.scope)):
@@ -75,8 +76,7 @@ class Admission:
             paths.append(path)
         else:
             seq.paths = tuple(paths)
-        if cached:
-            self._tree.release(*cached)
+        self._tree.release(*cached)
         return bool(seq.paths)
 
     def settle(self, groups: Sequence[SeqGroup]) -> None:
@@ -131,7 +131,7 @@ class Admission:
             self.start(group.seqs[0])
         return stem is not None
 
-    def _acquire(self, tokens: Ints, scope: Scope, spare: int = 0) -> Path | None:
+    def _acquire(self, tokens: bytes, scope: Scope, spare: int = 0) -> Path | None:
         path = self._tree.acquire(tokens, scope, spare)
         while not path and self._leases.end_oldest():
             path = self._tree.acquire(tokens, scope, spare)

@@ -27,6 +27,7 @@ class KvCache:
         self._tops = untouched_zeros([slots], np.int64)  # 0 where no summary is kept.
         self._extras = untouched_zeros([slots], np.uint8)  # As `Extras.bits`.
         self._cleared_at = untouched_zeros([slots], np.int64)
+        self._scratch = untouched_zeros([slots], np.int64)
         self.clock = 0
 
     def clear(self, slots: Ints) -> None:
@@ -37,32 +38,36 @@ class KvCache:
         if self.states:
             self.states.clear(slots)
 
-    def has_summary(self, slots: Ints) -> bool:
-        """Of any of these. It is far quicker than `answers`."""
-        return bool(np.count_nonzero(self._tops[slots]))
+    def distinct(self, slots: Ints) -> tuple[Bools, Ints]:
+        """Where each slot stands for the first time, and each one's number among those."""
+        places = np.arange(len(slots))
+        self._scratch[slots[::-1]] = places[::-1]  # The last write stays.
+        is_first = (firsts := self._scratch[slots]) == places
+        return is_first, is_first.cumsum()[firsts] - 1
 
-    def answers(self, slots: Ints, targets: Ints, question: Question) -> Bools:
-        """Which slots have a summary with all that the question wants of them."""
-        answered: Bools = (
-            (self._tops[slots] >= question.top)
-            & (self._targets[slots] == targets)
-            & (self._temperatures[slots] == question.options.temperature)
-        )
+    def answer(self, question: Question, slots: Ints, places: Ints) -> Bools | None:
+        """Fills in the entries whose slots have all that they want, and tells which those are."""
+        if not np.count_nonzero(tops := self._tops[slots]):
+            return None
+        known: Bools = (tops >= question.top) & (self._targets[slots] == question.targets[places])
+        known &= self._temperatures[slots] == question.options.temperature
         if bits := question.extras.bits:
-            answered &= self._extras[slots] & bits == bits
-        return answered
+            known &= self._extras[slots] & bits == bits
+        if known.any():
+            question.summaries.put(places[known], self.summaries.take(slots[known]), question.top)
+        return known
 
     def keep(
-        self, slots: Ints, targets: Ints, question: Question, summary: Summary, asked_at: int
+        self, question: Question, slots: Ints, places: Ints, summary: Summary, asked_at: int
     ) -> None:
         """A slot that has been cleared since the clock read `asked_at` is left out."""
-        if not (same := self._cleared_at[slots] <= asked_at).all():
-            slots, targets, summary = slots[same], targets[same], summary[same]
+        if asked_at < self.clock and not (same := self._cleared_at[slots] <= asked_at).all():
+            slots, places, summary = slots[same], places[same], summary[same]
         top = min(question.top, _KEPT_TOP)
         if (bits := question.extras.bits) and self.summaries.row_extras is None:
             self.summaries = replace(
                 self.summaries, row_extras=np.empty((len(self.filled), len(EXTRAS)))
             )
         self.summaries.put(slots, summary, top)
-        self._targets[slots], self._temperatures[slots] = targets, question.options.temperature
-        self._tops[slots], self._extras[slots] = top, bits
+        self._targets[slots], self._tops[slots] = question.targets[places], top
+        self._temperatures[slots], self._extras[slots] = question.options.temperature, bits

@@ -11,7 +11,7 @@ import numpy as np
 from logitree_nodes.runtime.arrays import Ints
 
 _INT64 = np.dtype(np.int64)
-_WIDTH = _INT64.itemsize
+ID_BYTES = _INT64.itemsize
 
 
 class Scope(NamedTuple):
@@ -35,10 +35,10 @@ class _Edge:
 
     @property
     def key(self) -> tuple[Scope, bytes]:
-        return self.scope, self.tokens[:_WIDTH]
+        return self.scope, self.tokens[:ID_BYTES]
 
     def cut(self, start: int, stop: int) -> tuple[bytes, "array[int]"]:
-        return self.tokens[start * _WIDTH : stop * _WIDTH], self.slots[start:stop]
+        return self.tokens[start * ID_BYTES : stop * ID_BYTES], self.slots[start:stop]
 
 
 @dataclass(eq=False, slots=True)
@@ -50,9 +50,12 @@ class Path:
     tip: _Edge
 
 
-def shared_length(first: Ints, second: Ints) -> int:
-    [differ] = (first[: len(second)] != second[: len(first)]).nonzero()
-    return int(differ[0]) if len(differ) else min(len(first), len(second))
+def shared_length(first: bytes, second: bytes, start: int = 0) -> int:
+    """In ids, from the byte `start` of the first on."""
+    if not (count := min(len(first) - start, len(second)) // ID_BYTES):
+        return 0
+    differ = np.frombuffer(first, _INT64, count, start) != np.frombuffer(second, _INT64, count)
+    return at if differ.item(at := int(differ.argmax())) else count
 
 
 class RadixTree:
@@ -70,25 +73,25 @@ class RadixTree:
         self._unwanted: OrderedDict[_Edge, None] = OrderedDict()
         self._idle_count = self._owned_count = 0
 
-    def acquire(self, tokens: Ints, scope: Scope, spare: int = 0) -> Path | None:
+    def acquire(self, tokens: bytes, scope: Scope, spare: int = 0) -> Path | None:
         """Hold a slot for every token, unless that would leave fewer than `spare` to be had."""
-        edges, matched = self._match(packed := tokens.tobytes(), scope)
-        missing = len(tokens) - matched
+        edges, matched = self._match(tokens, scope)
+        missing = len(tokens) // ID_BYTES - matched
         if (lacking := self.used + missing + spare - self._capacity) > 0:
             own_idle = sum(len(edge.slots) for edge in edges if not edge.holders)
             if lacking > self._idle_count - own_idle:
                 return None
         self._hold(edges)
         if missing:
-            leaf = _Edge(packed[matched * _WIDTH :], self._take(missing), scope, edges[-1], {}, 1)
+            leaf = _Edge(tokens[matched * ID_BYTES :], self._take(missing), scope, edges[-1], {}, 1)
             edges[-1].children[leaf.key] = leaf
             self._owned_count += 0 if scope.owner is None else missing
             edges.append(leaf)
         return _path(edges, matched)
 
-    def hold_prefix(self, tokens: Ints, scope: Scope) -> Path:
+    def hold_prefix(self, tokens: bytes, scope: Scope) -> Path:
         """Hold as much of the tokens as the tree has."""
-        edges, matched = self._match(tokens.tobytes(), scope)
+        edges, matched = self._match(tokens, scope)
         self._hold(edges)
         return _path(edges, matched)
 
@@ -131,13 +134,12 @@ class RadixTree:
     def _match(self, tokens: bytes, scope: Scope) -> tuple[list[_Edge], int]:
         """The root, the edges of the longest known prefix, cut to end with it, and its length."""
         edges, at = [edge := self._root], 0
-        while child := edge.children.get((scope, tokens[at : at + _WIDTH])):
+        while child := edge.children.get((scope, tokens[at : at + ID_BYTES])):
             if not tokens.startswith(child.tokens, at):
-                shared = shared_length(_view(tokens[at:]), _view(child.tokens))
-                child = self._split(edge, child, shared)
+                child = self._split(edge, child, shared_length(tokens, child.tokens, at))
             edges.append(edge := child)
             at += len(edge.tokens)
-        return edges, at // _WIDTH
+        return edges, at // ID_BYTES
 
     def _split(self, parent: _Edge, lower: _Edge, length: int) -> _Edge:
         """The old edge stays the lower half, since paths point to it as their tip."""

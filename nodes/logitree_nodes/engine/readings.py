@@ -1,127 +1,116 @@
-"""The rows that a pass's sequences want: as readings for the head, and back to those sequences.
+"""The rows of logits that a pass's sequences want: as readings for the head, and back again.
 
-A pass may have hundreds of short sequences, so those that ask alike are handled as one array.
+A pass may have hundreds of short sequences, so all their entries are columns of one table.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
-from itertools import groupby
-from typing import NamedTuple, cast
+from itertools import groupby, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from logitree_nodes.engine.backend import Reading, Run
 from logitree_nodes.engine.kv_cache import KvCache
-from logitree_nodes.engine.sequence import Question, Seq
+from logitree_nodes.engine.sequence import Question, Seq, WholeRows
 from logitree_nodes.engine.strands import Placement
 from logitree_nodes.runtime.arrays import Bools, Floats, Ints
 from logitree_nodes.scoring.summary import Entries, Summary
 
+_OWNER, _POSITION, _PLACE, _SLOT = range(4)  # A table's rows. An owner is a `Wanted`, by its index.
 _NONE = np.empty(0, np.int64)
 _NO_ENTRIES = Entries(_NONE, _NONE, np.empty(0, float), _NONE)
 
-
-@dataclass(slots=True)
-class Wanted:
-    """Some of the rows that a sequence wants."""
-
-    seq: Seq
-    placement: Placement
-    entries: Ints  # Counted from the sequence's first row.
-    slots: Ints
-
-    def part(self, index: slice) -> "Wanted":
-        return Wanted(self.seq, self.placement, self.entries[index], self.slots[index])
+Wanted = tuple[Seq, Placement, int, int]
+"""The positions of a sequence whose logits are read, from the first and to the second."""
 
 
-class _Asked(NamedTuple):
-    """The entries of neighbouring sequences that have the same call and options."""
-
-    question: Question  # The first sequence's.
-    places: Ints  # In the call's summaries, flattened.
-    slots: Ints
-    targets: Ints
+class Part(NamedTuple):
+    output: Question | WholeRows
+    table: Ints  # [4, entries]
 
 
-class Chunk:
-    """As many wanted rows as the head takes at once."""
-
-    def __init__(self, wanted: list[Wanted]) -> None:
-        self._wanted = wanted
-        self._groups: list[_Asked | Wanted] = []  # The latter for whole rows.
-        for kind, group in groupby(wanted, _kind):
-            alike = list(group)
-            self._groups += [_asked(alike)] if kind else alike
-
-    def reading(self) -> Reading:
-        slots = np.concatenate([group.slots for group in self._groups])
-        is_first, rows = _distinct(slots)  # A slot that several sequences read is projected once.
-        parts, whole = [_NO_ENTRIES], [_NONE]
-        for group in self._groups:
-            own, rows = rows[: len(group.slots)], rows[len(group.slots) :]
-            if isinstance(group, _Asked):
-                parts.append(group.question.entries(own, group.targets))
-            else:
-                whole.append(own)
-        runs = partial(self._runs, is_first)
-        return Reading(slots[is_first], runs, np.concatenate(whole), Entries.joined(parts))
-
-    def hand_out(self, logits: Floats, summary: Summary, kv_cache: KvCache, asked_at: int) -> None:
-        for group in self._groups:
-            count = len(group.slots)
-            if isinstance(group, _Asked):
-                question, places, slots, targets = group
-                part, summary = summary[:count], summary[count:]
-                question.summaries.flat().put(places, part, question.top)
-                kv_cache.keep(slots, targets, question, part, asked_at)
-            elif not isinstance(output := group.seq.output, Question):
-                output[group.entries], logits = logits[:count], logits[count:]
-
-    def _runs(self, is_first: Bools) -> list[Run]:
-        runs: list[Run] = []
-        for wanted in self._wanted:
-            count = len(wanted.entries)
-            own, is_first = wanted.entries[is_first[:count]], is_first[count:]
-            if len(own):
-                runs += wanted.placement.runs(wanted.seq.first_row + own)
-        return runs
+def unanswered(wanted: list[Wanted], kv_cache: KvCache) -> Iterator[Part]:
+    """For each run of sequences with one output, the entries that the cache cannot answer."""
+    if not wanted:
+        return
+    ranges, slots, sizes = list[int](), [], []
+    for owner, (seq, placement, start, stop) in enumerate(wanted):
+        own, skipped = placement.slots[start:stop], start + seq.count - seq.length
+        for place in seq.places:
+            ranges += owner, start, place + skipped, stop - start
+            slots.append(own)
+        sizes.append((seq.output, len(own) * len(seq.places)))
+    firsts = np.array(ranges).reshape(-1, 4).T
+    counts = firsts[_SLOT]
+    firsts[_POSITION:_SLOT] -= counts.cumsum() - counts
+    table = firsts.repeat(counts, axis=1)
+    table[_POSITION:_SLOT] += np.arange(table.shape[1])
+    np.concatenate(slots, out=table[_SLOT])
+    for _, alike in groupby(sizes, lambda size: id(size[0])):
+        (output, *_), lengths = zip(*alike, strict=True)
+        own, table = table[:, : sum(lengths)], table[:, sum(lengths) :]
+        if isinstance(output, Question):
+            if output.wanted is not None:
+                own = own[:, output.wanted[own[_PLACE]]]
+            if (known := kv_cache.answer(output, own[_SLOT], own[_PLACE])) is not None:
+                own = own[:, ~known]
+        if own.size:
+            yield Part(output, own)
 
 
-def chunks(all_wanted: Iterable[Wanted], limit: int) -> Iterator[Chunk]:
-    """Of at most `limit` rows, so that their logits fit the device's budget."""
-    chunk: list[Wanted] = []
-    room = limit
-    for wanted in all_wanted:
-        while len(wanted.slots) > room:
-            yield Chunk([*chunk, wanted.part(slice(room))] if room else chunk)
-            chunk, wanted, room = [], wanted.part(slice(room, None)), limit
-        chunk.append(wanted)
-        room -= len(wanted.slots)
+def owners(parts: list[Part]) -> Iterator[int]:
+    """One of each part."""
+    return (table.item(_OWNER, 0) for _, table in parts)
+
+
+def chunks(parts: list[Part], limit: int) -> Iterator[list[Part]]:
+    """Of at most `limit` entries, so that their logits fit the device's budget."""
+    chunk, room = list[Part](), limit
+    for output, table in parts:
+        while table.shape[1] > room:
+            yield [*chunk, Part(output, table[:, :room])] if room else chunk
+            chunk, table, room = [], table[:, room:], limit
+        chunk.append(Part(output, table))
+        room -= table.shape[1]
     if chunk:
-        yield Chunk(chunk)
+        yield chunk
 
 
-def _kind(wanted: Wanted) -> object:
-    if isinstance(question := wanted.seq.output, Question):
-        return id(question.summaries), question.options, question.top
-    return None
+def reading(chunk: list[Part], wanted: list[Wanted], kv_cache: KvCache) -> Reading:
+    """A slot that several entries read is projected once."""
+    table = np.concatenate([table for _, table in chunk], axis=1)
+    is_first, rows = kv_cache.distinct(table[_SLOT])
+    entries, whole = [], [_NONE]
+    for output, part in chunk:
+        own, rows = rows[: part.shape[1]], rows[part.shape[1] :]
+        if isinstance(output, Question):
+            entries.append(output.entries(own, part[_PLACE]))
+        else:
+            whole.append(own)
+    asked = entries[0] if len(entries) == 1 else Entries.joined([_NO_ENTRIES, *entries])
+    runs = partial(_runs, table, is_first, wanted)
+    return Reading(table[_SLOT][is_first], runs, np.concatenate(whole), asked)
 
 
-def _asked(alike: list[Wanted]) -> _Asked:
-    questions = cast(list[Question], [wanted.seq.output for wanted in alike])
-    entries = [wanted.entries for wanted in alike]
-    targets = [question.targets[own] for question, own in zip(questions, entries, strict=True)]
-    starts = np.array([question.row for question in questions])
-    starts *= questions[0].summaries.row_max.shape[1]
-    places = starts.repeat(list(map(len, entries))) + np.concatenate(entries)
-    slots = np.concatenate([wanted.slots for wanted in alike])
-    return _Asked(questions[0], places, slots, np.concatenate(targets))
+def hand_out(
+    chunk: list[Part], logits: Floats, summary: Summary, kv_cache: KvCache, asked_at: int
+) -> None:
+    start = 0
+    for output, (_, _, places, slots) in chunk:
+        if isinstance(output, Question):
+            own = summary if len(chunk) == 1 else summary[start : (start := start + len(slots))]
+            output.summaries.put(places, own, output.top)
+            kv_cache.keep(output, slots, places, own, asked_at)
+        else:
+            output[places], logits = logits[: len(slots)], logits[len(slots) :]
 
 
-def _distinct(slots: Ints) -> tuple[Bools, Ints]:
-    """Where each slot stands for the first time, and each one's number among those."""
-    _, firsts, which = np.unique(slots, return_index=True, return_inverse=True)
-    is_first = np.zeros(len(slots), bool)
-    is_first[firsts] = True
-    return is_first, (is_first.cumsum() - 1)[firsts][which]
+def _runs(table: Ints, is_first: Bools, wanted: list[Wanted]) -> list[Run]:
+    """Rows with other masks may read one sequence in any order, and a run's positions ascend."""
+    owner, positions = table[_OWNER][is_first], table[_POSITION][is_first]
+    [cuts] = ((owner[1:] != owner[:-1]) | (positions[1:] < positions[:-1])).nonzero()
+    runs: list[Run] = []
+    for start, stop in pairwise([0, *(cuts + 1).tolist(), len(owner)]):
+        runs += wanted[owner.item(start)][1].runs(positions[start:stop])
+    return runs

@@ -113,12 +113,10 @@ class Scheduler:
         return self._after_large and group.most_tokens <= self._pass_tokens // 4
 
     def _offer(self, group: SeqGroup, batch: Batch) -> None:
-        size = batch.size
         for seq, after in zip_longest(group.seqs, islice(group.seqs, 1, None)):
             if batch.full or not self._admission.start(seq):
                 break
             batch.take(seq, group, after)
-        group.passes += batch.size > size
 
     def _take_back(self, passes: list[_Started], error: Exception) -> None:
         """The first of these has failed. If several groups shared it, each is tried alone."""

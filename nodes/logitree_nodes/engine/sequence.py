@@ -7,92 +7,84 @@ import heapq
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Protocol
 
-from logitree_nodes.engine.radix_tree import Path, Scope, shared_length
+import numpy as np
+
+from logitree_nodes.engine.radix_tree import ID_BYTES, Path, Scope, shared_length
 from logitree_nodes.engine.strands import Strand, strands
 from logitree_nodes.runtime.arrays import Bools, Floats, Ints
 from logitree_nodes.runtime.node import Reply
 from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.scoring import rules
-from logitree_nodes.scoring.summary import NO_EXTRAS, Entries, Extras, Summary
+from logitree_nodes.scoring.summary import Entries, Extras, Summary
 
 _PIECE_BYTES = 1024
-_SORTED_AT_ONCE = 512
+_SORTED_AT_ONCE = 256
 
 
 @dataclass(eq=False, slots=True)
 class Question:
-    """What a score needs of each row."""
+    """What a score needs, for a call's rows that have the same options.
 
-    targets: Ints  # The id to read from each.
+    The arrays are the whole call's, with its [rows, entries] along one axis.
+    """
+
+    targets: Ints  # The id to read from each row of logits.
+    wanted: Bools | None  # Unless all are.
+    summaries: Summary
     options: rules.RowOptions
     top: int
-    summaries: Summary  # The call's.
-    row: int
-    wanted: Bools | None = None  # Of the targets, unless all are.
-    extras: Extras = NO_EXTRAS
+    extras: Extras
 
-    def entries(self, rows: Ints, targets: Ints) -> Entries:
-        return self.options.entries(rows, targets, self.top, self.extras)
-
-    @property
-    def summary(self) -> Summary:
-        """Receives one entry per target."""
-        return self.summaries[self.row]
+    def entries(self, rows: Ints, places: Ints) -> Entries:
+        return self.options.entries(rows, self.targets[places], self.top, self.extras)
 
 
 class WholeRows(Protocol):
     """Receives rows of logits whole, as an array of [rows, vocabulary] does."""
-
-    def __len__(self) -> int: ...
 
     def __setitem__(self, rows: slice | Ints, logits: Floats, /) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
 class Seq:
-    """Until it runs it has only views of its call's tensors, whose rows may share a long prompt."""
+    """Its ids are int64 as bytes, which Python cuts and compares far faster than short arrays."""
 
-    prompt: Ints
-    continuation: Ints  # May be empty.
+    prompt: bytes  # Many may share a long one, so it is joined to the rest only while this runs.
+    rest: bytes
     scope: Scope
-    output: Question | WholeRows  # Of the last rows.
+    output: Question | WholeRows
+    count: int  # Of its last tokens, whose logits are read.
+    places: list[int]  # Where those start in the output: once for each row that feeds these ids.
     spans: Ints | None = None
     rotary: bool = False
     lease: bytes = b""  # With one, its slots stay held for the sequence that will extend it.
     paths: tuple[Path, ...] = ()  # Of the strands, from first pass to last.
-    rows_read: int = 0
     tokens_computed: int = 0
     length: int = field(init=False)
-    first_row: int = field(init=False)
+    read_to: int = field(init=False)  # The first position whose logits no pass has taken.
     _strands: list[Strand] | None = None
 
     def __post_init__(self) -> None:
-        rows = self.output.targets if isinstance(self.output, Question) else self.output
-        self.length = len(self.prompt) + max(len(self.continuation) - 1, 0)
-        self.first_row = self.length - len(rows)
+        self.length = (len(self.prompt) + len(self.rest)) // ID_BYTES
+        self.read_to = self.length - self.count
 
     @property
     def tokens(self) -> Ints:
-        if self._strands and self.spans is None:
-            return self._strands[0].keys
-        return rules.fed_ids(self.prompt, self.continuation)
+        return np.frombuffer(self.prompt + self.rest, np.int64)
 
     @property
     def strands(self) -> list[Strand]:
         if self._strands is None:
-            self._strands = strands(self.tokens, self.scope, self.spans, rotary=self.rotary)
+            self._strands = strands(self.prompt + self.rest, self.scope, self.spans, self.rotary)
         return self._strands
 
     @property
-    def chain(self) -> Strand:
-        return self.strands[0]
-
-    @property
     def done(self) -> bool:
-        """Passes have taken all of its rows. The last of them may still be running."""
-        return self.first_row + self.rows_read == self.length
+        """The last of its passes may still be running."""
+        return self.read_to == self.length
 
     def drop_strands(self) -> None:
         self._strands = None
@@ -107,17 +99,17 @@ class SeqGroup:
         self.alone = False  # It was in a pass that failed, so it shares no other.
         self.stem = _shared(seqs[0], seqs[-1])
         self.longest = max(lengths := [seq.length for seq in seqs])
-        self.branch = self.longest - len(self.stem)
-        self.most_tokens = sum(lengths) - (len(seqs) - 1) * len(self.stem)
+        self.branch = self.longest - (stem := len(self.stem) // ID_BYTES)
+        self.most_tokens = sum(lengths) - (len(seqs) - 1) * stem
 
     def forks(self, seq: Seq, after: Seq | None) -> Iterator[int]:
         """The lengths at which later sequences leave this one. A later call may extend the last."""
         if not after:
             yield seq.length
-        elif (shared := len(_shared(seq, after))) < after.length:
+        elif (shared := len(_shared(seq, after)) // ID_BYTES) < after.length:
             yield shared
-        if len(self.stem) < seq.length:
-            yield len(self.stem)
+        if (stem := self.longest - self.branch) < seq.length:
+            yield stem
 
     def pop_finished(self) -> list[Seq]:
         """The sequences that are done, or all if the group was cancelled or failed."""
@@ -149,21 +141,23 @@ def depth_first(seqs: Sequence[Seq]) -> Steps[Sequence[Seq]]:
         batch = []
         for at, seq in enumerate(seqs[start : start + _SORTED_AT_ONCE], start):
             salt, owner, offset = seq.scope
-            batch.append((salt, owner is None, offset, _key(seq, pieces), at))
-            yield
+            batch.append((salt, owner is None, offset, key := _key(seq, pieces), at))
+            if len(key) > 1:
+                yield
         batches.append(sorted(batch))
-    ordered = []
-    for _, _, _, _, at in heapq.merge(*batches):
-        ordered.append(seqs[at])
+        yield
+    ordered, merged = list[Seq](), heapq.merge(*batches)
+    while len(ordered) < len(seqs):
+        ordered += [seqs[entry[-1]] for entry in islice(merged, _SORTED_AT_ONCE)]
         yield
     return ordered
 
 
 def _key(seq: Seq, pieces: dict[bytes, bytes]) -> tuple[bytes, ...]:
     if seq.spans is None:
-        keys = seq.prompt.tobytes() + seq.continuation[:-1].tobytes()
+        keys = seq.prompt + seq.rest
     else:
-        keys = seq.chain.keys.tobytes()
+        keys = seq.strands[0].keys
         seq.drop_strands()
     if len(keys) < _PIECE_BYTES:
         return (keys,)
@@ -171,7 +165,9 @@ def _key(seq: Seq, pieces: dict[bytes, bytes]) -> tuple[bytes, ...]:
     return tuple(map(pieces.setdefault, own, own))
 
 
-def _shared(first: Seq, last: Seq) -> Ints:
+def _shared(first: Seq, last: Seq) -> bytes:
     """The prefix that these two share, and so all the sequences that sort between them."""
-    ours, theirs = first.chain, last.chain
-    return ours.keys[: shared_length(ours.keys, theirs.keys) if ours.scope == theirs.scope else 0]
+    ours, theirs = first.strands[0], last.strands[0]
+    if first is last or ours.scope != theirs.scope:
+        return ours.keys * (first is last)
+    return ours.keys[: shared_length(ours.keys, theirs.keys) * ID_BYTES]

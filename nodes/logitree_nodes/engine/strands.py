@@ -7,9 +7,9 @@ With learned positions it is computed where it stands.
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,29 +27,29 @@ def counting(start: int, stop: int) -> Ints:
     return _NUMBERS[start:stop] if stop <= len(_NUMBERS) else np.arange(start, stop)
 
 
-@dataclass(slots=True)
-class Strand:
+class Strand(NamedTuple):
     """One path of the tree, and where its tokens stand in the sequence."""
 
-    keys: Ints
+    keys: bytes
     scope: Scope
-    positions: Ints
+    positions: Ints = _NUMBERS  # Of a sequence that has several.
 
 
-def strands(tokens: Ints, scope: Scope, spans: Ints | None, *, rotary: bool) -> list[Strand]:
+def strands(ids: bytes, scope: Scope, spans: Ints | None, rotary: bool) -> list[Strand]:
     """The chain, then the blocks. `spans` has 0 for a plain token, and a number for each part."""
     if spans is None:
-        return [Strand(tokens, scope, counting(0, len(tokens)))]
+        return [Strand(ids, scope)]
+    tokens = np.frombuffer(ids, np.int64)
     keys, plain = tokens.copy(), np.ones(len(tokens), bool)
     blocks, name = [], blake2b(key=_SECRET, digest_size=8)
     for start, stop in _isolated(spans):
-        ids, plain[start:stop] = tokens[start:stop], False
+        ids, plain[start:stop] = tokens[start:stop].tobytes(), False
         own = scope if rotary else scope._replace(offset=start)
         blocks.append(Strand(ids, own, np.arange(start, stop)))
         # The chain skips a block, so the token after it is keyed by all that it skipped.
         name.update(np.array([start, stop]).tobytes() + tokens[start : stop + 1].tobytes())
         keys[stop : stop + 1] = ~(int.from_bytes(name.digest()) >> 1)
-    return [Strand(keys[plain], scope, np.flatnonzero(plain)), *blocks]
+    return [Strand(keys[plain].tobytes(), scope, np.flatnonzero(plain)), *blocks]
 
 
 def _isolated(spans: Ints) -> list[tuple[int, int]]:

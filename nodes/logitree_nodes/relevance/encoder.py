@@ -1,6 +1,8 @@
 """Encodes a filled template as one text, in which only the template can make a special token."""
 
+import re
 from bisect import bisect_right
+from unicodedata import is_normalized
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -23,6 +25,14 @@ class GuardedEncoder:
             if added.special or (added.content[0], added.content[-1]) == ("<", ">")
         }
         self._markers = np.array(list(self._names), np.int64)
+        longest_first = sorted(self._names.values(), key=len, reverse=True)
+        self._any_name = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def is_plain(self, filled: Filled) -> bool:
+        """Whether no value has a marker's name, for a tokenizer that normalises to NFC at most."""
+        names = self._any_name.finditer(filled.text)
+        is_spoilt = any(_in_a_slot(filled, *name.span()) for name in names)
+        return not is_spoilt and is_normalized("NFC", filled.text)
 
     def tokens(self, filled: Filled) -> Steps[Tokens]:
         """Only where a value has a marker's name is the text between two of ours encoded again."""

@@ -1,6 +1,7 @@
 """From a query and a document to the ids that are scored, with the document cut on request."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from logitree_nodes.runtime.node import InputError
 from logitree_nodes.runtime.turns import Steps
 from logitree_nodes.text.boundary import PairEncoder
 from logitree_nodes.text.encoding import END, ID, START, Tokens
+from logitree_nodes.text.word_cache import GUARD
+
+_SHORT = 4096  # In characters.
 
 
 class Cutting(NamedTuple):
@@ -33,6 +37,7 @@ class Prompts:
     def __init__(self, encoder: PairEncoder, context: int) -> None:
         self._encoder, self._guarded = encoder, GuardedEncoder(encoder.tokenizer)
         self._room = context + 1  # Rule 5.
+        self._last: tuple[object, Any] = None, None  # An ending, and its ids.
 
     def fitted(
         self, judge: Judge, query: str, document: str, cutting: Cutting | None
@@ -64,10 +69,26 @@ class Prompts:
     def _whole(self, judge: Judge, query: str, document: str) -> Steps[Prompt]:
         """As by the boundary rule, a token that reaches into the query or a label is scored."""
         values = {"query": query, "document": document, "instruction": judge.instruction}
-        text, slots = judge.template.fill(values)
-        join, rows, firsts = len(text) if judge.labels else slots[-1][0], [], []
-        for label in judge.labels or [""]:
-            tokens = yield from self._guarded.tokens(Filled(text + label, slots))
+        text, slots = filled = judge.template.fill(values)
+        join, words = len(text) if judge.labels else slots[-1][0], self._encoder.words
+        cut = words.last_word(text[:join]) if len(text) - join < _SHORT else 0
+        if not (cut and self._guarded.is_plain(filled)):
+            ids, continuations = yield from self._split(filled, join, judge.labels)
+        else:  # What follows that word is the same for each document, unless it is one's last.
+            ending = Filled(GUARD + text[cut:], []), join - cut + len(GUARD), judge.labels
+            if self._last[0] != ending:
+                self._last = ending, (yield from self._split(*ending))
+            last, continuations = self._last[1]
+            self._encoder.check(head := (yield from words.ids(text[:cut])))
+            ids = np.concatenate([head, last[words.guard_length :]])
+        return Prompt(self._encoder.with_start(ids), continuations)
+
+    def _split(
+        self, filled: Filled, join: int, labels: Sequence[str] | None
+    ) -> Steps[tuple[Ints, list[Ints]]]:
+        rows, firsts = [], []
+        for label in labels or [""]:
+            tokens = yield from self._guarded.tokens(Filled(filled.text + label, filled.slots))
             if not (reaches := tokens[:, END] > join).any():
                 subject = f"the label {label[:100]!r}" if label else "the query"
                 raise InputError(f"{subject} has no tokens: the tokenizer discards all of its text")
@@ -78,7 +99,7 @@ class Prompts:
             raise InputError("yes_label and no_label have the same tokens")
         first = min(firsts)
         first = int(np.flatnonzero(rows[0][:first] != rows[-1][:first]).min(initial=first))
-        return Prompt(self._encoder.with_start(rows[0][:first]), [row[first:] for row in rows])
+        return rows[0][:first], [row[first:] for row in rows]
 
 
 def _cut(text: str, tokens: Tokens, count: int, from_left: bool) -> str:

@@ -22,6 +22,8 @@ _CUTTING = {"truncate": False, "max_tokens_per_doc": 0, "truncation_direction": 
 
 
 class RerankTokenizer(TakingTurns):
+    stateless = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._card = Card.read(setup.path("model_dir"))
@@ -58,8 +60,9 @@ class RerankTokenizer(TakingTurns):
                 prompt = yield from self._prompts.fitted(
                     judge, query, document, self._cutting(*cutting)
                 )
-                for ids in prompt.continuations:  # Later nodes would name another row.
-                    rules.check(prompt.ids, ids, card.vocabulary, card.state_tokens)
+                if not rules.are_plain(prompt.ids, prompt.continuations, card):
+                    for ids in prompt.continuations:  # Later nodes would name another row.
+                        rules.check(prompt.ids, ids, card.vocabulary, card.state_tokens)
             prompts.append(prompt)
             used.append(judge.method.encode())
         return PaddedPairs.write((x.ids, ids) for x in prompts for ids in x.continuations) | {

@@ -150,6 +150,9 @@ class Node:
     quick: ClassVar[bool] = False
     """Promises that `infer` answers a small request at once, so a host need not switch threads."""
 
+    stateless: ClassVar[bool] = False
+    """Set by those of our own classes that a host may copy into other processes."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
 

@@ -32,7 +32,10 @@ def finish(steps: Steps[T]) -> T:
 
 def full(shape: tuple[int, ...], filler: object, dtype: DTypeLike) -> Steps[Array]:
     """As `np.full`, which takes most of a second to touch the pages of the largest tensor."""
-    cells = (array := np.empty(shape, dtype)).reshape(-1)
+    if (array := np.empty(shape, dtype)).size <= STEP_CELLS:
+        array.fill(filler)
+        return array
+    cells = array.reshape(-1)
     for start in range(0, len(cells), STEP_CELLS):
         if start:
             yield

@@ -9,6 +9,7 @@ from logitree_nodes.kernels.loader import NoKernels, library
 from logitree_nodes.runtime.arrays import Doubles, Floats
 
 _LN2 = 0.6931471805599453
+_SERIES = [np.array(2 / odd) for odd in range(19, 1, -2)]  # numpy would convert each float anew.
 
 
 def exp_sum(row: Floats, maximum: np.float32, temperature: float) -> float:
@@ -37,7 +38,8 @@ def log(values: Doubles) -> Doubles:
     low = fraction < 0.7071067811865476
     fraction = np.where(low, 2 * fraction, fraction)
     s = (fraction - 1) / (fraction + 1)  # The logarithm is twice the inverse tanh of this.
-    square, series = s * s, np.zeros_like(s)
-    for odd in range(21, 1, -2):
-        series = (series + 2 / odd) * square
+    series = (square := s * s) * (2 / 21)
+    for term in _SERIES:
+        series += term
+        series *= square
     return np.asarray((exponent - low) * _LN2 + (2 * s + s * series), np.float64)

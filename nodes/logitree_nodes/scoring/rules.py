@@ -47,10 +47,9 @@ class RowOptions(NamedTuple):
         return Entries(rows, targets, temperatures, tops, extras)
 
 
-def fed_ids(prompt: Ints, continuation: Ints) -> Ints:
-    """Rule 1: what a fresh pass reads. Its last rows, one per continuation id, are scored."""
-    joined = prompt.tobytes() + continuation[:-1].tobytes()  # For short rows, numpy is slower.
-    return np.frombuffer(joined, prompt.dtype)
+def fed_of(continuation_lengths: Ints) -> Ints:
+    """Rule 1: how many of its ids a pass reads after the prompt. Each id has a row to score it."""
+    return continuation_lengths - 1
 
 
 def logprobs(logits: Doubles, maximum: Doubles, exp_sum: Doubles, options: RowOptions) -> Doubles:
@@ -76,6 +75,8 @@ def corrected(logprobs: Doubles, starts_word: Bools, start_odds: Doubles, first:
 
 def argmax(summary: Summary, banned_ids: Sequence[int]) -> Ints:
     """Rule 3: the best id of each row that is not banned. The top ids put the lowest tie first."""
+    if not banned_ids:
+        return summary.top_ids[:, 0]
     allowed = np.ones(summary.top_ids.shape, dtype=bool)
     for banned in banned_ids:
         allowed &= summary.top_ids != banned
@@ -113,6 +114,12 @@ def check(prompt: Ints, continuation: Ints, vocabulary: int, state: StateTokens 
     check_range("continuation_ids", continuation, vocabulary)
     if state:
         _check_state_blocks(np.concatenate([prompt, continuation]), vocabulary, state)
+
+
+def are_plain(prompt: Ints, continuations: Sequence[Ints], card: Card) -> bool:
+    """Rule 7, at a glance, for ids that a tokenizer gave: if so, `check` would pass them all."""
+    largest = np.concatenate([prompt, *continuations]).view(np.uint64).max()  # Or one below 0.
+    return bool(largest < card.vocabulary) and not card.state_tokens
 
 
 def check_input(name: str, ids: Ints, card: Card) -> None:

@@ -16,6 +16,7 @@ from logitree_nodes.tensors import rows
 from logitree_nodes.tensors.masks import Masks
 
 _SIDES = "prompt", "continuation"
+_USUAL: tuple[Any, ...] = RowOptions()
 
 
 class Terms(NamedTuple):
@@ -65,40 +66,61 @@ class PaddedPairs:
             yield
         return self.shape[0], widest
 
+    def packed(self, side: str, lengths: Ints) -> Iterator[bytes]:
+        """So many ids of each row, as bytes. Neighbours that are equal share one object."""
+        ids, before = rows.as_ids(self._inputs[f"{side}_ids"]), b""
+        for block in rows.blocks(len(ids), ids.shape[1]):
+            data, stride = ids[block].tobytes(), ids.shape[1] * ids.itemsize
+            for row, size in enumerate((lengths[block] * ids.itemsize).tolist()):
+                if size != len(before) or not data.startswith(before, row * stride):
+                    before = data[row * stride : row * stride + size]
+                yield before
+
     def checked(self, card: Card, vocabulary: int) -> Steps[list[Terms]]:
         """Raises for the first bad row, so that nothing runs unless all can."""
         terms: list[Terms] = []
         width = self._inputs["prompt_ids"].shape[1] + self.shape[1]
-        for block in rows.blocks(self.shape[0], width):
-            own = PaddedPairs({name: array[block] for name, array in self._inputs.items()})
+        for block in (blocks := rows.blocks(self.shape[0], width)):
+            own = self
+            if len(blocks) > 1:
+                own = PaddedPairs({name: array[block] for name, array in self._inputs.items()})
             terms += own._checked(block.start, card, vocabulary)
             yield
-        rows.check_cells("top_ids", *self.shape, max(own.top for own in terms))
+        rows.check_cells("top_ids", *self.shape, max([own.top for own in terms]))
         return terms
 
     def _checked(self, first_row: int, card: Card, vocabulary: int) -> list[Terms]:
         """Only if the rows may break a rule is each looked at alone, to name the first."""
-        options = list(rows.columns(self._inputs, self.shape[0], **RowOptions._field_defaults))
-        plain = not card.state_tokens and all(self._is_plain(side, vocabulary) for side in _SIDES)
-        if self.masks or not (plain and _are_valid(set(options))):
+        count, defaults = self.shape[0], RowOptions._field_defaults
+        if self._inputs.keys().isdisjoint(defaults):
+            options, kinds = [_USUAL] * count, {_USUAL}
+        else:
+            kinds = set(options := list(rows.columns(self._inputs, count, **defaults)))
+        longest = [0 if card.state_tokens else self._longest(x, vocabulary) for x in _SIDES]
+        if self.masks or not (all(longest) and _are_valid(kinds)):
             for row, own in enumerate(options):
                 with rows.naming_request(first_row + row):
                     rules.check(*self[row], vocabulary, card.state_tokens)
                     RowOptions(*own).check()
                     self.masks.of(row, len(self[row][1]))
+        elif len(kinds) == 1 and rules.fits(longest[0], longest[1], card.context):
+            return [_terms(card, options[0], True)] * count
         prompts, continuations = (self.lengths(side).tolist() for side in _SIDES)
         fits = map(rules.fits, prompts, continuations, repeat(card.context))
-        kinds = list(zip(options, fits, strict=True))
-        terms = {kind: _terms(card, *kind) for kind in set(kinds)}
-        return [terms[kind] for kind in kinds]
+        both = list(zip(options, fits, strict=True))
+        terms = {kind: _terms(card, *kind) for kind in set(both)}
+        return [terms[kind] for kind in both]
 
-    def _is_plain(self, side: str, vocabulary: int) -> bool:
-        """Each of the side's rows has some ids, and all of them are in the vocabulary."""
-        ids, lengths = self._inputs[f"{side}_ids"], self.lengths(side)
-        if lengths.min() < 1 or (longest := lengths.max()) > ids.shape[1]:
-            return False
-        outside = (ids[:, :longest] < 0) | (ids[:, :longest] >= vocabulary)
-        return not (outside & (np.arange(longest) < lengths[:, None])).any()
+    def _longest(self, side: str, vocabulary: int) -> int:
+        """Of the side's rows, or 0 unless each has some ids, and all are in the vocabulary."""
+        ids, lengths = self._inputs[f"{side}_ids"], (own := self.lengths(side)).tolist()
+        if min(lengths) < 1 or (longest := max(lengths)) > ids.shape[1]:
+            return 0
+        outside = rows.as_ids(ids[:, :longest]).view(np.uint64) >= vocabulary  # Or below 0.
+        if not np.count_nonzero(outside):
+            return int(longest)
+        first = outside.argmax(axis=1)  # Which may be the padding's.
+        return 0 if outside[np.arange(len(ids)), first][first < own].any() else int(longest)
 
     def _rows(self, side: str) -> Iterator[Ints]:
         ids = rows.as_ids(self._inputs[f"{side}_ids"])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from itertools import compress, count
 from typing import Any
 
 import numpy as np
@@ -22,14 +22,18 @@ MAX_TEXT_BYTES = 8 << 20
 """It is far past any context, and tokenizing takes a hundred times a text's size."""
 
 
-@contextmanager
-def naming_request(row: int) -> Iterator[None]:
-    """Rule 7: a refusal says which request it is about."""
-    try:
-        yield
-    except InputError as error:
-        error.index = row
-        raise
+class naming_request:
+    """Rule 7: a refusal says which request it is about. A generator would cost each row more."""
+
+    def __init__(self, row: int) -> None:
+        self._row = row
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: object, __: object) -> None:
+        if isinstance(error, InputError):
+            error.index = self._row
 
 
 def check_cells(name: str, *shape: int) -> None:
@@ -47,10 +51,10 @@ def require(inputs: Tensors, *names: str) -> None:
         raise InputError(f"the input {missing[0]!r} is missing: send {' and '.join(names)}")
 
 
-def blocks(count: int, width: int) -> list[slice]:
+def blocks(rows: int, width: int) -> list[slice]:
     """Rows of this many cells, cut into as many as one step may go through."""
     size = min(max(STEP_CELLS // max(width, 1), 1), _STEP_ROWS)
-    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
 def column(inputs: Tensors, name: str, default: Any, rows: int) -> list[Any]:
@@ -120,12 +124,11 @@ def pad_numbers(rows: Sequence[Doubles]) -> Doubles:
 def pad_with(
     rows: Sequence[Sequence[Any] | Array], filler: object, dtype: DTypeLike, name: str = _ANY
 ) -> Array:
-    shape = len(rows), max(1, *map(len, rows))
+    shape = len(rows), max(1, *(lengths := list(map(len, rows))))
     check_cells(name, *shape)
-    padded = np.full(shape, filler, dtype)
-    for at, row in enumerate(rows):
-        if length := len(row):  # What nobody has asked for is empty in every row.
-            padded[at, :length] = row
+    (padded := np.empty(shape, dtype)).fill(filler)
+    for at in compress(count(), lengths):  # What nobody has asked for is empty in every row.
+        padded[at, : lengths[at]] = rows[at]
     return padded
 
 

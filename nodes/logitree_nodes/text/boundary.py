@@ -3,8 +3,10 @@
 import hashlib
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypedDict
+from unicodedata import is_normalized
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -19,6 +21,7 @@ from logitree_nodes.text.encoding import END, ID, NO_TOKENS, START, Prefix, Toke
 from logitree_nodes.text.parts import Part
 from logitree_nodes.text.spelling import ends_in_source
 from logitree_nodes.text.tokenizer_file import automatic_bos, load_tokenizer
+from logitree_nodes.text.word_cache import GUARD, WordCache, numbers
 
 NO_IDS = NO_TOKENS[:, ID]
 
@@ -66,6 +69,10 @@ class PairEncoder:
         # It adds the special tokens, which is done here, and trims spaces out of the offsets.
         self.tokenizer.post_processor = None
 
+    @cached_property
+    def words(self) -> WordCache:
+        return WordCache(self.tokenizer)
+
     @staticmethod
     def load(folder: Path) -> "PairEncoder":
         """The nodes of one process share it, since a tokenizer takes tens of megabytes."""
@@ -86,12 +93,40 @@ class PairEncoder:
         joint: bool,
         add_bos: bool | None,
         name: str = "continuation",  # For errors, with {} for its place.
+        wants_ends: bool = True,
     ) -> Steps[Split]:
         """All start at the earliest token that reaches into any, so they cover the same text."""
         parts, text = [part for part in parts if part.content], ""
         if joint and parts and isinstance(parts[-1].content, str) and not parts[-1].isolated:
             text = str(parts.pop().content)
         lead, spans = yield from self._parts(parts)
+        if self._are_words(text, continuations):
+            split = yield from self._by_words(text, continuations, wants_ends)
+        elif cut := self.words.last_word(text):  # Only that one can depend on what follows.
+            lead = np.concatenate([lead, (yield from self.words.ids(text[:cut]))])
+            split = yield from self._by_offsets(GUARD + text[cut:], continuations, name)
+            split = split._replace(prompt=split.prompt[self.words.guard_length :])
+        else:
+            split = yield from self._by_offsets(text, continuations, name)
+        if len(lead):
+            split = Split(np.concatenate([lead, split.prompt]), spans, *split[2:])
+        if self._has_spare_tokens:
+            self.check(np.concatenate([split.prompt, *split.continuations]))
+        return self.started(split, add_bos)
+
+    def _are_words(self, text: str, continuations: Sequence[str]) -> bool:
+        parts_them = self.words.parts_them
+        return all(parts_them(text, x) and is_normalized("NFC", x) for x in continuations)
+
+    def _by_words(self, text: str, continuations: Sequence[str], wants_ends: bool) -> Steps[Split]:
+        words, own = self.words, []
+        for continuation in continuations:
+            own.append(numbers(words.following(continuation)))
+            yield
+        ends = numbers(words.sizes(continuations[0])).cumsum() if wants_ends else NO_IDS
+        return Split((yield from words.ids(text)), NO_IDS, own, "", ends)
+
+    def _by_offsets(self, text: str, continuations: Sequence[str], name: str) -> Steps[Split]:
         known = None
         if len(continuations) > 1:
             known = yield from encoding.prefix_of(self.tokenizer, text)
@@ -107,15 +142,13 @@ class PairEncoder:
         ids, overlap = leader.tokens[:, ID], text[start:]
         settled = NO_IDS if known is None else known.settled[:, ID]
         ends = ends_in_source(leader.tokens[shared:], len(text) + len(continuations[0]))
-        split = Split(
-            np.concatenate([lead, settled, ids[:shared]]),
-            spans,
+        return Split(
+            np.concatenate([settled, ids[:shared]]),
+            NO_IDS,
             [np.concatenate([ids[shared:own], rest]) for own, rest, _ in rests],
             overlap,
             np.maximum(ends - (len(text) - len(overlap)), 0),
         )
-        self.check(np.concatenate([split.prompt, *split.continuations]))
-        return self.started(split, add_bos)
 
     def encode_prompt(self, parts: Sequence[Part], *, add_bos: bool | None) -> Steps[Split]:
         self.check((split := Split(*(yield from self._parts(parts)))).prompt)
@@ -129,6 +162,10 @@ class PairEncoder:
                 f"the text has {name!r}, whose id is {last}, outside the model's "
                 f"[0, {self.embeddings}): leave it out, or resize the model's embeddings"
             )
+
+    @cached_property
+    def _has_spare_tokens(self) -> bool:
+        return bool(max(self.tokenizer.get_vocab().values(), default=0) >= self.embeddings)
 
     def tokens(self, text: str) -> Steps[Tokens]:
         return encoding.encode(self.tokenizer, text)
@@ -148,7 +185,8 @@ class PairEncoder:
         if continuations and not (len(prompt) or overlap):  # A whole text may bring its own BOS.
             continuations = [x[int(len(x) > 1 and x[0] == self.bos_id) :] for x in continuations]
             ends = ends[-len(continuations[0]) :]
-        prompt, spans = np.concatenate([[self._start_id], prompt]), np.concatenate([[0], spans])
+        prompt = np.concatenate([[self._start_id], prompt])
+        spans = np.concatenate([[0], spans]) if len(spans) else spans
         return Split(prompt, spans, continuations, overlap, ends)
 
     def _parts(self, parts: Sequence[Part]) -> Steps[tuple[Ints, Ints]]:
@@ -158,12 +196,12 @@ class PairEncoder:
         each = []
         for content, _ in parts:
             if isinstance(content, str):
-                each.append((yield from self.tokens(content))[:, ID])
+                each.append((yield from self.words.ids(content)))
             else:
                 each.append(np.array(content, np.int64))
         ids = np.concatenate(each)
-        numbers = [number * part.isolated for number, part in enumerate(parts, 1)]
-        spans = np.repeat(numbers, [len(own) for own in each])
+        marks = [number * part.isolated for number, part in enumerate(parts, 1)]
+        spans = np.repeat(marks, [len(own) for own in each])
         if len(ids) and ids[0] == self.bos_id:
             spans[0] = 0  # It stands before all the parts, even if the first one brings it.
         return ids, spans[: np.flatnonzero(spans).max(initial=0) + 1]

@@ -11,7 +11,7 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 from tokenizers.models import BPE, Unigram
 
 from logitree_nodes.runtime.arrays import Ints
@@ -30,6 +30,7 @@ OPEN = 1024  # So many tokens before a join are kept at hand.
 _LONGEST_RUN = 1 << 15  # A longer word, or run of white space, may have a join inside it.
 WORD_END = re.compile(r" (?<=\S )")  # With the space first, it is found faster.
 _BACK, _AGREEING = 48, 8
+_WORTH_RELEASING = 256  # In characters.
 # How many tokens back to start, and what to put first. A line break takes the dummy space, which
 # would shift every token of an endless word.
 _TRIES = (_BACK, ""), (_BACK, "\n"), (256, ""), (OPEN, ""), (OPEN, "\n")
@@ -51,7 +52,7 @@ def encode(tokenizer: Tokenizer, ending: str, prefix: Prefix = _NO_PREFIX) -> St
     """The tokens of a text, or those of a prefix and its ending that follow the settled ones."""
     if prefix is _NO_PREFIX and len(ending) <= PIECE:  # Most texts, which need none of the rest.
         yield
-        return _tokens(tokenizer, ending, 0)
+        return tokens_of(tokenizer, ending)
     found = []
     for piece in pieces(tokenizer, ending, prefix):
         found.append(piece)
@@ -74,7 +75,7 @@ def pieces(tokenizer: Tokenizer, ending: str, prefix: Prefix = _NO_PREFIX) -> It
 
     def from_character(start: int, guard: str = "") -> Tokens:
         own = text[start:] + ending[max(start - len(text), 0) : stop]
-        return _tokens(tokenizer, guard + own, start - len(guard))
+        return tokens_of(tokenizer, guard + own, start - len(guard))
 
     while True:
         # At least as much as is encoded again, so that the work stays linear if tokens are huge.
@@ -108,11 +109,18 @@ def _cut(ours: Tokens, theirs: Tokens, place: int) -> tuple[int, int]:
     return int(ours[:, START].searchsorted(place)), int(theirs[:, START].searchsorted(place))
 
 
-def _tokens(tokenizer: Tokenizer, text: str, origin: int) -> Tokens:
+def encoded(tokenizer: Tokenizer, text: str) -> Encoding:
+    """The batch methods release the interpreter, which for a word costs more than it gives."""
     try:
-        [encoding] = tokenizer.encode_batch([text])  # The batch methods release the GIL.
+        if len(text) < _WORTH_RELEASING:
+            return tokenizer.encode(text)
+        return tokenizer.encode_batch([text])[0]
     except Exception as error:  # The library raises nothing more specific.
         raise InputError(f"this model's tokenizer cannot encode the text: {error}") from None
+
+
+def tokens_of(tokenizer: Tokenizer, text: str, origin: int = 0) -> Tokens:
+    encoding = encoded(tokenizer, text)
     tokens = np.empty((len(encoding), 3), np.int64)
     tokens[:, ID] = encoding.ids
     offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int64, 2 * len(tokens))

@@ -22,6 +22,7 @@ from logitree_nodes.text.names import Names
 CONTEXT_TOKENS = 3  # A character has at most three bytes before its last one.
 
 _STEP_TOKENS = 2048
+_SIMPLE = {"ByteLevel", "ByteFallback", "Fuse", "Metaspace", "Replace", "Sequence", "Strip"}
 
 
 def ends_in_source(tokens: Tokens, length: int) -> Ints:
@@ -51,6 +52,17 @@ class Speller:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._names = tokenizer, Names(tokenizer)
         self._bytes = lru_cache(maxsize=1 << 16)(self._spell)
+        # Most decoders ask of a token's neighbour only whether there is one.
+        self._is_simple = self._names.decoders <= _SIMPLE and bool(self._names.decoders)
+        self._later = lru_cache(maxsize=1 << 18)(lambda token: self._spell(token, token))
+
+    def in_ascii(self, context: Sequence[int], ids: Sequence[int]) -> list[bytes] | None:
+        """As `texts` and far faster, if no character near them has several bytes."""
+        if not (self._is_simple and context and len(ids) <= _STEP_TOKENS):
+            return None
+        pieces = list(map(self._later, ids))
+        before = self._later(context[-1])
+        return pieces if before and b"".join([before, *pieces]).isascii() else None
 
     def texts(self, context: Sequence[int], ids: Sequence[int]) -> Steps[list[str]]:
         """Each id's text where it stands, which is not always its text alone."""
@@ -58,7 +70,7 @@ class Speller:
         utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         texts, previous = list[str](), None
         for token in (*tail, *ids):
-            texts.append(utf8.decode(self._bytes(previous, token)))
+            texts.append(utf8.decode(self._piece(previous, token)))
             previous = token
             if not len(texts) % _STEP_TOKENS:
                 yield
@@ -78,7 +90,11 @@ class Speller:
 
     def label(self, previous: int | None, token: int) -> str:
         r"""One candidate's text, with the bytes of a partial character written as `\xf0`."""
-        return self._bytes(previous, token).decode(errors="backslashreplace")
+        return self._piece(previous, token).decode(errors="backslashreplace")
+
+    def _piece(self, previous: int | None, token: int) -> bytes:
+        is_later = self._is_simple and previous is not None
+        return self._later(token) if is_later else self._bytes(previous, token)
 
     def _spell(self, previous: int | None, token: int) -> bytes:
         if (name := self._names(token)) is None:

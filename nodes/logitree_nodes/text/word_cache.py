@@ -1,108 +1,132 @@
 """The ids of a text, from those of its words, where a tokenizer is sure to give the same.
 
-The library takes microseconds for a token, which is longer than a small model on a GPU does. Most
-byte-level tokenizers first cut a text by a pattern that never joins a space to the letter or sign
-before it. So each word, with the white space before it, has the same ids wherever it stands.
+The library takes microseconds for a token, which is longer than a small model on a GPU does. But
+with most tokenizers a word, with the white space before it, has the same ids wherever it stands.
+Here a list of numbers is a string of those code points, which Python joins the fastest.
 """
 
-import json
 import re
-import sys
-from collections.abc import Iterator
-from itertools import compress, count, pairwise
-from operator import not_
-from typing import Any, cast
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from logitree_nodes.runtime.arrays import Ints
-from logitree_nodes.runtime.node import InputError
-from logitree_nodes.text.encoding import ID, PIECE, WORD_END, pieces
+from logitree_nodes.runtime.turns import Steps
+from logitree_nodes.text import encoding
+from logitree_nodes.text.encoding import ID, PIECE
+from logitree_nodes.text.spelling import ends_in_source
+from logitree_nodes.text.word_ends import is_byte_level, joining_characters
+
+GUARD = "a"
+"""Stands for the word before a text, which would otherwise get a dummy space."""
 
 _MOST_WORDS, _LONGEST_WORD = 1 << 17, 32  # About 25 MB.
-
-# The parts of a pattern that cannot match a space, and the alternatives that are made of them.
-_SOLID = r"""(?:
-    \\p\{[LMN][a-z]?\} | \[(?:\\p\{[LMN][a-z]?\}|\\[rn]|/)+\] | \[\^\\s(?:\\p\{\w+\})+\]
-    | '[a-z]+ | \(\?i:'[a-z]+(?:\|'[a-z]+)*\)
-)(?:[?*+]|\{\d,\d\})?"""
-_LEAD = r"(?:[ ]\?|\\s\*|\[\^\\r\\n(?:\\p\{\w+\})+\]\?)?"
-_ALTERNATIVE = rf"(?:{_LEAD}(?:{_SOLID})+|\\s\+\(\?!\\S\))"
-_CUTS_AT_WORD_ENDS = re.compile(rf"(?:{_ALTERNATIVE}\|)+\\s\+", re.VERBOSE)
+_STEP = 1 << 12  # In characters.
+_OPEN = chr(0x10FFFF)  # Follows the numbers of a piece that may not have ended its word.
 
 
 class WordCache:
-    """For one thread."""
-
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._is_sure = tokenizer, has_independent_words(tokenizer)
-        # From a word without its first space to its ids, as characters, which join the fastest.
-        self._known: dict[str, str] = {}
+        self._tokenizer, joining = tokenizer, joining_characters(tokenizer)
+        self.is_sure = joining is not None
+        self._solid = re.compile(f"[^\\s{re.escape(joining or '')}]")
+        self._word_end = re.compile(f" (?<={self._solid.pattern} )")  # The space first, for speed.
+        self.guard_length = len(self._encoded(GUARD)) if self.is_sure else 0
+        self._is_guarded = not is_byte_level(tokenizer)
+        self._first = _Known(self._encoded)
+        self._ids = _Known(self._of_word)
+        self._sizes = _Known(lambda word: self._marked(self._sizes_after_guard(word), word))
 
-    def ids(self, text: str) -> Iterator[Ints]:
-        """In pieces, so that a long text holds up no other."""
-        if not (self._is_sure and (cuts := _cuts(text))):
-            return (piece[:, ID] for piece in pieces(self._tokenizer, text))
-        return (self._piece(text[start:stop]) for start, stop in pairwise(cuts))
+    def pieces(self, text: str) -> Iterator[Ints]:
+        """Of any text and with any tokenizer, so that a long one holds up no other."""
+        if not (self.is_sure and (cuts := self._cuts(text))):
+            return (piece[:, ID] for piece in encoding.pieces(self._tokenizer, text))
+        own = (text[start:stop] for start, stop in pairwise(cuts))
+        return (numbers(self.following(x) if at else self.starting(x)) for at, x in enumerate(own))
 
-    def _piece(self, text: str) -> Ints:
-        first, *words = WORD_END.split(text)
-        found = list(map(self._known.get, words))
-        places = list(compress(count(), map(not_, found)))
-        new = list({words[at] for at in places})
-        start, *encoded = self._encoded([first, *(f" {word}" for word in new)])
-        learnt = dict(zip(new, encoded, strict=True))
-        for at in places:
-            found[at] = learnt[words[at]]
-        if len(self._known) > _MOST_WORDS:
-            self._known.clear()  # The common words are soon back.
-        self._known.update((word, x) for word, x in learnt.items() if len(word) <= _LONGEST_WORD)
-        ids = (start + "".join(cast(list[str], found))).encode("utf-32-le", "surrogatepass")
-        return np.frombuffer(ids, "<u4").astype(np.int64)
+    def ids(self, text: str) -> Steps[Ints]:
+        if self.is_sure and len(text) <= 2 * _STEP:
+            return numbers(self.starting(text))
+        found = []
+        for piece in self.pieces(text):
+            found.append(piece)
+            yield
+        return np.concatenate(found)
 
-    def _encoded(self, texts: list[str]) -> Iterator[str]:
-        try:
-            found = self._tokenizer.encode_batch_fast(texts)
-        except Exception as error:  # The library raises nothing more specific.
-            raise InputError(f"this model's tokenizer cannot encode the text: {error}") from None
-        return ("".join(map(chr, encoding.ids)) for encoding in found)
+    def parts_them(self, text: str, following: str) -> bool:
+        """Whether a word ends between the two, and the second is short enough for one step."""
+        fits = self.is_sure and len(following) <= 2 * _STEP
+        return fits and following[:1] == " " and bool(self._solid.match(text[-1:]))
+
+    def last_word(self, text: str) -> int:
+        """Where the one before it ends, or 0."""
+        start = max(len(text) - 4 * _LONGEST_WORD, 0)
+        ends = [x.start() for x in self._word_end.finditer(text, start)] if self.is_sure else []
+        return ends[-1] if ends else 0
+
+    def starting(self, text: str) -> str:
+        if not (end := self._word_end.search(text)):
+            return self._first[text]
+        return self._first[text[: end.start()]] + self.following(text[end.start() :])
+
+    def following(self, text: str) -> str:
+        """Of a text that starts at a word's end."""
+        return self._joined(self._ids, text)
+
+    def sizes(self, text: str) -> str:
+        """The characters of each token, of a text that is `following` and needs no normalising."""
+        return self._joined(self._sizes, text)
+
+    def _joined(self, known: "_Known", text: str) -> str:
+        """Nearly every space ends a word, and cutting at all of them is four times as fast."""
+        found = "".join(map(known.__getitem__, text[1:].split(" "))).removesuffix(_OPEN)
+        if _OPEN in found:
+            found = "".join(map(known.__getitem__, self._word_end.split(text[1:])))
+        return found.removesuffix(_OPEN)
+
+    def _marked(self, found: str, word: str) -> str:
+        return found if self._solid.match(word[-1:]) else found + _OPEN
+
+    def _of_word(self, word: str) -> str:
+        """A byte-level tokenizer has no dummy space, so a guard would only take time."""
+        found = self._after_guard(word) if self._is_guarded else self._encoded(f" {word}")
+        return self._marked(found, word)
+
+    def _after_guard(self, word: str) -> str:
+        return self._encoded(f"{GUARD} {word}")[self.guard_length :]
+
+    def _sizes_after_guard(self, word: str) -> str:
+        tokens = encoding.tokens_of(self._tokenizer, text := f"{GUARD} {word}")
+        ends = ends_in_source(tokens, len(text))[self.guard_length - 1 :].tolist()
+        return "".join([chr(end - start) for start, end in pairwise(ends)])
+
+    def _encoded(self, text: str) -> str:
+        return "".join(map(chr, encoding.encoded(self._tokenizer, text).ids))
+
+    def _cuts(self, text: str) -> list[int] | None:
+        """Word ends about a step apart, or None if a word is longer than a piece."""
+        cuts = [0]
+        while len(text) > cuts[-1] + 2 * _STEP:
+            if not (end := self._word_end.search(text, cuts[-1] + _STEP, cuts[-1] + PIECE)):
+                return None if len(text) > cuts[-1] + PIECE else [*cuts, len(text)]
+            cuts.append(end.start())
+        return [*cuts, len(text)]
 
 
-def _cuts(text: str) -> list[int] | None:
-    """Word ends about a piece apart, or None if a word is longer than that."""
-    cuts = [0]
-    while len(text) > cuts[-1] + 2 * PIECE:
-        if not (end := WORD_END.search(text, cuts[-1] + PIECE, cuts[-1] + 2 * PIECE)):
-            return None
-        cuts.append(end.start())
-    return [*cuts, len(text)]
+class _Known(dict[str, str]):
+    def __init__(self, find: Callable[[str], str]) -> None:
+        self._find = find
+
+    def __missing__(self, word: str) -> str:
+        found = self._find(word)
+        if len(self) > _MOST_WORDS:
+            self.clear()  # The common words are soon back.
+        if len(word) <= _LONGEST_WORD:
+            self[word] = found
+        return found
 
 
-def has_independent_words(tokenizer: Tokenizer) -> bool:
-    added = tokenizer.get_added_tokens_decoder().values()
-    if any(x.rstrip or x.single_word or WORD_END.search(x.content) for x in added):
-        return False
-    if tokenizer.get_vocab_size() > sys.maxunicode:
-        return False
-    if _steps(tokenizer.normalizer, "normalizers") not in ([], [{"type": "NFC"}]):
-        return False
-    *first, last = _steps(tokenizer.pre_tokenizer, "pretokenizers") or [{"type": None}]
-    if last["type"] != "ByteLevel" or last["add_prefix_space"] or tokenizer.post_processor:
-        return False
-    splits = [step for step in first if step["type"] != "Digits"]
-    return all(map(_cuts_at_word_ends, splits)) and bool(splits or last["use_regex"])
-
-
-def _steps(part: Any, key: str) -> list[dict[str, Any]]:
-    found = json.loads(part.__getstate__()) if part is not None else {key: []}
-    return list(found.get(key, [found]))
-
-
-def _cuts_at_word_ends(step: dict[str, Any]) -> bool:
-    keeps_matches = (step.get("behavior"), step.get("invert")) in [
-        ("Isolated", False),
-        ("Removed", True),
-    ]
-    pattern = step["type"] == "Split" and keeps_matches and step["pattern"].get("Regex")
-    return bool(pattern and _CUTS_AT_WORD_ENDS.fullmatch(pattern))
+def numbers(text: str) -> Ints:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4").astype(np.int64)

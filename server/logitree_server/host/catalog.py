@@ -27,6 +27,7 @@ class Catalog:
         self.models: dict[str, Model] = {}
         self._known: set[str] = set()  # A call for a model that has gone must reach no other.
         self._max_streams = math.inf
+        self._views: tuple[object, dict[str, Catalog]] = None, {}  # Of these `models`, by owner.
 
     @property
     def names(self) -> list[str]:
@@ -37,16 +38,16 @@ class Catalog:
     @contextmanager
     def hold(self, name: str | None) -> Iterator["Catalog"]:
         """One language model under plain names, which no swap changes until it is let go."""
-        models, held = self.models, Catalog()
-        self._known |= set(language_models(models))
-        owner = self._meant(name, models) if name is not None else ""
-        prefix = f"{owner}." if owner else ""
-        held.models = {
-            key.removeprefix(prefix): model
-            for key, model in models.items()
-            if owner_of(key, self._known) == owner
-        }
-        yield held
+        models = self.models
+        if self._views[0] is not models:
+            self._known |= set(language_models(models))
+            self._views = models, {}
+        owner, views = self._meant(name, models) if name is not None else "", self._views[1]
+        if owner not in views:
+            own = (key for key in models if owner_of(key, self._known) == owner)
+            views[owner] = Catalog()
+            views[owner].models = {x.removeprefix(owner and f"{owner}."): models[x] for x in own}
+        yield views[owner]
 
     def _meant(self, name: str, models: dict[str, Model]) -> str:
         """Clients of OpenAI's API must send some name, so a lone model answers to any."""
@@ -95,7 +96,7 @@ class Catalog:
         for model in models.values():
             model.max_streams = self._max_streams
         self._known |= set(language_models(models))
-        self.models = dict(sorted(models.items()))
+        self.models, self._views = dict(sorted(models.items())), (None, {})
 
     @property
     def live(self) -> bool:

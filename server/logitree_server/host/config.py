@@ -54,8 +54,6 @@ def read_config(folder: Path) -> ModelConfig:
     config = parse_config(folder)
     if unknown := list(_unhonoured(config)):
         raise ModelError(f"the embedded host does not implement {', '.join(unknown)}")
-    if sum(group.count or 1 for group in config.instance_group) > 1:
-        raise ModelError("the embedded host runs one instance: instance_group.count must be 1")
     if any(group.kind == group.KIND_GPU for group in config.instance_group):
         raise ModelError("the embedded host does not implement instance_group.kind KIND_GPU")
     return config

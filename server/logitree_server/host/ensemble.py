@@ -1,10 +1,11 @@
 """Runs the steps of an ensemble that a caller's outputs need, each as soon as it can."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import lru_cache
 
 from logitree_nodes import ModelError, Request, Tensors
+from logitree_server.host.batching import Batcher
 from logitree_server.host.hosted import Hosted
 from logitree_server.host.model import OnPart
 from logitree_server.host.sources import Source
@@ -31,11 +32,17 @@ class Ensemble(Hosted):
             steps.append(Step(model, dict(step.input_map), dict(step.output_map)))
         self._steps = wire(self, steps)
         self._plan = lru_cache(maxsize=64)(self._make_plan)
+        self._answer: Callable[[Request], Awaitable[Tensors]] = self._run_steps
+        if self.max_batch_size and all(model.is_stock for model in self._models):
+            self._answer = Batcher(self._run_steps, self.max_batch_size).infer
 
     def needs(self) -> Iterable[Hosted]:
         return self._models
 
     async def _work(self, request: Request, on_part: OnPart | None) -> Tensors:
+        return await self._answer(request)
+
+    async def _run_steps(self, request: Request) -> Tensors:
         tensors = dict(request.inputs)
 
         async def run(step: Step) -> None:

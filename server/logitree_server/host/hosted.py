@@ -13,6 +13,9 @@ USERS = threading.RLock()
 
 
 class Hosted(Model):
+    is_stock = False
+    """It runs only our own code, in which a row's results depend on that row alone."""
+
     def __init__(self, source: Source) -> None:
         super().__init__(source.config, source.folder.name)
         self.source = source

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from logitree_nodes import ModelError
+from logitree_nodes.backends.cores import usable_cores
 from logitree_nodes.backends.selection import check_device, check_threads, means_gpu
 from logitree_nodes.builds.recipe import Recipe
 from logitree_nodes.builds.store import built_model
@@ -22,7 +23,8 @@ Options = Mapping[str, Any]
 _RECIPE = "precision", "weights", "context", "base", "chat_template"
 _RERANKING = tuple(f"rerank_{name}" for name in SETTINGS)
 _PARAMETERS = "device", "cache_mb", "threads", "max_queued_tokens", *_RERANKING
-OPTIONS = _RECIPE + _PARAMETERS
+OPTIONS = *_RECIPE, *_PARAMETERS, "text_processes"
+_CORES_FOR_EACH, _MOST_PROCESSES = 4, 4
 
 _PACKAGES = Path(__file__).parents[2]
 _IN_WHEEL = _PACKAGES / "logitree_cli/model_repository"
@@ -68,8 +70,13 @@ def load_all(
             f"--{min(flags).replace('_', '-')} needs a MODEL: a repository is built already"
         )
     builders = {name: partial(built, options, x) for name, x in models.items()}
+    if (count := options.get("text_processes")) is None:  # On a CPU, the model has every core.
+        count = min(usable_cores() // _CORES_FOR_EACH, _MOST_PROCESSES)
+        count *= bool(count and means_gpu(device or "auto"))
     with reading(folder := folder or WIRING):
-        return Repository(folder, overrides, builders=builders, control=control)
+        return Repository(
+            folder, overrides, builders=builders, control=control, text_processes=count
+        )
 
 
 def _given(options: Options, names: tuple[str, ...]) -> dict[str, Any]:

@@ -4,9 +4,10 @@ import asyncio
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from tritonclient.grpc import model_config_pb2
 
 from logitree.core.errors import InvalidRequestError, OverloadedError, ServerError
@@ -14,7 +15,7 @@ from logitree_nodes import ModelError, Request, Tensors
 from logitree_server.host.config import ModelConfig
 from logitree_server.host.datatypes import DTYPES
 from logitree_server.host.statistics import Statistics, Timing, computing
-from logitree_server.host.tensor_spec import TensorSpec
+from logitree_server.host.tensor_spec import TensorSpec, mismatch_of
 
 OnPart = Callable[[Tensors], None]
 
@@ -27,6 +28,8 @@ class Model(ABC):
         self.decoupled: bool = config.model_transaction_policy.decoupled
         self.inputs = {tensor.name: self._spec(tensor) for tensor in config.input}
         self.outputs = {tensor.name: self._spec(tensor) for tensor in config.output}
+        self._required = {name for name, spec in self.inputs.items() if not spec.optional}
+        self._is_ensemble = config.platform == "ensemble"
         self.max_streams = math.inf  # Of a decoupled model's calls.
         self._active, self._statistics = 0, Statistics()
 
@@ -75,7 +78,7 @@ class Model(ABC):
         """As on Triton, a call that the checks refuse is not the model's, and does not count."""
         if self.decoupled and self._active >= self.max_streams:
             raise OverloadedError.because(f"{self._active} streams are open (--max-streams)")
-        timing = Timing(of_ensemble=self.config.platform == "ensemble")
+        timing = Timing(self._is_ensemble)
         self._active += 1
         try:
             with computing(timing, began):
@@ -95,21 +98,19 @@ class Model(ABC):
         return max(map(len, request.inputs.values()), default=1) if self.max_batch_size else 1
 
     def _checked(self, request: Request) -> Request:
-        inputs = {
-            name: self.inputs[name].converted(array) if name in self.inputs else array
-            for name, array in request.inputs.items()
-        }
-        self._check(inputs, request.outputs)
+        inputs, specs = dict(request.inputs), self.inputs
+        is_known = inputs.keys() <= specs.keys() and self.outputs.keys() >= set(request.outputs)
+        if not (is_known and inputs.keys() >= self._required and _fit(inputs, specs)):
+            inputs |= {name: specs[name].converted(inputs[name]) for name in inputs.keys() & specs}
+            self._check(inputs, request.outputs)
+        self._check_rows(inputs)
         return Request(inputs, request.parameters, request.outputs or list(self.outputs))
 
     def _results(self, produced: Tensors, wanted: Sequence[str]) -> Tensors:
-        results = {
-            name: self.outputs[name].converted(produced[name])
-            for name in wanted
-            if name in produced
-        }
-        for name, array in results.items():
-            if mismatch := self.outputs[name].mismatch(array):
+        results = {name: produced[name] for name in wanted if name in produced}
+        for name in () if _fit(results, self.outputs) else results:
+            results[name] = self.outputs[name].converted(results[name])
+            if mismatch := self.outputs[name].mismatch(results[name]):
                 raise ServerError(f"output {name!r} of model {self.name!r} {mismatch}")
         return results
 
@@ -133,11 +134,21 @@ class Model(ABC):
                 raise InvalidRequestError(f"model {self.name!r} needs the input {name!r}")
             if name in inputs and (mismatch := spec.mismatch(inputs[name])):
                 raise InvalidRequestError(f"input {name!r} of model {self.name!r} {mismatch}")
+
+    def _check_rows(self, inputs: Tensors) -> None:
         if self.max_batch_size and inputs:
-            rows = {name: len(array) for name, array in inputs.items()}
-            if len(sizes := set(rows.values())) > 1:
+            if len(sizes := set(map(len, inputs.values()))) > 1:
+                rows = {name: len(array) for name, array in inputs.items()}
                 raise InvalidRequestError(f"the inputs differ in batch size: {rows}")
             if not 1 <= (size := sizes.pop()) <= self.max_batch_size:
                 raise InvalidRequestError(
                     f"the batch size is {size}, and must be from 1 to {self.max_batch_size}"
                 )
+
+
+def _fit(tensors: Tensors, specs: Mapping[str, TensorSpec]) -> bool:
+    """As they are. Nearly all do, and a call meets a hundred of them on its way."""
+    for name, array in tensors.items():
+        if type(array) is not np.ndarray or mismatch_of(specs[name], array.dtype, array.shape):
+            return False
+    return True

@@ -51,8 +51,8 @@ def _device(source: Source) -> str:
 class Workshop:
     """Gives each node what it needs of the host. `find` gives the model that has a name now."""
 
-    def __init__(self, find: Callable[[str], Model], *, swappable: bool) -> None:
-        self._find, self._swappable = find, swappable
+    def __init__(self, find: Callable[[str], Model], *, swappable: bool, processes: int) -> None:
+        self._find, self._swappable, self._processes = find, swappable, processes
         self._calls, self._shared = NodeCalls(), defaultdict[str, SharedDevice](SharedDevice)
 
     def make(self, source: Source, parts: int | None) -> Worker:
@@ -67,7 +67,7 @@ class Workshop:
             share,
             self._swappable,
         )
-        return Worker(source, load_node(source.config, setup), peers, share)
+        return Worker(source, load_node(source.config, setup), peers, share, self._processes)
 
     def close(self) -> None:
         self._calls.close()

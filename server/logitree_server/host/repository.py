@@ -39,6 +39,7 @@ class Repository(Catalog):
         *,
         builders: Mapping[str, Callable[[], Path]] | None = None,
         control: bool = False,
+        text_processes: int = 0,
     ) -> None:
         super().__init__()
         if control:
@@ -46,7 +47,7 @@ class Repository(Catalog):
         stored = Folder(folder, overrides or {})
         self._sources: Sources = Lineup(stored, builders) if builders else stored
         self._control = ThreadPoolExecutor(1, "control") if control else None
-        self._workshop = Workshop(self.find, swappable=control)
+        self._workshop = Workshop(self.find, swappable=control, processes=text_processes)
         self._retirement = Retirement(lambda name: cast(Hosted, self.find(name)))
         self._asked_for = set(self._sources.names())  # And not only for the sake of another.
         self._waiting: dict[str, Source] = {}  # For a model that they call to be loaded again.

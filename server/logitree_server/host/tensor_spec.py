@@ -49,7 +49,7 @@ class TensorSpec:
     def mismatch(self, array: object) -> str | None:
         if not isinstance(array, np.ndarray):
             return f"must be a numpy array, not {type(array).__name__}"
-        return _mismatch(self, array.dtype, array.shape)
+        return mismatch_of(self, array.dtype, array.shape)
 
 
 def _holds_a_text_per_row(array: object) -> bool:
@@ -60,7 +60,7 @@ def _holds_rows(array: object) -> bool:
     return isinstance(array, np.ndarray) and array.dtype == np.uint8 and array.ndim == 2
 
 
-@lru_cache(maxsize=4096)  # A request meets a hundred of these checks on its way through the steps.
-def _mismatch(spec: TensorSpec, dtype: np.dtype[Any], shape: tuple[int, ...]) -> str | None:
+@lru_cache(maxsize=4096)
+def mismatch_of(spec: TensorSpec, dtype: np.dtype[Any], shape: tuple[int, ...]) -> str | None:
     datatype = DATATYPES.get(dtype) or str(dtype)
     return None if spec.admits(datatype, shape) else f"must be {spec}, not {datatype} {list(shape)}"

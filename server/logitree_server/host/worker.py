@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from logitree.core.errors import InvalidRequestError, OverloadedError, ServerError, UnavailableError
-from logitree_nodes import InputError, Node, Request, Tensors
+from logitree_nodes import InputError, ModelError, Node, Request, Tensors
 from logitree_nodes.runtime.node import BusyError, Monitored, Reply, TensorTooLargeError
 from logitree_nodes.runtime.runner import Runner
 from logitree_nodes.runtime.sequences import Sequences
@@ -14,6 +14,7 @@ from logitree_nodes.runtime.sharing import Share
 from logitree_nodes.runtime.turns import TakingTurns
 from logitree_server.host.config import ModelConfig
 from logitree_server.host.hosted import Hosted
+from logitree_server.host.instances import Instances, has_instances
 from logitree_server.host.model import OnPart
 from logitree_server.host.names import callees_of
 from logitree_server.host.sources import Source
@@ -21,7 +22,8 @@ from logitree_server.host.statistics import count_wait
 
 _log = logging.getLogger(__name__)
 
-_SMALL_BYTES = 4096
+_SMALL_BYTES, _TURN_BYTES = 4096, 1 << 21
+_METHODS = "infer", "submit", "step", "work"
 
 
 class Peers:
@@ -33,7 +35,9 @@ class Peers:
 
 
 class Worker(Hosted):
-    def __init__(self, source: Source, node: Node, peers: Peers, share: Share) -> None:
+    def __init__(
+        self, source: Source, node: Node, peers: Peers, share: Share, processes: int
+    ) -> None:
         super().__init__(source)
         config, self.peers, self._share = source.config, peers, share
         self._earlier: list[Worker] = []  # Of its name, with sequences that may still be open.
@@ -45,6 +49,18 @@ class Worker(Hosted):
         takes_turns = self.decoupled or isinstance(node, TakingTurns)
         batches = config.HasField("dynamic_batching") or takes_turns
         self._runner = Runner(node, self.name, delay if batches else None)
+        methods = (getattr(type(node), name, Node.step) for name in _METHODS)
+        self.is_stock = all(method.__module__.startswith("logitree_nodes.") for method in methods)
+        # A turn has its own limit, and a thread would only take the interpreter from this one.
+        self._small_bytes = _TURN_BYTES if self.is_stock and takes_turns else _SMALL_BYTES
+        count = sum(group.count or 1 for group in config.instance_group)
+        if count > 1 and not has_instances(node):
+            self._runner.close()
+            raise ModelError("only logitree's tokenizers may have an instance_group.count above 1")
+        count = (count if count > 1 else processes) * has_instances(node)
+        self._instances = Instances(node, count, self._runner.put) if count else None
+        if count:
+            self._small_bytes = _SMALL_BYTES
 
     @property
     def healthy(self) -> bool:
@@ -88,6 +104,8 @@ class Worker(Hosted):
 
     def close(self) -> None:
         """Lets go of the node, since a caller may keep this object for as long as it likes."""
+        if self._instances:
+            self._instances.close()
         self._runner.close()
         self._monitored, self.peers.retired = None, {}
 
@@ -114,10 +132,11 @@ class Worker(Hosted):
     async def _answer(self, request: Request, on_part: OnPart | None) -> Tensors:
         loop = asyncio.get_running_loop()
         reply = Reply(on_part and (lambda part: loop.call_soon_threadsafe(on_part, part)))
-        if self._quick and _is_small(request.inputs) and self._runner.run_here(request, reply):
+        is_quick = self._quick and _is_small(request.inputs, self._small_bytes)
+        if is_quick and self._runner.run_here(request, reply):
             await asyncio.sleep(0)  # Or a caller with many small calls would hold the loop.
         else:
-            self._runner.put(request, reply)
+            (self._instances or self._runner).put(request, reply)
         # Cancelling the wait cancels the reply.
         outputs = reply.result() if reply.done() else await asyncio.wrap_future(reply)
         count_wait(reply.waited_ns)
@@ -155,8 +174,9 @@ def _sequences(config: ModelConfig) -> Sequences | None:
     )
 
 
-def _is_small(inputs: Tensors) -> bool:
-    if (size := sum(array.nbytes for array in inputs.values())) > _SMALL_BYTES:
+def _is_small(inputs: Tensors, most: int) -> bool:
+    """A text's byte may take a hundred times the work of a number's."""
+    if sum([array.nbytes for array in inputs.values()]) > most:
         return False
-    texts = (text for array in inputs.values() if array.dtype == object for text in array.flat)
-    return size + sum(map(len, texts)) <= _SMALL_BYTES
+    texts = [array for array in inputs.values() if array.dtype == object]
+    return sum([array.nbytes + sum(map(len, array.flat)) for array in texts]) <= _SMALL_BYTES

@@ -1,5 +1,6 @@
 """The inference request and response of KServe v2 gRPC."""
 
+import math
 from typing import Any
 
 from tritonclient.grpc import service_pb2
@@ -9,6 +10,9 @@ from logitree_nodes import Request, Tensors
 from logitree_server.host.datatypes import DATATYPES
 from logitree_server.protocol import tensors
 from logitree_server.settings import Limits
+
+BULK = 64
+"""So many raw numbers take no longer to copy than one value takes to convert."""
 
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -21,6 +25,14 @@ _CONTENTS = {
     **{f"UINT{bits}": "uint_contents" for bits in (8, 16, 32)},
 }
 _PARAMETERS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
+
+
+def values_in(message: Any) -> int:
+    """About how much work it is to read."""
+    if not message.raw_input_contents:
+        return int(message.ByteSize())
+    sizes = ((math.prod(x.shape[:32]), x.datatype == "BYTES") for x in message.inputs)
+    return sum(abs(size) // (1 if is_text else BULK) + 1 for size, is_text in sizes)
 
 
 def decode(message: Any, limits: Limits) -> Request:

@@ -17,6 +17,7 @@ from logitree_server.host.catalog import Catalog
 from logitree_server.host.model import Model
 from logitree_server.protocol import control, grpc_messages, metadata
 from logitree_server.protocol.grpc_guard import Guard, for_caller
+from logitree_server.protocol.grpc_messages import BULK
 from logitree_server.protocol.grpc_streams import multiplex
 from logitree_server.settings import Limits
 
@@ -119,16 +120,15 @@ class _Service(service_pb2_grpc.GRPCInferenceServiceServicer):  # type: ignore[m
 
     async def _read(self, message: Any) -> tuple[Model, Request]:
         model = self._catalog.find(message.model_name, message.model_version)
-        return model, await offload(
-            message.ByteSize(), lambda: grpc_messages.decode(message, self._limits)
-        )
+        size = grpc_messages.values_in(message)
+        return model, await offload(size, lambda: grpc_messages.decode(message, self._limits))
 
 
 async def _respond(model: Model, message: Any, outputs: Tensors) -> Any:
     response = pb.ModelInferResponse(
         model_name=model.name, model_version=model.version, id=message.id
     )
-    size = sum(array.size for array in outputs.values())
+    size = sum([x.size // (1 if x.dtype == object else BULK) for x in outputs.values()])
     return await offload(size, lambda: grpc_messages.encode(outputs, response))
 
 

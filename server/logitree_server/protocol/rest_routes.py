@@ -89,7 +89,9 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
         first, _ = await unless_abandoned(request, anext(responses))  # A refusal gets its status.
         return event_stream(generate.events(head, first, responses))
 
-    routes = [
+    paths = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
+    routes = [  # They are tried in turn.
+        *(Route(f"{path}/infer", infer, methods=["POST"]) for path in paths),
         Route("/v2", server),
         Route("/v2/", server),
         Route("/health", ready),
@@ -98,13 +100,12 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
         Route("/v2/models/stats", statistics),
         *_control_routes(catalog),
     ]
-    for path in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+    for path in paths:
         routes += [
             Route(path, model_metadata),
             Route(f"{path}/ready", model_ready),
             Route(f"{path}/config", model_config),
             Route(f"{path}/stats", statistics),
-            Route(f"{path}/infer", infer, methods=["POST"]),
             Route(f"{path}/generate", generation, methods=["POST"]),
             Route(f"{path}/generate_stream", generation, methods=["POST"]),
         ]

@@ -27,6 +27,11 @@ _JSON_TYPES: dict[str, set[type]] = {
     "f": {int, float},
     "O": {str},
 }
+_RANGES = {
+    name: range(np.iinfo(x).min, np.iinfo(x).max + 1)
+    for name, x in DTYPES.items()
+    if x.kind in "iu"
+}
 _MAX_RANK = 32
 _MAX_ELEMENTS = 1 << 40
 _STEP = 1 << 16  # Values in one library call, during which no other thread runs.
@@ -84,6 +89,8 @@ def to_raw(array: Array) -> bytes:
 def from_values(values: Sequence[Any], datatype: str, shape: Sequence[int]) -> Array:
     """From a flat list of the right Python type."""
     _check_count(len(values), shape)
+    if len(values) <= _STEP:
+        return _converted(values[:], datatype).reshape(shape)
     array = np.empty(len(values), DTYPES[datatype])
     for at in while_awaited(range(0, len(values), _STEP)):
         array[at : at + _STEP] = _converted(values[at : at + _STEP], datatype)
@@ -126,6 +133,8 @@ def to_json(array: Array) -> list[Any]:
 
 
 def to_json_text(array: Array) -> msgspec.Raw:
+    if array.size <= _STEP:
+        return msgspec.Raw(msgspec.json.encode(to_json(array)))
     flat, starts = array.ravel(), while_awaited(range(0, array.size, _STEP))
     parts = (msgspec.json.encode(to_json(flat[at : at + _STEP]))[1:-1] for at in starts)
     return msgspec.Raw(b"[%b]" % b",".join(parts))
@@ -141,8 +150,9 @@ def _check_count(count: int, shape: Sequence[int]) -> None:
 def _converted(values: Sequence[Any], datatype: str) -> Array:
     if (dtype := DTYPES[datatype]).kind in "iu" and values:
         for extreme in (min(values), max(values)):
-            if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
+            if extreme not in _RANGES[datatype]:
                 raise InvalidRequestError(f"{reprlib.repr(extreme)} is out of {datatype}'s range")
+        return np.array(values, dtype)
     try:
         with np.errstate(over="raise"):
             return np.array(values, dtype)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from logitree_nodes.choice.forks import greedy_top_k
 from logitree_nodes.runtime.turns import finish
+from logitree_nodes.scoring.forks import greedy_top_k
 from tests.support import checkpoints, exports, oracle
 from tests.support.engine import Engine
 

@@ -37,8 +37,9 @@ def queued(engine, rows, length):
     return reply
 
 
-def test_a_tiny_call_is_answered_while_a_large_one_is_checked(llama):
+def test_a_tiny_call_is_answered_while_a_large_one_is_checked(llama, monkeypatch):
     engine = Engine(llama)
+    monkeypatch.setattr("logitree_nodes.runtime.turns.TURN_SECONDS", 0)
     large = after_one_prompt(engine, 65_536, 2, last=999)
     tiny, _ = engine.submit(TINY)
     assert engine.logits.step()

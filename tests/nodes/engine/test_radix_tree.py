@@ -10,7 +10,7 @@ SHARED = Scope()
 
 
 def visit(tree, tokens, scope=SHARED):
-    path = tree.acquire(np.array(tokens), scope)
+    path = tree.acquire(np.array(tokens).tobytes(), scope)
     tree.release(path)
     return path.matched
 
@@ -24,7 +24,7 @@ def test_a_slot_always_holds_the_prefix_that_it_is_matched_for(seed):
         tokens, scope = random.integers(0, 2, random.integers(1, 14)), scopes[random.integers(4)]
         prefixes = [(scope, *tokens[: end + 1].tolist()) for end in range(len(tokens))]
         in_use = {prefix for _, theirs in held for prefix in theirs}
-        path = tree.acquire(tokens, scope)
+        path = tree.acquire(tokens.tobytes(), scope)
         assert (path is not None) == (len(in_use.union(prefixes)) <= capacity)
         if path:
             assert path.matched >= len(in_use.intersection(prefixes))
@@ -63,9 +63,9 @@ def test_an_owned_scope_is_not_kept_and_pushes_nothing_out():
 
 def test_a_sequence_that_grows_by_single_tokens_stays_one_edge():
     tree = RadixTree(100)
-    held = tree.acquire(np.arange(1), SHARED)
+    held = tree.acquire(np.arange(1).tobytes(), SHARED)
     for length in range(2, 100):
-        held, before = tree.acquire(np.arange(length), SHARED), held
+        held, before = tree.acquire(np.arange(length).tobytes(), SHARED), held
         tree.release(before)
     assert len(held.tip.slots) == 99
 
@@ -80,4 +80,4 @@ def test_a_large_cache_takes_no_memory_from_the_heap_before_it_is_used():
         tracemalloc.stop()
     unwritten = sum(array.nbytes for array in kv_cache.summaries.arrays)
     assert peak - unwritten < slots // 10
-    assert tree.acquire(np.arange(3), Scope()).slots.tolist() == [0, 1, 2]
+    assert tree.acquire(np.arange(3).tobytes(), Scope()).slots.tolist() == [0, 1, 2]

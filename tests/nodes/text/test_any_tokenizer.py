@@ -7,6 +7,7 @@ import pytest
 from logitree_nodes import IncrementalDetokenizer
 from logitree_nodes.runtime.turns import finish
 from logitree_nodes.text import encoding
+from logitree_nodes.text.spelling import Speller
 from tests.support import tokenizers
 from tests.support.random_tokenizers import ADDED, KINDS, Nodes, text, write
 
@@ -89,3 +90,14 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(made, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(encoding, "PIECE", len(whole))
             assert (tokens == finish(encoding.encode(tokenizer, whole))).all()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_token_is_spelt_as_if_its_neighbour_were_asked(made):
+    draw, nodes = made
+    quick, careful = Speller(nodes.stock), Speller(nodes.stock)
+    careful._is_simple = False
+    for _ in range(300):
+        context, ids = (draw.choices(range(nodes.stock.get_vocab_size()), k=k) for k in (3, 2))
+        assert finish(quick.texts(context, ids)) == (texts := finish(careful.texts(context, ids)))
+        assert quick.in_ascii(context[-1:], ids) in (None, [x.encode() for x in texts])

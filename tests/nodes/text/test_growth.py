@@ -20,11 +20,11 @@ class Counting:
 
     def __getattr__(self, name):
         def encode(texts):
-            self.characters += sum(map(len, texts))
+            self.characters += len(texts) if name == "encode" else sum(map(len, texts))
             return found(texts)
 
         found = getattr(self._tokenizer, name)
-        return encode if name.startswith("encode_batch") else found
+        return encode if name in ("encode", "encode_batch") else found
 
 
 @pytest.fixture
@@ -35,6 +35,7 @@ def counted(llama, monkeypatch):
         node = kind(Setup(built_model(str(llama))))
         encoder = (node._encode if kind is Tokenizer else node)._encoder
         monkeypatch.setattr(encoder, "tokenizer", counting := Counting(encoder.tokenizer))
+        monkeypatch.setattr(encoder.words, "is_sure", False)  # Or it would remember the words.
         return node, counting
 
     return make
@@ -69,3 +70,11 @@ def test_a_long_text_is_set_aside_and_ends_with_its_caller(counted, kind, texts)
     while node.step():
         pass
     assert counting.characters < len(LONG) // 2
+
+
+def test_so_is_one_whose_words_are_remembered(llama, monkeypatch):
+    node = Tokenizer(Setup(built_model(str(llama))))
+    monkeypatch.setattr("logitree_nodes.runtime.turns.TURN_SECONDS", 0)
+    node.submit(request(prompt=[LONG], continuation=[b" a"]), reply := Reply())
+    turns = sum(1 for _ in iter(node.step, False))
+    assert node._encode._encoder.words.is_sure and reply.result() and turns > len(LONG) // 10_000

@@ -2,13 +2,19 @@
 
 import random
 from itertools import product
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from logitree_nodes import InputError
+from logitree_nodes.relevance.prompts import Prompts
+from logitree_nodes.relevance.template import RerankTemplate
+from logitree_nodes.runtime.turns import finish
 from logitree_nodes.text import word_cache
-from logitree_nodes.text.word_cache import WordCache, has_independent_words
+from logitree_nodes.text.boundary import PairEncoder
+from logitree_nodes.text.parts import Part
+from logitree_nodes.text.word_cache import WordCache
 from tests.support import tokenizers
 
 BITS = [
@@ -23,6 +29,7 @@ BITS = [
     "e\u0301",
     "\u0301",
     "日",
+    "▁",
     "<x>",
     "a b",
 ]
@@ -56,21 +63,75 @@ def split(pattern):
     return pre_tokenizers.Split(Regex(pattern), "isolated")
 
 
-def differs(own):
-    cache, draw = WordCache(own), random.Random(0)
-    texts = ("".join(draw.choices(BITS, k=draw.randint(0, 30))) for _ in range(300))
-    return any(np.concatenate([*cache.ids(x)]).tolist() != own.encode(x).ids for x in texts)
+def sentencepiece(form, joined=()):
+    """As Llama 2's, Mistral's or Gemma's. Only the `joined` tokens reach across a word's end."""
+    letters = sorted(set("".join(BITS)) - {" "} | {"▁"})
+    pairs = [x for x in product(letters, repeat=2) if x[1] != "▁" or x[0] in ("▁", *joined)]
+    random.Random(0).shuffle(pairs)
+    vocab = {name: at for at, name in enumerate([*letters, *map("".join, pairs)])}
+    own, replace = Tokenizer(models.BPE(vocab, pairs)), normalizers.Replace(" ", "▁")
+    if form == "Llama 2":
+        own.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), replace])
+    elif form == "Gemma":
+        own.normalizer = replace
+        own.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    else:
+        own.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=form, split=False)
+    own.add_tokens([AddedToken("<x>", normalized=False), AddedToken("s/", rstrip=True)])
+    return own
 
 
-@pytest.mark.parametrize("kind", ["GPT-2", "digits", *SURE])
-def test_where_it_is_sure_it_is_right(kind, monkeypatch):
+def of_kind(kind):
     steps = {"GPT-2": [], "digits": [pre_tokenizers.Digits(True)]}
+    if kind in SENTENCEPIECE:
+        return sentencepiece(kind, joined="." * (kind == "Gemma"))
+    if kind == "rstrip":
+        return tokenizer(added=AddedToken("<x>", rstrip=True))
     own = tokenizer(*steps[kind]) if kind in steps else tokenizer(split(SURE[kind]))
     own.normalizer = normalizers.NFC() if kind == "Qwen" else None
+    return own
+
+
+def text(draw, most=30):
+    return "".join(draw.choices(BITS, k=draw.randint(0, most)))
+
+
+def differs(own):
+    cache, draw = WordCache(own), random.Random(0)
+    texts = [text(draw) for _ in range(600)]
+    return [x for x in texts if finish(cache.ids(x)).tolist() != own.encode(x).ids]
+
+
+SENTENCEPIECE = ["Llama 2", "Gemma", "first", "always"]
+KINDS = ["GPT-2", "digits", "rstrip", *SURE, *SENTENCEPIECE]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_where_it_is_sure_it_is_right(kind, monkeypatch):
     monkeypatch.setattr(word_cache, "_MOST_WORDS", 200)
     monkeypatch.setattr(word_cache, "_LONGEST_WORD", 5)
-    monkeypatch.setattr(word_cache, "PIECE", 12)
-    assert has_independent_words(own) and not differs(own)
+    monkeypatch.setattr(word_cache, "_STEP", 8)
+    assert WordCache(own := of_kind(kind)).is_sure and not differs(own)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_pair_is_cut_where_the_whole_text_would_be(kind):
+    """test_boundary.py holds the whole text's cut against the library's offsets."""
+    ours, whole = (PairEncoder(of_kind(kind), bos_id=None, eos_id=0) for _ in range(2))
+    whole.words.is_sure, draw = False, random.Random(1)
+
+    def outcome(encoder, prompt, choices):
+        try:
+            found = finish(encoder.encode([Part(prompt)], choices, joint=True, add_bos=None))
+        except InputError as error:
+            return str(error)
+        ids = [x.tolist() for x in (found.prompt, found.ends, *found.continuations)]
+        return ids, found.overlap
+
+    for _ in range(600):
+        start = draw.choice(["", " "])
+        asked = text(draw, 12), [start + text(draw, 5) for _ in range(draw.randint(1, 3))]
+        assert outcome(ours, *asked) == outcome(whole, *asked), asked
 
 
 @pytest.mark.parametrize(
@@ -78,12 +139,36 @@ def test_where_it_is_sure_it_is_right(kind, monkeypatch):
     [
         *(lambda x=x: tokenizer(split(x)) for x in UNSURE),
         lambda: tokenizer(prefix=True),
-        lambda: tokenizer(added=AddedToken("<x>", rstrip=True)),
         lambda: tokenizer(added=AddedToken(" a", single_word=True)),
         lambda: tokenizer(added="a b"),
-        tokenizers.sentencepiece,
+        lambda: sentencepiece("first", joined="a"),
+        tokenizers.wordpiece,
     ],
 )
 def test_any_other_tokenizer_gets_the_whole_text(own):
     (own := own()).post_processor = None
-    assert not has_independent_words(own) and not differs(own)
+    assert not WordCache(own).is_sure and not differs(own)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("labels", [None, (" a", " B"), ("s", "1.")])
+def test_a_rerankers_prompt_is_as_if_encoded_whole(kind, labels):
+    encoders = [PairEncoder(of_kind(kind), bos_id=None, eos_id=0) for _ in range(2)]
+    encoders[1].words.is_sure, draw = False, random.Random(2)
+    ours, whole = (Prompts(x, 10_000) for x in encoders)
+
+    def outcome(prompts, *given):
+        try:
+            prompt = finish(prompts.fitted(*given, None))
+        except InputError as error:
+            return str(error)
+        return prompt.ids.tolist(), [x.tolist() for x in prompt.continuations]
+
+    for _ in range(40):
+        template = RerankTemplate(
+            f"{text(draw, 4)}{{{{ document }}}}{text(draw, 6)}{{{{ query }}}}"
+        )
+        judge = SimpleNamespace(template=template, labels=labels, instruction="")
+        query = "a" + text(draw, 6)
+        for document in (text(draw) for _ in range(4)):
+            assert outcome(ours, judge, query, document) == outcome(whole, judge, query, document)

@@ -62,6 +62,12 @@ def add_engine_options(command: argparse.ArgumentParser) -> None:
         metavar="N",
         help="threads for the model (default: one per core)",
     )
+    command.add_argument(
+        "--text-processes",
+        type=values.count,
+        metavar="N",
+        help="that tokenize large calls (default: with a GPU one for four cores, up to 4; else 0)",
+    )
 
 
 def add_serve(command: argparse.ArgumentParser) -> None:

@@ -42,6 +42,8 @@ def find(path: str, columns: Iterable[str]) -> Nested | None:
 
 def among(columns: Iterable[str], reading: Reading) -> dict[str, Nested]:
     """By the field that each gives."""
+    if not reading.renamed:
+        return {}
     found = ((own, find(path, columns)) for path, own in reading.renamed.items())
     return {own: nested for own, nested in found if nested}
 

@@ -25,6 +25,7 @@ SHAPING += "keep_input", "min_perplexity", "max_perplexity"
 """The flags that change what a run writes, and are no fields."""
 
 _COPIED_BYTES = 1 << 22
+_KEPT_BYTES, _ITEM_BYTES = 1 << 25, 1 << 10  # Of JSON. In memory it takes about four times that.
 
 
 class Item(NamedTuple):
@@ -64,10 +65,23 @@ class Items:
         paths = [options.group_by or "", *(path for path, _ in options.column)]
         self._used = templates.reads | {plain_name(x) for y in paths for x in (y, y.split(".")[0])}
         self._head: list[Row | Bad] = []
+        self._kept: list[Entry] = []
         self._gold = GoldReader(options.gold_from, self._golds_ahead, notice)
 
     def read(self, shard: Shard | None = None) -> Iterator[Entry]:
         """By default, of all the input."""
+        return iter(self._kept) if self._kept and not shard else self._read(shard)
+
+    def keeping(self) -> Iterator[Entry]:
+        """All the input. If there is little, it is not read and parsed again."""
+        kept, size = list[Entry](), 0
+        for entry in self._read(None):
+            size += len(json_of(entry)) + _ITEM_BYTES
+            kept.append(entry) if size <= _KEPT_BYTES else kept.clear()
+            yield entry
+        self._kept = kept
+
+    def _read(self, shard: Shard | None) -> Iterator[Entry]:
         rows, count, first, differ = self.source.rows(shard), 0, None, False
         if self._command.takes("choices") and not self.source.can_repeat:
             self._head = list(islice(rows, self._command.batch_rows))

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Self
 
@@ -19,10 +20,9 @@ class Spread(msgspec.Struct, frozen=True, omit_defaults=True):
     lacks_rows: bool = False  # Those of a record that had no counts.
 
     @classmethod
-    def of(cls, perplexity: float) -> Self:
-        if math.isnan(perplexity):
-            return cls()
-        return cls({round(min(math.log(perplexity), _LARGEST_LOSS) * _STEPS): 1})
+    def of(cls, perplexities: Iterable[float]) -> Self:
+        losses = (math.log(x) for x in perplexities if not math.isnan(x))
+        return cls(dict(Counter(round(min(loss, _LARGEST_LOSS) * _STEPS) for loss in losses)))
 
     def __add__(self, other: "Spread") -> "Spread":
         (counts := Counter(self.counts)).update(other.counts)

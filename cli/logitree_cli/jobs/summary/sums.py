@@ -1,6 +1,7 @@
 """A mean or a ratio with its standard error, from sums that can be stored and added."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import msgspec
@@ -24,11 +25,12 @@ class Sums(msgspec.Struct, frozen=True, omit_defaults=True):
     unsquared: int = 0  # Rows that a record of format 1 counted, without their products.
 
     @classmethod
-    def of(cls, x: float, y: float = 1.0) -> Self:
-        x, y = float(x), float(y)
-        if not math.isfinite(x * x):
-            return cls(1, y=y, not_finite=1)
-        return cls(1, x, y, x * x, x * y, y * y)
+    def of(cls, rows: Sequence[tuple[float, float]]) -> Self:
+        finite = [(x, y) for x, y in rows if math.isfinite(x * x)]
+        products = ((x, x * x, x * y, y * y) for x, y in [(0.0, 0.0), *finite])
+        x, xx, xy, yy = map(sum, zip(*products, strict=True))
+        y = float(sum(y for _, y in rows))
+        return cls(len(rows), x, y, xx, xy, yy, not_finite=len(rows) - len(finite))
 
     def __add__(self, other: "Sums") -> "Sums":
         pairs = zip(*map(msgspec.structs.astuple, (self, other)), strict=True)

@@ -1,8 +1,9 @@
 """The sums behind a summary. They are stored with the run, so a resumed one counts every row."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from heapq import nsmallest
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -15,6 +16,12 @@ from logitree_cli.jobs.summary.sums import Sums
 MOST_UNUSED = 50  # Names that are kept, since every row may have others.
 
 
+class Counted(NamedTuple):
+    item: Item
+    outcome: Outcome
+    is_kept: bool
+
+
 class Figures(msgspec.Struct, frozen=True):
     """Of all the rows, or of one group's."""
 
@@ -22,6 +29,17 @@ class Figures(msgspec.Struct, frozen=True):
     over_ctx: int = 0
     ties: int = 0
     sums: dict[str, Sums] = {}
+
+    @staticmethod
+    def of(rows: Sequence[Counted]) -> "Figures":
+        scored = [row for row in rows if not getattr(row.outcome.result, "over_ctx", False)]
+        terms = defaultdict[str, list[tuple[float, float]]](list)
+        for item, outcome, _ in scored:
+            for name, x, y in _terms(item, outcome):
+                terms[name].append((x, y))
+        ties = sum(row.outcome.margin == 0 for row in rows)
+        sums = {name: Sums.of(own) for name, own in terms.items()}
+        return Figures(len(rows), len(rows) - len(scored), ties, sums)
 
     def __add__(self, other: "Figures") -> "Figures":
         return Figures(
@@ -51,14 +69,21 @@ class Tally(msgspec.Struct, frozen=True):
         return self.rows + self.rejected
 
     @staticmethod
-    def of(item: Item, outcome: Outcome, *, is_kept: bool = True) -> "Tally":
-        over_ctx = getattr(result := outcome.result, "over_ctx", False)
-        sums = {} if over_ctx else dict(_sums(item, outcome))
-        own = Figures(1, int(over_ctx), int(outcome.margin == 0), sums)
-        generated = result.token_count if hasattr(result, "finish_reason") else 0
-        groups = {} if item.group is None else {item.group: own}
-        unused, spread = frozenset(item.unused), Spread.of(outcome.perplexity)
-        return Tally(own, groups, generated, Stats(), unused, spread, int(not is_kept))
+    def of(rows: Sequence[Counted]) -> "Tally":
+        members = defaultdict[str, list[Counted]](list)
+        for row in rows:
+            if row.item.group is not None:
+                members[row.item.group].append(row)
+        results = [row.outcome.result for row in rows]
+        unused = {name for row in rows for name in row.item.unused}
+        return Tally(
+            Figures.of(rows),
+            {name: Figures.of(own) for name, own in members.items()},
+            generated=sum(x.token_count for x in results if hasattr(x, "finish_reason")),
+            unused=frozenset(nsmallest(MOST_UNUSED, unused)),
+            spread=Spread.of(row.outcome.perplexity for row in rows),
+            dropped=sum(not row.is_kept for row in rows),
+        )
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
@@ -73,26 +98,24 @@ class Tally(msgspec.Struct, frozen=True):
         )
 
 
-def _sums(item: Item, outcome: Outcome) -> Iterator[tuple[str, Sums]]:
+def _terms(item: Item, outcome: Outcome) -> Iterator[tuple[str, float, float]]:
+    """Of each measure, what the row adds above and below the line."""
     result, question = outcome.result, item.question
     if isinstance(result, Score) and result.sum is not None:
-        yield "sum", Sums.of(result.sum)
-        yield "per_token", Sums.of(result.sum, len(result.continuation_ids))
+        yield "sum", result.sum, 1
+        yield "per_token", result.sum, len(result.continuation_ids)
         if not getattr(result, "turns", None):
-            yield "greedy_accuracy", Sums.of(result.argmax == result.continuation_ids)
+            yield "greedy_accuracy", result.argmax == result.continuation_ids, 1
     if isinstance(result, Perplexity):
-        yield "per_token", Sums.of(result.sum, result.token_count)
-        yield "per_byte", Sums.of(result.sum, len(question.requests[0].text.encode()))
+        yield "per_token", result.sum, result.token_count
+        yield "per_byte", result.sum, len(question.requests[0].text.encode())
     if outcome.correct is not None:
-        yield (
-            (name := "win_rate" if question.is_preference else "accuracy"),
-            Sums.of(outcome.correct),
-        )
+        yield (name := "win_rate" if question.is_preference else "accuracy"), outcome.correct, 1
         own = {question.method: outcome.correct} if outcome.by_method else {}
         for method, correct in (own | outcome.by_method).items():
-            yield f"{name}_{method}", Sums.of(correct)
+            yield f"{name}_{method}", correct, 1
     if outcome.margin is not None:
-        yield "margin", Sums.of(outcome.margin)
+        yield "margin", outcome.margin, 1
 
 
 _T = TypeVar("_T", Sums, Figures)

@@ -14,7 +14,7 @@ from logitree_cli.jobs.outcomes import Outcome
 from logitree_cli.jobs.readers.rows import Bad
 from logitree_cli.jobs.requests.columns import FlagError
 from logitree_cli.jobs.requests.items import Entry, Item
-from logitree_cli.jobs.summary.tally import Tally
+from logitree_cli.jobs.summary.tally import Counted, Tally
 from logitree_cli.jobs.writers import rejects, tables
 from logitree_cli.jobs.writers.drafts import ELSEWHERE, WriteError
 from logitree_cli.jobs.writers.layout import Layout, Line
@@ -37,7 +37,7 @@ class Chunk(NamedTuple):
 
 class _Made(NamedTuple):
     lines: list[Line]
-    tally: Tally
+    counted: Counted
 
 
 class Output:
@@ -77,7 +77,7 @@ class Output:
 
     def write(self, batch: Answered) -> None:
         lines, refused = list[Line](), list[bytes]()
-        count, tally = self._lines, Tally(stats=batch.stats)
+        count, counted = self._lines, list[Counted]()
         pairs = zip(batch.entries, batch.outcomes, strict=True)
         for index, (item, outcome) in enumerate(pairs, self.tally.read):
             made = self._made(cast(Item, item), outcome, index, count)
@@ -85,10 +85,11 @@ class Output:
                 refused.append(rejects.encode(made, index))
             else:
                 lines += made.lines
-                count, tally = count + sum(x.is_kept for x in made.lines), tally + made.tally
+                counted.append(made.counted)
+                count += len(made.lines) * made.counted.is_kept
         if self._layout.format.is_table or self._layout.format.is_typed:
             self._check_columns(lines)
-        tally = self.tally + tally + Tally(rejected=len(refused))
+        tally = self.tally + Tally.of(counted) + Tally(stats=batch.stats, rejected=len(refused))
         self._add(Chunk(batch.entries, self._encoded(lines), b"".join(refused), count, tally))
 
     def finish(self, copied: Any = None) -> None:
@@ -124,7 +125,7 @@ class Output:
                 return bad
             raise bad.error() from None
         lines = [Line(row, item.row.stored, is_kept) for row in rows]
-        return _Made(lines, Tally.of(item, outcome, is_kept=is_kept))
+        return _Made(lines, Counted(item, outcome, is_kept))
 
     def _check_columns(self, lines: Sequence[Line]) -> None:
         """If each row has fields of its own, a table grows with the square of their number."""

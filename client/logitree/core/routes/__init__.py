@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from logitree.core.call import Call, Extent
+from logitree.core.call import Call
 from logitree.core.offload import while_awaited
 from logitree.core.requests import Request
 from logitree.core.routes.choose import ChoiceCall
@@ -22,15 +22,16 @@ _CALLS[PairCall.request] = PairCall  # Its route takes other APIs' bodies.
 
 def cut(requests: Sequence[Request]) -> Iterator[Call[Any]]:
     """As few calls as padding allows."""
-    start, so_far, widest = 0, Extent(0, 0, 0, 0), 0
+    start = rows = prompt = continuation = top = widest = 0
     for at, request in enumerate(while_awaited(requests)):
         own = _CALLS[type(request)].extent(request)
-        so_far = Extent(so_far.rows + own.rows, *map(max, so_far[1:], own[1:]))
-        widest = max(widest, own.rows)  # Each request's choices are padded to the most of any.
-        cells = max(so_far.cells, (at + 1 - start) * widest)
-        crowded = so_far.rows > _MAX_ROWS or cells > _MAX_CELLS
+        rows, widest = rows + own.rows, max(widest, own.rows)  # Choices are padded to the most.
+        prompt, continuation = max(prompt, own.prompt), max(continuation, own.continuation)
+        top = max(top, own.top)
+        cells = max(rows * (prompt + continuation * top), (at + 1 - start) * widest)
+        crowded = rows > _MAX_ROWS or cells > _MAX_CELLS
         if at > start and (crowded or type(request) is not type(requests[start])):
             yield _CALLS[type(requests[start])](start, requests[start:at])
-            start, so_far, widest = at, own, own.rows
+            start, widest, (rows, prompt, continuation, top) = at, own.rows, own
     if requests:
         yield _CALLS[type(requests[start])](start, requests[start:])

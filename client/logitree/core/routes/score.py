@@ -2,8 +2,8 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from itertools import compress
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress, repeat
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from msgspec import Meta, Struct
@@ -184,8 +184,7 @@ class _ScoreCall(Call[R]):
         if fields["over_ctx"]:
             return fields | dict.fromkeys(["logprobs", "argmax", "sum", "argmax_text"])
         if self.requests[row].top_k:
-            places = while_awaited(range(length))
-            fields["top_logprobs"] = [_candidates(outputs, row, at) for at in places]
+            fields["top_logprobs"] = list(while_awaited(_candidates(outputs, row, length)))
         for name, output in _OF_POSITIONS.items():
             if getattr(self.requests[row], name):
                 fields[name] = outputs[output][row, :length].tolist()
@@ -266,11 +265,12 @@ def _words(outputs: Tensors, row: int) -> list[Word]:
     ]
 
 
-def _candidates(outputs: Tensors, row: int, at: int) -> list[Candidate]:
-    ids, logprobs = outputs["top_ids"][row, at].tolist(), outputs["top_logprobs"][row, at].tolist()
-    texts = outputs["top_tokens"][row, at] if "top_tokens" in outputs else None
-    return [
-        Candidate(id=token, token=None if texts is None else texts[rank].decode(), logprob=logprob)
-        for rank, (token, logprob) in enumerate(zip(ids, logprobs, strict=True))
-        if token >= 0
-    ]
+def _candidates(outputs: Tensors, row: int, length: int) -> Iterator[list[Candidate]]:
+    """Those of each position."""
+    names = [name for name in ("top_ids", "top_logprobs", "top_tokens") if name in outputs]
+    for start in range(0, length, 64):
+        own = (outputs[name][row, start : min(start + 64, length)].tolist() for name in names)
+        for ids, logprobs, *texts in zip(*own, strict=True):
+            tokens = map(bytes.decode, texts[0]) if texts else repeat(None)
+            each = zip(ids, tokens, logprobs, strict=False)
+            yield [Candidate(id=x, token=token, logprob=y) for x, token, y in each if x >= 0]

@@ -39,7 +39,7 @@ _HOPPER = Tiles(
     products=(Tile(128, 256, 8, 4), Tile(128, 128, 8, 4), Tile(128, 128, 8, 3)),
     few_rows=(Tile(64, 64, 4, 6), Tile(64, 64, 4, 4), Tile(64, 64, 4, 3)),
     attention={
-        (128, 1): AttentionTiles(Tile(64, 64, 4, 5), Tile(64, 64, 4, 1), Tile(128, 64, 8, 5)),
+        (128, 1): AttentionTiles(Tile(64, 64, 4, 2), Tile(64, 64, 4, 1), Tile(128, 64, 8, 5)),
         (256, 1): AttentionTiles(Tile(64, 64, 4, 3), Tile(64, 32, 4, 1), Tile(128, 64, 8, 3)),
         (512, 1): AttentionTiles(Tile(64, 16, 4, 3), Tile(64, 16, 4, 1)),
         (128, 2): AttentionTiles(Tile(64, 32, 4, 3), Tile(64, 32, 4, 1), Tile(128, 32, 8, 5)),

@@ -8,7 +8,6 @@ import numpy as np
 from onnxruntime import OrtValue
 
 from logitree_nodes.backends.export.model import Export
-from logitree_nodes.engine.radix_tree import shared_length
 from logitree_nodes.engine.sequence import Question, Seq, SeqGroup
 from logitree_nodes.runtime.arrays import Ints
 from logitree_nodes.runtime.node import together
@@ -77,17 +76,18 @@ class PaddedScheduler:
 
     def _read(self, seq: Seq, logits: OrtValue, start: int) -> None:
         reducer, limit = self._export.reducer, self._export.head_rows
-        rows = start + np.arange(seq.first_row, seq.length)
-        output, wanted = seq.output, np.arange(len(rows))
-        if isinstance(output, Question) and output.wanted is not None:
-            wanted = wanted[output.wanted]
-        for part in (wanted[at : at + limit] for at in range(0, len(wanted), limit)):
-            if isinstance(output, Question):
-                entries = output.entries(rows[part], output.targets[part])
-                output.summary.put(part, reducer.summarise(logits, entries), output.top)
-            else:
-                output[part] = reducer.take(logits, rows[part])
-        seq.rows_read = len(rows)
+        output, rows = seq.output, start + np.arange(seq.read_to, seq.length)
+        for first in seq.places:
+            wanted = np.arange(seq.count)
+            if isinstance(output, Question) and output.wanted is not None:
+                wanted = wanted[output.wanted[first + wanted]]
+            for part in (wanted[at : at + limit] for at in range(0, len(wanted), limit)):
+                if isinstance(output, Question):
+                    summary = reducer.summarise(logits, output.entries(rows[part], first + part))
+                    output.summaries.put(first + part, summary, output.top)
+                else:
+                    output[part] = reducer.take(logits, rows[part])
+        seq.read_to = seq.length
 
 
 def _rows(group: SeqGroup) -> deque[_Row]:
@@ -95,7 +95,7 @@ def _rows(group: SeqGroup) -> deque[_Row]:
     rows: list[_Row] = []
     for seq in reversed(group.seqs):
         same_scope = rows and rows[-1].seqs[0].scope == seq.scope
-        if same_scope and shared_length(seq.tokens, rows[-1].tokens) == seq.length:
+        if same_scope and np.array_equal(seq.tokens, rows[-1].tokens[: seq.length]):
             rows[-1].seqs.append(seq)
         else:
             rows.append(_Row(group, seq.tokens, [seq]))

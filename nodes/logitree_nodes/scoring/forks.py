@@ -74,9 +74,6 @@ class Ending:
         self.row, self.place, self._taken = row, place, taken
         self._id, self._logit = -1, np.nan
 
-    def __len__(self) -> int:
-        return 1
-
     def __setitem__(self, _: object, logits: Floats) -> None:
         free = np.delete(np.arange(logits.shape[1]), self._taken)
         if len(free):
