@@ -3,36 +3,48 @@
 import asyncio
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator, Sequence, Sized
+from concurrent.futures import Future
+from itertools import chain
 from typing import Any, ClassVar, Self, TypeVar
 
 import lm_eval.models  # noqa: F401  The harness lists its own models only while it knows none.
+import numpy as np
 from jinja2 import TemplateError
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, simple_parse_args_string
+from numpy.typing import ArrayLike, NDArray
 from tqdm import tqdm
 
 from logitree.async_client import DEFAULT_URL, AsyncClient
 from logitree.blocking import LoopThread
 from logitree.core import vocabulary
+from logitree.core.call import read_stats, to_tensors
 from logitree.core.errors import InvalidRequestError
+from logitree.core.fields import declared
 from logitree.core.fingerprints import of_one_model
 from logitree.core.generation import GenerationOptions, Token
 from logitree.core.host import Host
 from logitree.core.named import Named
 from logitree.core.results import Stats
+from logitree.core.routes.score import IdsRequest
 from logitree.lazy.prompts import Span
 from logitree.transport.remote import Transport
 
 T = TypeVar("T")
+R = TypeVar("R")
+P = TypeVar("P", bound=tuple[Sized, Sized])
 _Arguments = dict[str, Any]
 _Pair = tuple[str, str]
+_Ids = tuple[NDArray[np.int64], NDArray[np.int64]]
 
 _log = logging.getLogger(__name__)
 
-_CHARACTERS_PER_CALL, _ROWS_PER_CALL, _GENERATIONS_AT_ONCE = 1 << 20, 512, 64
+_SIZE_OF_CALL = 1 << 20  # In characters, or in ids.
+_ROWS_PER_CALL, _CALLS_AT_ONCE, _GENERATIONS_AT_ONCE = 512, 3, 64
 
 # Arguments of the harness's other models, with the values that ask for what we do anyway.
 _ANY_FLAG = True, False
@@ -174,34 +186,57 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         if self._variables.get("enable_thinking"):
             raise ValueError("enable_thinking is for generative tasks: leave it out to score")
         pairs = [_moving_spaces(*request.args) for request in requests]
-        ids: dict[_Pair, tuple[list[int], list[int]]] = {}
         distinct = [pair for pair in dict.fromkeys(pairs) if pair[1]]
-        longest = max((len(context) + len(rest) for context, rest in distinct), default=1)
-        size = max(min(_CHARACTERS_PER_CALL // longest, _ROWS_PER_CALL), 1)
-        for batch in _batches(distinct, size, "Tokenizing inputs", disable_tqdm):
-            ids |= dict(zip(batch, self._loop.wait(self._split(batch)), strict=True))
+        split = self._each(self._split, distinct, "Tokenizing inputs", disable_tqdm)
+        ids = dict(zip(distinct, split, strict=True))
         rows = [(r.args, *ids.get(pair, ([], []))) for r, pair in zip(requests, pairs, strict=True)]
         return self._loglikelihood_tokens(rows, disable_tqdm)
 
     def _loglikelihood_tokens(
-        self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
+        self, requests: list[tuple[Any, ArrayLike, ArrayLike]], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
         answers = [(0.0, True)] * len(requests)  # Of an empty continuation.
-        # Sorted, so that requests with one prefix meet in one call.
-        order = sorted(
-            (at for at, r in enumerate(requests) if r[2]), key=lambda at: requests[at][1]
-        )
-        for places in _batches(order, _ROWS_PER_CALL, "loglikelihood", disable_tqdm):
-            rows = [self._fitted(*requests[at][1:]) for at in places]
-            scores = self._loop.wait(self._client.score_batch(rows))
-            self._check_model(scores.stats)
-            for at, score in zip(places, scores, strict=True):
-                # Not `argmax`, which leaves out a few special ids.
-                best = [candidates[0].id for candidates in score.top_logprobs or ()]
-                answers[at] = score.sum or 0.0, best == score.continuation_ids
-                if requests[at][0] is not None:
-                    self.cache_hook.add_partial("loglikelihood", requests[at][0], answers[at])
+        rows = {at: self._fitted(*ids) for at, (_, *ids) in enumerate(requests) if np.size(ids[1])}
+        order = sorted(rows, key=lambda at: rows[at][0].tobytes())  # So prefixes meet in one call.
+        found = self._each(self._score, [rows[at] for at in order], "loglikelihood", disable_tqdm)
+        for at, answer in zip(order, found, strict=True):
+            answers[at] = answer
+            if requests[at][0] is not None:
+                self.cache_hook.add_partial("loglikelihood", requests[at][0], answer)
         return answers
+
+    def _each(
+        self,
+        call: Callable[[Sequence[P]], Coroutine[Any, Any, list[R]]],
+        items: Sequence[P],
+        name: str,
+        quiet: bool,
+    ) -> Iterator[R]:
+        """The answers in order, with the next calls under way so that the device never waits."""
+        running, batches = deque[Future[list[R]]](), _batches(items, _ROWS_PER_CALL, name, quiet)
+        try:
+            for batch in chain.from_iterable(map(_halved, batches)):
+                running.append(self._loop.start(call(batch)))
+                if len(running) == _CALLS_AT_ONCE:
+                    yield from running[0].result()
+                    running.popleft()
+            for future in running:
+                yield from future.result()
+        finally:
+            for future in running:
+                future.cancel()
+
+    async def _score(self, pairs: Sequence[_Ids]) -> list[tuple[float, bool]]:
+        inputs = {"top_k": np.ones((len(pairs), 1), np.int64)}
+        for side, rows in zip(("prompt", "continuation"), zip(*pairs, strict=True), strict=True):
+            inputs |= to_tensors(declared(IdsRequest)[f"{side}_ids"], rows)
+        names = ["sum", "top_ids", *Stats.__struct_fields__]
+        outputs = await self._host.infer("score_ids", inputs, names)
+        self._check_model(read_stats(outputs))
+        best = outputs["top_ids"][:, :, 0]  # Not `argmax`, which leaves out a few special ids.
+        right = (best == inputs["continuation_ids"]).cumprod(axis=1).sum(axis=1)
+        greedy = right >= inputs["continuation_lengths"][:, 0]
+        return list(zip(outputs["sum"][:, 0].tolist(), greedy.tolist(), strict=True))
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         totals = []
@@ -256,7 +291,7 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         if stats.model_fingerprint:
             of_one_model([Stats(model_fingerprint=self._info.fingerprint), stats])
 
-    async def _split(self, pairs: Sequence[_Pair]) -> list[tuple[list[int], list[int]]]:
+    async def _split(self, pairs: Sequence[_Pair]) -> list[_Ids]:
         try:
             return await vocabulary.split_pairs(self._host.infer, pairs, add_bos=self._add_bos)
         except InvalidRequestError as error:
@@ -272,12 +307,13 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         start = [self._info.bos_id] if add_bos and self._info.bos_id is not None else []
         return found.ids if found.ids[:1] == start else start + found.ids
 
-    def _fitted(self, prompt: list[int], continuation: list[int]) -> dict[str, Any]:
+    def _fitted(self, *ids: ArrayLike) -> _Ids:
+        prompt, continuation = (np.asarray(x, np.int64) for x in ids)
         if (room := self.max_length + 1 - len(continuation)) < 1:
             raise ValueError(f"a continuation has {len(continuation)} tokens, which do not fit")
         if len(prompt) > room:
             _log.warning("Cutting a prompt of %d tokens to its last %d", len(prompt), room)
-        return {"prompt_ids": prompt[-room:], "continuation_ids": continuation, "top_k": 1}
+        return prompt[-room:], continuation
 
 
 def _less_the_usual(given: _Arguments, usual: dict[str, tuple[object, ...]]) -> _Arguments:
@@ -307,3 +343,11 @@ def _batches(items: Sequence[T], size: int, name: str, quiet: bool) -> Iterator[
         for start in range(0, len(items), size):
             yield (batch := items[start : start + size])
             progress.update(len(batch))
+
+
+def _halved(pairs: Sequence[P]) -> list[Sequence[P]]:
+    """Until each part, once padded, fits in a call."""
+    width, half = sum(max(map(len, side)) for side in zip(*pairs, strict=True)), len(pairs) // 2
+    if not half or len(pairs) * width <= _SIZE_OF_CALL:
+        return [pairs]
+    return _halved(pairs[:half]) + _halved(pairs[half:])

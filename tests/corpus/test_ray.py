@@ -66,7 +66,7 @@ def kill_a_writer(folder):
 
 def test_the_output_has_a_single_process_s_bits_whatever_is_killed(address, llama, tmp_path):
     for at, name in enumerate(NAMES):
-        rows = [*documents(700, 700 * at, words=20), {"id": -1, "text": None}]
+        rows = [*documents(2000, 2000 * at, words=20), {"id": -1, "text": None}]
         write(tmp_path / "in" / name, rows)
     command = ["perplexity", tmp_path / "in", "--model", llama, "--keep-input", "--on-error=skip"]
     command += ["--max-perplexity", corpora.perplexity(llama, "the fox is Paris"), "--cache-mb=8"]
@@ -90,11 +90,11 @@ def test_the_output_has_a_single_process_s_bits_whatever_is_killed(address, llam
         servers.wait(driver, log, lambda: "Shard " in log.read_text())
         servers.wait(driver, log, lambda: kill_a_writer(out))
         assert driver.wait(200) == 0, log.read_text()
-        assert "Rows scored: 6300," in log.read_text() and "skipped: 9," in log.read_text()
+        assert "Rows scored: 18000," in log.read_text() and "skipped: 9," in log.read_text()
 
     assert corpora.shards(out) == corpora.shards(alone) and not list(out.rglob("*.draft"))
     ids = [row["id"] for name in NAMES for row in corpora.read(out / name)]
-    assert ids == sorted(set(ids)) and 0 < len(ids) < 6300
+    assert ids == sorted(set(ids)) and 0 < len(ids) < 18000
 
 
 def test_a_slow_shard_and_nodes_that_fail_hold_up_no_job(cluster, llama, tmp_path, monkeypatch):

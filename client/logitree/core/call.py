@@ -67,7 +67,7 @@ class Call(ABC, Generic[R]):
         fields, read = _sent(self.request)
         for field, values in zip(fields, zip(*map(read, self.requests), strict=True), strict=True):
             if values.count(field.default) < len(values):
-                tensors |= _tensors(field, values)
+                tensors |= to_tensors(field, values)
         forms = self._forms
         for name in {name for name, _ in forms}:
             tensors[name] = to_column([raw if own == name else b"" for own, raw in forms], object)
@@ -137,7 +137,7 @@ def _layout(result: type[Result], outputs: tuple[str, ...]) -> list[tuple[str, b
     ]
 
 
-def _tensors(field: Field, values: Sequence[Any]) -> Tensors:
+def to_tensors(field: Field, values: Sequence[Any]) -> Tensors:
     name, kind = field.name, field.kind
     if kind is FLAG and field.default is None:
         return {name: to_column([-1 if value is None else value for value in values], np.int8)}

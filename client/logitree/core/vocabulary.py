@@ -49,7 +49,7 @@ async def tokenize(infer: Infer, text: bytes, *, add_start: bool, ends: bool = F
 
 async def split_pairs(
     infer: Infer, pairs: Sequence[tuple[str, str]], *, add_bos: bool | None
-) -> list[tuple[list[int], list[int]]]:
+) -> list[tuple[NDArray[np.int64], NDArray[np.int64]]]:
     """The ids of each prompt and its continuation, by the boundary rule."""
     sides = "prompt", "continuation"
     inputs = {x: to_column([p[at].encode() for p in pairs], object) for at, x in enumerate(sides)}
@@ -57,9 +57,9 @@ async def split_pairs(
     names = [f"{side}_{name}" for side in sides for name in ("ids", "lengths")]
     outputs = await infer("tokenizer", inputs, names)
 
-    def rows(side: str) -> list[list[int]]:
+    def rows(side: str) -> list[NDArray[np.int64]]:
         ids, lengths = outputs[f"{side}_ids"], outputs[f"{side}_lengths"][:, 0].tolist()
-        return [ids[row, :length].tolist() for row, length in enumerate(lengths)]
+        return [ids[row, :length] for row, length in enumerate(lengths)]
 
     return list(zip(*map(rows, sides), strict=True))
 

@@ -31,7 +31,7 @@ _Waiting = tuple[Request, "asyncio.Future[Tensors | None]"]
 
 @dataclass
 class _Lane:
-    """For the calls that have the same inputs and outputs."""
+    """For calls with the same inputs, outputs and salts, since they share `forward_passes`."""
 
     running: int = 0
     waiting: list[_Waiting] = field(default_factory=list)
@@ -58,7 +58,8 @@ class Batcher:
 
     async def _in_lane(self, request: Request) -> Tensors | None:
         loop = asyncio.get_running_loop()
-        key = loop, frozenset(request.inputs), frozenset(request.outputs)
+        salts = frozenset(np.ravel(request.inputs.get("cache_salt", ())))
+        key = loop, frozenset(request.inputs), frozenset(request.outputs), salts
         if not (lane := self._lanes.get(key)):
             self._lanes[key] = _Lane(running=1)
             try:
@@ -115,7 +116,8 @@ class Batcher:
 def _may_join(request: Request) -> bool:
     inputs, size = request.inputs, 0
     for name, array in inputs.items():
-        if not (name in _OF_ROWS or name in _PADDED) or len(array) > _MOST_ROWS:
+        rows = array.size if array.dtype == object else len(array)  # A choice becomes a row.
+        if not (name in _OF_ROWS or name in _PADDED) or rows > _MOST_ROWS:
             return False
         size += sum(map(len, array.flat)) if array.dtype == object else array.nbytes
     has_turns = "messages" in inputs and any(x.startswith("turn_") for x in request.outputs)

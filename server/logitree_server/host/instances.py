@@ -23,7 +23,8 @@ _log = logging.getLogger(__name__)
 
 # Less is not worth the copying. More takes turns in the node, where it can be cancelled.
 _LEAST_BYTES, _MOST_BYTES = 1 << 13, 1 << 22
-_GONE = EOFError, OSError, pickle.UnpicklingError
+
+_Process = subprocess.Popen[bytes] | None
 
 
 class Instances:
@@ -55,27 +56,30 @@ class Instances:
     def _serve(self) -> None:
         process = self._start()
         for request, reply in iter(self._calls.get, None):
+            if reply.done():
+                continue
             try:
-                if not reply.done():
-                    outcome = _ask(process, request)
-                    reply.fail(outcome) if isinstance(outcome, InputError) else reply.send(outcome)
-            except _GONE:
+                outcome = _ask(process, request)
+            except Exception:
                 self._otherwise(request, reply)
                 _stop(process)
-                process = self._start() if self._is_ready else process
+                process = self._start() if self._is_ready else None
+            else:
+                reply.fail(outcome) if isinstance(outcome, InputError) else reply.send(outcome)
         _stop(process)
 
-    def _start(self) -> "subprocess.Popen[bytes]":
+    def _start(self) -> _Process:
         """In a session of its own, so that Ctrl-C is the server's alone. It ends with its input."""
-        pipe, command = subprocess.PIPE, [sys.executable, "-P", "-m", __name__]
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
-        try:
-            self._is_ready = _ask(process, self._recipe)
-        except _GONE:
-            self._is_ready = False
-        if not self._is_ready:
-            _log.warning("Tokenizing in the server's process, since no other can load it")
-        return process
+        pipe, command, process = subprocess.PIPE, [sys.executable, "-P", "-m", __name__], None
+        with suppress(Exception):
+            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
+            if _ask(process, self._recipe):
+                self._is_ready = True
+                return process
+        self._is_ready = False
+        _stop(process)
+        _log.warning("Tokenizing in the server's process, since no other can load it")
+        return None
 
 
 def has_instances(node: Node) -> bool:
@@ -88,18 +92,18 @@ def _stamps(setup: Setup) -> list[tuple[int, ...]]:
     return [stamp(setup.path("model_dir") / name) for name in (CARD_FILE, TOKENIZER_FILE)]
 
 
-def _ask(process: "subprocess.Popen[bytes]", message: object) -> Any:
-    assert process.stdin and process.stdout
-    if process.stdin.closed:
+def _ask(process: _Process, message: object) -> Any:
+    if not (process and process.stdin and process.stdout):
         raise EOFError
     pickle.dump(message, process.stdin, pickle.HIGHEST_PROTOCOL)
     process.stdin.flush()
     return pickle.load(process.stdout)
 
 
-def _stop(process: "subprocess.Popen[bytes]") -> None:
-    with suppress(OSError), process:
-        process.kill()
+def _stop(process: _Process) -> None:
+    if process:
+        with suppress(OSError), process:
+            process.kill()
 
 
 def _answer_calls() -> None:

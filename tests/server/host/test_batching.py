@@ -41,7 +41,7 @@ def ids(draw, rows):
 
 
 def call(model, draw):
-    rows = draw.randint(1, 3)
+    rows = draw.randint(1, 2)
     if model == "score_text":
         return {"prompt": texts(draw, rows, 1), "continuation": texts(draw, rows, 1)}
     if model == "choose":
@@ -108,3 +108,19 @@ def test_a_bad_call_and_an_abandoned_one_harm_no_other(models, joined):
     assert isinstance(abandoned, asyncio.CancelledError) and joined
     for own, reference in zip(found, expected, strict=True):
         assert_same(own, reference)
+
+
+def test_no_call_waits_for_many_choices_or_shares_its_passes_with_another_salt(models, joined):
+    prompt = {"prompt": np.array([[b"The"]], object)}
+    few = prompt | {"choices": np.array([[b" cat", b" it"]], object)}
+    padded = prompt | {"choices": np.array([[b" cat", b" it", *[b""] * 50]], object)}
+    salted = [few | {"cache_salt": np.array([[b"%d" % at]], object)} for at in range(20)]
+
+    async def crowd():
+        await alone(models, "choose", [few] * 64)
+        await asyncio.gather(*(models.infer("choose", x, ()) for x in [*salted, *[padded] * 20]))
+        assert not joined
+        await asyncio.gather(*(models.infer("choose", x, ()) for x in salted[:1] * 20))
+        assert joined
+
+    asyncio.run(crowd())

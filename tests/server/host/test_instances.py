@@ -74,3 +74,18 @@ def test_a_config_may_ask_for_instances(repository, server, tmp_path, kind):
     assert found == [x["sum"] for x in server.score(*SCORED, path="/score/text")["results"]]
     if kind == "embedded":
         assert not [x for x in started if Path(f"/proc/{x}").exists()]
+
+
+def test_no_process_answers_from_files_that_the_server_has_not_loaded(repository, server, tmp_path):
+    root = shutil.copytree(repository, tmp_path / "own")
+    expected = server.score(*SCORED, path="/score/text")["results"]
+    with servers.embedded("--model-repository", root, "--text-processes", 1) as running:
+        process, _ = await_new_process(running, SCORED, "/score/text", set())
+        for file in root.rglob("tokenizer.json"):
+            shutil.copy(file, tmp_path / "newer")
+            (tmp_path / "newer").replace(file)
+        os.kill(process, signal.SIGKILL)
+        assert running.score(*SCORED, path="/score/text")["results"] == expected
+        servers.wait(running.process, running.log, lambda: "no other can" in running.output)
+        assert not children(running)
+        assert running.score(*SCORED, path="/score/text")["results"] == expected
