@@ -25,7 +25,7 @@ test test-thorough test-triton test-native: export OPENBLAS_NUM_THREADS = 1
 
 .PHONY: serve test lint test-reference test-triton test-install test-browser test-deploy test-gpu
 .PHONY: test-thorough test-compiled test-interpreted test-native test-webgpu test-corpus
-.PHONY: generated bench gpu-report soak fuzz clean
+.PHONY: test-containers generated bench gpu-report soak fuzz clean
 
 serve: $(VENV)/ready
 	@$(VENV)/bin/logitree serve $(if $(MODEL),"$$MODEL") $(DEVICE_FLAG) $(ARGS)
@@ -76,6 +76,9 @@ test-browser: .venv/ready
 
 test-deploy: .venv/ready
 	.venv/bin/pytest -n 2 -m deploy tests/deploy $(ARGS)
+
+test-containers: .venv/ready .venv-triton/ready
+	.venv/bin/pytest -rs -m containers tests/containers $(ARGS)
 
 test-webgpu: .venv/ready
 	.venv/bin/pytest -m webgpu tests/gpu $(ARGS)

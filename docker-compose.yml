@@ -17,20 +17,31 @@ x-confined: &confined
   security_opt: [no-new-privileges:true]
   logging: {driver: local}  # It rotates.
 
+x-build: &build
+  context: .
+  dockerfile: deploy/Dockerfile
+  args: [PYTHON_IMAGE]
+  secrets: [pip_config, pip_cert]
+
 x-logitree: &logitree
   <<: *confined
   image: logitree:gpu
-  build: {context: ., dockerfile: deploy/Dockerfile}
+  build: *build
   pull_policy: build
-  environment: [HF_TOKEN, LOGITREE_API_KEY, LOGITREE_ISA]
+  environment: &passed-on
+    HF_ENDPOINT:
+    HF_HUB_OFFLINE:
+    HF_TOKEN:
+    LOGITREE_API_KEY:
+    LOGITREE_ISA:
   volumes: [models:/models]
   command: >-
     serve "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --host 0.0.0.0 --device cuda
-    --precision ${PRECISION:-float32} ${ARGS:-}
+    --precision ${PRECISION:-float32} --allow-host=localhost ${BIND:+--allow-host=*} ${ARGS:-}
 
 x-cpu-image: &cpu-image
   image: logitree:cpu
-  build: {context: ., dockerfile: deploy/Dockerfile, args: {KIND: cpu}}
+  build: {<<: *build, args: [PYTHON_IMAGE, KIND=cpu]}
 
 x-first-gpu: &first-gpu
   resources:
@@ -49,19 +60,22 @@ services:
     profiles: [cpu]
     command: >-
       serve "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --host 0.0.0.0 --device cpu
-      --precision ${PRECISION:-float32} ${ARGS:-}
+      --precision ${PRECISION:-float32} --allow-host=localhost ${BIND:+--allow-host=*} ${ARGS:-}
     ports: *published
 
   triton:
     <<: *confined
     profiles: [triton]
-    build: {context: ., dockerfile: deploy/triton.Dockerfile}
+    image: logitree:triton
+    build: {<<: *build, args: [PYTHON_IMAGE, TRITON_IMAGE, KIND=triton]}
+    pull_policy: build
     environment:
-      HF_TOKEN:
+      <<: *passed-on
       MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       PRECISION: ${PRECISION:-float32}
       BUILD_ARGS: ${BUILD_ARGS:-}
       CACHE_MB: ${CACHE_MB:-auto}
+      TRITON_ARGS:
     volumes: [models:/models]
     shm_size: 4gb  # Its Python nodes pass tensors through shared memory.
     deploy: *first-gpu
@@ -69,7 +83,9 @@ services:
   gateway:
     <<: [*cpu-image, *logitree]
     profiles: [triton]
-    command: gateway --upstream triton:8001 --host 0.0.0.0 ${ARGS:-}
+    command: >-
+      gateway --upstream triton:8001 --host 0.0.0.0
+      --allow-host=localhost ${BIND:+--allow-host=*} ${ARGS:-}
     depends_on: {triton: {condition: service_healthy}}
     ports: *published
 
@@ -90,7 +106,8 @@ services:
   proxy:
     <<: *confined
     profiles: [haproxy, replicas]
-    image: haproxy:3.0-alpine
+    image: ${HAPROXY_IMAGE:-haproxy:3.0-alpine}
+    sysctls: {net.ipv4.tcp_retries2: 5}  # Gives up on a silent replica in 13 s, not 15 minutes.
     volumes: [./deploy/haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro]
     depends_on:
       replica-1: {condition: service_healthy}
@@ -101,3 +118,7 @@ services:
 
 volumes:
   models:
+
+secrets:  # For a mirror of the package index. Only a build's installs see them.
+  pip_config: {file: "${PIP_CONFIG_FILE:-/dev/null}"}
+  pip_cert: {file: "${PIP_CERT:-/dev/null}"}

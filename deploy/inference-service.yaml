@@ -11,6 +11,7 @@ metadata:
 spec:
   predictor:
     minReplicas: 1
+    maxReplicas: 1  # Each takes a GPU, and without this there is no limit.
     # Seconds for one call, which is the most that Knative allows by default. It also gives a pod
     # that long to stop.
     timeout: 600

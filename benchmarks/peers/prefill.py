@@ -1,4 +1,4 @@
-"""vLLM, in whichever of two ways is the faster for a workload. We have never run this file."""
+"""vLLM, in whichever of two ways is the faster for a workload. It has never run to its end."""
 
 import os
 from functools import partial

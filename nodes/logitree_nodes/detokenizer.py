@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from logitree_nodes.runtime import same_build
 from logitree_nodes.runtime.arrays import Array, Ints
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
@@ -24,6 +25,7 @@ class Detokenizer(TakingTurns):
 
     def work(self, request: Request) -> Steps[Tensors]:
         inputs = request.inputs
+        same_build.check(self._spell.fingerprint if self._spell else "", inputs)
         if "logits" in inputs or "input_ids" in inputs or not self._spell:
             return self._logits_to_texts(inputs)
         return self._spell(inputs)
@@ -32,7 +34,7 @@ class Detokenizer(TakingTurns):
 class _ScoredTokens:
     def __init__(self, folder: Path) -> None:
         card = Card.read(folder)
-        self._start_ids = {card.bos_id, card.eos_id}
+        self.fingerprint, self._start_ids = card.fingerprint, {card.bos_id, card.eos_id}
         self._encoder = PairEncoder.load(folder)
         self._speller = Speller(self._encoder.tokenizer)
 

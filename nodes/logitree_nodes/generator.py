@@ -14,6 +14,7 @@ import numpy as np
 
 from logitree_nodes.generation.generation import Generation, Lexicon
 from logitree_nodes.generation.options import read_options
+from logitree_nodes.runtime import same_build
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import Node, Reply, Request, Setup, Tensors, together
 from logitree_nodes.runtime.turns import Steps, Turns
@@ -36,6 +37,7 @@ class Generator(Node):
         self._prompts = PromptReader(self._card)
         self._lexicon = Lexicon(self._encoder.tokenizer)
         self._logits_model = setup.parameters.get("logits_model", "logits")
+        self._checked = same_build.outputs_to_check(setup, self._logits_model, "logits")
         self._refusals = 0.0  # Calls for summaries that failed, before any did not.
         # In one call, a generation has a whole row of logits, or up to two of ids and candidates.
         cells = max(self._card.vocabulary, 2 * self._card.context, 2 * rules.MAX_TOP_K)
@@ -59,6 +61,7 @@ class Generator(Node):
         return bool(self._open) or more_to_start
 
     def _start(self, request: Request, reply: Reply) -> Steps[None]:
+        same_build.check(self._card.fingerprint, request.inputs)
         options = read_options(request, self._card.vocabulary)
         parts = yield from self._prompts.read(options.prompt)
         split = yield from self._encoder.encode_prompt(parts, add_bos=options.add_bos)
@@ -131,8 +134,10 @@ class Generator(Node):
         }
         if any(each.spans for each in rows):
             inputs[spans_name] = pad([each.spans for each in rows], 0)
-        names = [*outputs, "tokens_computed", "forward_passes"]
-        return self.setup.call(self._logits_model, inputs, names)
+        names = [*outputs, "tokens_computed", "forward_passes", *self._checked]
+        found = self.setup.call(self._logits_model, inputs, names)
+        same_build.check(self._card.fingerprint, found, "model_fingerprint")
+        return found
 
 
 def _counts(outputs: Tensors, rows: Sequence[int]) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from logitree_nodes.backends.schedulers import make_scheduler
 from logitree_nodes.engine.backlog import Backlog
 from logitree_nodes.engine.radix_tree import ID_BYTES, Scope
 from logitree_nodes.engine.sequence import Seq, SeqGroup, depth_first
+from logitree_nodes.runtime import same_build
 from logitree_nodes.runtime.card import Card, Feature
 from logitree_nodes.runtime.node import InputError, Monitored, Reply, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import Steps, Turns, finish
@@ -36,7 +37,7 @@ class Logits(Monitored):
         self._in_doubt = False
 
     def submit(self, request: Request, reply: Reply) -> None:
-        inputs = request.inputs
+        same_build.check(self._card.fingerprint, inputs := request.inputs)
         if ("input_ids" in inputs) == ("prompt_ids" in inputs):
             raise InputError("send either prompt_ids and continuation_ids, or input_ids")
         self._start(self._submit_steps(request, reply), inputs, reply)
@@ -79,6 +80,7 @@ class Logits(Monitored):
                 "seconds": np.full((rows, 1), time.perf_counter() - started),
                 "model_fingerprint": np.full((rows, 1), self._card.fingerprint.encode(), object),
             }
+            whole_call["model_fingerprint_copy"] = whole_call["model_fingerprint"]
             reply.send(outputs | whole_call)
 
         def answer(passes: int) -> None:

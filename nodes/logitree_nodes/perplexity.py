@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from logitree_nodes.runtime import same_build
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Node, Reply, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import TURN_SECONDS, Steps, Turns
@@ -88,6 +89,8 @@ class Perplexity(Node):
         threads = ThreadPoolExecutor(_THREADS)
         self._start = setup.start or (lambda *call: threads.submit(setup.call, *call))
         self._score_model = setup.parameters.get("score_model", "score_ids")
+        self._outputs = ["logprobs", "forward_passes", *_COUNTS]
+        self._outputs += same_build.outputs_to_check(setup, self._score_model, "score_ids")
         self._turns = Turns()
         self._calls: dict[Future[Tensors], _Caller] = {}
 
@@ -118,6 +121,7 @@ class Perplexity(Node):
 
     def _go_on(self, caller: _Caller, last_call: Future[Tensors] | None = None) -> Steps[None]:
         if last_call:
+            same_build.check(self._card.fingerprint, last_call.result(), "model_fingerprint")
             caller.add(last_call.result())
         yield from caller.take_windows()
         if caller.sent:
@@ -147,4 +151,4 @@ class Perplexity(Node):
             "cache": to_column([text.cache for text, _ in rows], bool),
             "cache_salt": to_column([text.cache_salt for text, _ in rows], object),
         }
-        return self._start(self._score_model, inputs, ["logprobs", "forward_passes", *_COUNTS])
+        return self._start(self._score_model, inputs, self._outputs)

@@ -7,6 +7,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from logitree_nodes.runtime import same_build
 from logitree_nodes.runtime.arrays import Doubles, Floats, Ints
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
@@ -33,7 +34,7 @@ class Scorer(TakingTurns):
         self._card = Card.read(setup.path("model_dir"))
 
     def work(self, request: Request) -> Steps[Tensors]:
-        inputs = request.inputs
+        same_build.check(self._card.fingerprint, inputs := request.inputs)
         logits = inputs.get("logits")
         vocabulary = self._card.vocabulary if logits is None else logits.shape[2]
         pairs, starts = PaddedPairs(inputs), cache(partial(self._card.word_marks, vocabulary))

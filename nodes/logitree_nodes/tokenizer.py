@@ -3,6 +3,7 @@
 from functools import cache
 from pathlib import Path
 
+from logitree_nodes.runtime import same_build
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import Steps, TakingTurns
@@ -33,19 +34,23 @@ class Tokenizer(TakingTurns):
         self._encode = None if stands_alone(setup) else _Pairs(setup.path("model_dir"))
         self._texts_to_ids = TextsToIds(setup)
         self._dry_runs = DryRuns()
+        self._fingerprint = self._encode.fingerprint if self._encode else ""
 
     def work(self, request: Request) -> Steps[Tensors]:
         inputs = request.inputs
         if "texts" in inputs or "strings" in inputs:
-            return (yield from self._texts_to_ids(inputs))
-        if not self._encode:
+            outputs = yield from self._texts_to_ids(inputs)
+        elif self._encode:
+            outputs = yield from self._dry_runs.recall(inputs, self._encode(inputs))
+        else:
             raise InputError("this tokenizer has no built model, so it takes texts or strings only")
-        return (yield from self._dry_runs.recall(inputs, self._encode(inputs)))
+        return outputs | same_build.mark(self._fingerprint, len(next(iter(outputs.values()))))
 
 
 class _Pairs:
     def __init__(self, folder: Path) -> None:
         card, self._encoder = Card.read(folder), PairEncoder.load(folder)
+        self.fingerprint = card.fingerprint
         self._prompts, self._turns = PromptReader(card), TurnEncoder(self._encoder, card)
         self._any_start = cache(lambda: int(card.word_marks(card.vocabulary).argmax()))
 

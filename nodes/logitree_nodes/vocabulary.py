@@ -3,6 +3,7 @@
 import msgspec
 import numpy as np
 
+from logitree_nodes.runtime import same_build
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import Steps, TakingTurns
@@ -27,11 +28,11 @@ class Vocabulary(TakingTurns):
         card = Card.read(setup.path("model_dir"))
         self._encoder = PairEncoder.load(setup.path("model_dir"))
         self._speller = Speller(self._encoder.tokenizer)
-        self._limit = card.embeddings
+        self._limit, self._fingerprint = card.embeddings, card.fingerprint
         self._card = msgspec.json.encode(msgspec.structs.replace(card, word_starts=None))
 
     def work(self, request: Request) -> Steps[Tensors]:
-        inputs = request.inputs
+        same_build.check(self._fingerprint, inputs := request.inputs)
         if ("text" in inputs) == ("text_ids" in inputs):
             raise InputError("send either text or text_ids")
         outputs = yield from self._encode(inputs) if "text" in inputs else self._decode(inputs)

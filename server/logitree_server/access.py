@@ -31,13 +31,15 @@ class Browsers:
         self._origins = set(settings.allowed_origins)
         own = "localhost", "host.docker.internal", socket.gethostname(), settings.host
         self._names = {name.lower() for name in (*own, *settings.allowed_hosts)}
-        self._takes_any_host = "*" in self._names or not _is_loopback(settings.host)
+        self._is_open = not _is_loopback(settings.host)
+        self._takes_any_host = "*" in self._names or (self._is_open and not settings.allowed_hosts)
 
     def check(self, headers: Mapping[bytes, bytes]) -> None:
         host, origin = (headers.get(x, b"").decode("latin-1").lower() for x in (b"host", b"origin"))
         name = re.sub(r"\.?(:\d*)?$", "", host, count=1)
         is_known = name in self._names or name.endswith(".localhost") or _ADDRESS.fullmatch(name)
-        if name and not (self._takes_any_host or is_known):
+        is_neighbour = self._is_open and "." not in name  # As a service of Compose's is named.
+        if name and not (self._takes_any_host or is_known or is_neighbour):
             raise ForeignError(f"the Host {name[:100]!r}", "--allow-host")
         # A proxy may have changed Host, and a page cannot set Sec-Fetch-Site.
         is_own = origin.partition("://")[2] == host != ""

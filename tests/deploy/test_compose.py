@@ -71,7 +71,7 @@ def test_the_haproxy_profile_is_what_the_command_writes_for_two(tmp_path):
         for field in "deploy", "environment", "ports", "cap_drop", "restart", "stop_grace_period":
             assert ours[name].get(field) == shipped[name].get(field)
     assert ours["replica-1"]["build"] == shipped["replica-1"]["build"]
-    assert ours["proxy"]["image"] == shipped["proxy"]["image"]
+    assert all(ours["proxy"][x] == shipped["proxy"][x] for x in ("image", "sysctls"))
     configs = (Path(own["proxy"]["volumes"][0]["source"]).read_text() for own in (ours, shipped))
     assert len(set(configs)) == 1, "run `make generated`"
 
@@ -98,7 +98,8 @@ def test_a_replica_runs_on_each_gpu(tmp_path, gpus):
 def test_models_and_flags_arrive_as_they_were_given(tmp_path):
     (odd := tmp_path / """it's "$HOME" #1: `é😀` \\""").mkdir()
     (export := tmp_path / "exported/onnx/model.onnx").parent.mkdir(parents=True)
-    export.touch()
+    for file in export, odd / "config.json", tmp_path / "exported/tokenizer.json":
+        file.touch()
     words = ["org/name@v1", f"tuned={odd}", export, "--precision=bfloat16", "--cache-mb=0"]
     image = "registry.example.com/logitree:1"
     service = written(tmp_path, *words, "--gpus=0", "--image", image, ARGS="--threads 2")[
@@ -138,9 +139,19 @@ def test_what_no_replica_could_load_is_refused(tmp_path, capsys):
     (snapshot := tmp_path / "snapshot").mkdir()
     (tmp_path / "blob").touch()
     (snapshot / "config.json").symlink_to("../blob")
-    for model, cause in (snapshot, "cp -rL"), (servers.ROOT / "model_repository", "a repository"):
+    (empty := tmp_path / "empty").mkdir()
+    causes = {snapshot: "cp -rL", servers.ROOT / "model_repository": "a repository"}
+    for model, cause in (causes | {empty: "holds no model"}).items():
         assert main(["compose", str(model), "--gpus=0", f"--out={tmp_path / 'out'}"]) == 1
         assert cause in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_lora_finds_its_base_where_it_was_trained(llama, tmp_path):
+    (lora := tmp_path / "lora").mkdir()
+    settings = {"peft_type": "LORA", "r": 2, "base_model_name_or_path": str(llama)}
+    (lora / "adapter_config.json").write_text(json.dumps(settings))
+    volumes = written(tmp_path, lora, "--gpus=0")["replica-1"]["volumes"]
+    assert (str(llama), str(llama)) in [(own["source"], own["target"]) for own in volumes]
 
 
 def test_two_models_of_one_name_are_refused_before_any_container_is(tmp_path, capsys):

@@ -179,7 +179,8 @@ def check_make(words):
 def check_docker(words):
     services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
     profiles = {profile for service in services.values() for profile in service["profiles"]}
-    assert words in [["compose", "up"], *(["compose", "--profile", x, "up"] for x in profiles)]
+    starts = [["compose", "up"], *(["compose", "--profile", x, "up"] for x in profiles)]
+    assert words in [*starts, ["compose", "logs", "-f"]]
 
 
 def check_pip(words):

@@ -38,25 +38,14 @@ def git_url(_):
     return f"git+{servers.ROOT.as_uri()}"
 
 
-def as_the_image_does(folder):
-    """From only the files that Docker would be sent."""
-    (context := folder / "context").mkdir()
-    for line in (servers.ROOT / ".dockerignore").read_text().split():
-        if line.startswith("!"):
-            run("cp", "-r", "--parents", line[1:], context, cwd=servers.ROOT)
-    quick = os.environ | {"PYTHON": sys.executable, "PIP_COMPILE": "0"}
-    run("sh", context / "deploy/install.sh", "cpu", folder / "venv", env=quick)
-
-
-@pytest.mark.parametrize("source", [wheel, git_url, as_the_image_does])
+@pytest.mark.parametrize("source", [wheel, git_url])
 def test_a_plain_install_serves_and_scores(source, llama, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", without_compilers(tmp_path / "programs"))
     monkeypatch.setenv("LOGITREE_CACHE", str(tmp_path / "cache"))
     scripts = tmp_path / "venv/bin"
     pip = sys.executable, "-m", "pip", "--python", scripts / "python"  # Newer, and twice as fast.
-    if package := source(tmp_path):
-        run(sys.executable, "-m", "venv", "--without-pip", scripts.parent)
-        run(*pip, "install", "-q", "--no-compile", package)
+    run(sys.executable, "-m", "venv", "--without-pip", scripts.parent)
+    run(*pip, "install", "-q", "--no-compile", source(tmp_path))
     installed = json.loads(run(*pip, "list", "--format=json"))
     assert not {"torch", "transformers", "pytest"} & {package["name"] for package in installed}
 

@@ -11,6 +11,7 @@ import jinja2
 from logitree import InvalidRequestError
 from logitree_cli.options import ComposeOptions
 from logitree_cli.terminal import shown
+from logitree_nodes.models.checkpoint.adapter import ADAPTER_CONFIG, LoraConfig
 from logitree_server.host import launch
 
 _CHECKOUT = Path(__file__).resolve().parents[3]
@@ -62,6 +63,8 @@ def _serve(options: ComposeOptions, mounts: dict[str, str]) -> list[str]:
     for name, model in launch.named(options.models).items():
         launch.recipe_for(options.model_options, model)  # Or each replica would refuse it for ever.
         words.append(f"{name}=" * bool(name) + _inside(model, mounts))
+        if "base" not in options.model_options:
+            _mount_base(Path(model).expanduser(), mounts)
     flags: dict[str, object] = dict(options.model_options)
     if base := options.model_options.get("base"):
         flags["base"] = _inside(str(base), mounts)
@@ -81,9 +84,23 @@ def _inside(model: str, mounts: dict[str, str]) -> str:
     folder = path = path.resolve()
     if path.is_file():  # An export needs the tokenizer beside it, or beside its folder.
         folder = path.parents[path.parent.name == "onnx"]
+    if not any(folder.glob("*.json")):
+        raise InvalidRequestError(f"{folder} holds no model: name the folder with its config.json")
     _check_links(folder, path)
     target = mounts.setdefault(str(folder), f"/mnt/{len(mounts) + 1}/{folder.name}")
     return str(target / path.relative_to(folder))
+
+
+def _mount_base(model: Path, mounts: dict[str, str]) -> None:
+    """A LoRA names the folder that it was trained on, so a container must have that at its path."""
+    if not (model / ADAPTER_CONFIG).is_file():
+        return
+    if (base := Path(LoraConfig.read(model).base_model_name_or_path or "?")).is_dir():
+        if not base.is_absolute() or mounts.setdefault(str(base.resolve()), str(base)) != str(base):
+            raise InvalidRequestError(
+                f"{model} was trained on the folder {base}: pass it as --base"
+            )
+        _check_links(base.resolve(), base.resolve())
 
 
 def _check_links(folder: Path, model: Path) -> None:

@@ -111,6 +111,10 @@ def with_remedy(message: str) -> str:
     return missing + _BUILD_AGAIN
 
 
+# HAProxy cancels a gRPC call whose replica is cut off.
+_OF_PROXIES = {"403": "401", "502": "503", "504": "503", "CANCELLED": "503"}
+
+
 def from_status(status: str, message: str) -> LogitreeError:
     """The error for an HTTP status code or the name of a gRPC one.
 
@@ -121,7 +125,7 @@ def from_status(status: str, message: str) -> LogitreeError:
     if status == TooLargeError.grpc_status and (found := _GRPC_SIZE.search(message)):
         return _over_grpc_limit(*found.groups())
     message = with_remedy(message)
-    status = {"403": "401", "502": "503", "504": "503"}.get(status, status)  # Of a proxy too.
+    status = _OF_PROXIES.get(status, status)
     for kind in LogitreeError.__subclasses__():
         if status in (str(kind.http_status), kind.grpc_status):
             named = _NAMES_REQUEST.fullmatch(message)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from logitree_nodes.choice.ranking import METHODS
+from logitree_nodes.runtime import same_build
 from logitree_nodes.runtime.arrays import Ints
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
@@ -57,6 +58,7 @@ class ChoiceTokenizer(TakingTurns):
         )
         owners = outputs["places"][:, 0]
         outputs["model_fingerprint"] = to_column([self._card.fingerprint.encode()] * count, object)
+        outputs |= same_build.mark(self._card.fingerprint, len(owners))
         return outputs | {
             f"row_{name}": to_column(column(inputs, name, default, count), dtype)[owners]
             for name, default, dtype in _PASSED_ON

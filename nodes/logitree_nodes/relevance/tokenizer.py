@@ -8,6 +8,7 @@ from logitree_nodes.relevance import methods
 from logitree_nodes.relevance.methods import SETTINGS, Judge
 from logitree_nodes.relevance.prompts import Cutting, Prompts
 from logitree_nodes.relevance.template import MAX_TEMPLATE_BYTES
+from logitree_nodes.runtime import same_build
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, ModelError, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import Steps, TakingTurns
@@ -45,6 +46,7 @@ class RerankTokenizer(TakingTurns):
         outputs = yield from self._dry_runs.recall(inputs, self._encode(inputs, count))
         outputs["model_fingerprint"] = to_column([self._card.fingerprint.encode()] * count, object)
         owners = np.arange(count).repeat(outputs["row_counts"][:, 0])
+        outputs |= same_build.mark(self._card.fingerprint, len(owners))
         return outputs | {
             f"row_{name}": to_column(column(inputs, name, default, count), dtype)[owners]
             for name, default, dtype in _PASSED_ON

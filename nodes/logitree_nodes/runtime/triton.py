@@ -97,9 +97,9 @@ class TritonModel:
             model_name=model, inputs=self._tensors(inputs), requested_output_names=list(outputs)
         ).exec()
         if response.has_error():
-            error = response.error()
-            invalid = error.code() == self._backend.TritonError.INVALID_ARG
-            raise (InputError if invalid else RuntimeError)(error.message())
+            error, codes = response.error(), self._backend.TritonError
+            kinds = {codes.INVALID_ARG: InputError, codes.UNAVAILABLE: BusyError}
+            raise kinds.get(error.code(), RuntimeError)(error.message())
         # Copied, since they lie in shared memory that is given back with the response.
         return {tensor.name(): tensor.as_numpy().copy() for tensor in response.output_tensors()}
 

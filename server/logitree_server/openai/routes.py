@@ -69,7 +69,7 @@ class OpenAIRoutes:
     async def _answer(self, request: Request, asked: R, kind: type[Answer[R, Any]]) -> Response:
         held = await hold(request, self._catalog, asked.model)
         info = await unless_abandoned(request, held.info())
-        answer, limits = kind(held.host, info, asked), limits_of(request)
+        answer, limits = kind(held.host.only(info.fingerprint), info, asked), limits_of(request)
         limits.check_requests(asked.choices())
         if asked.stream:
             return event_stream(await unless_abandoned(request, answer.events(limits.max_streams)))

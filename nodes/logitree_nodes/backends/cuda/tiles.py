@@ -4,7 +4,8 @@ A tile's rows change no sum, so a kernel may have several. Attention's columns, 
 the same in all tiles that one token may meet.
 
 Each is a large one that fits, and that spills no register: `make test-compiled` holds both. Only
-the H100's first for products and for attention were chosen by their time on a GPU.
+the H100's for products and for heads of up to 128 were chosen by their time on a GPU. There,
+attention's long tile is up to 14% faster with 4 warps and 3 stages, but then spills.
 """
 
 from typing import NamedTuple
@@ -39,7 +40,7 @@ _HOPPER = Tiles(
     products=(Tile(128, 256, 8, 4), Tile(128, 128, 8, 4), Tile(128, 128, 8, 3)),
     few_rows=(Tile(64, 64, 4, 6), Tile(64, 64, 4, 4), Tile(64, 64, 4, 3)),
     attention={
-        (128, 1): AttentionTiles(Tile(64, 64, 4, 2), Tile(64, 64, 4, 1), Tile(128, 64, 8, 5)),
+        (128, 1): AttentionTiles(Tile(64, 64, 4, 5), Tile(64, 64, 4, 1), Tile(128, 64, 8, 5)),
         (256, 1): AttentionTiles(Tile(64, 64, 4, 3), Tile(64, 32, 4, 1), Tile(128, 64, 8, 3)),
         (512, 1): AttentionTiles(Tile(64, 16, 4, 3), Tile(64, 16, 4, 1)),
         (128, 2): AttentionTiles(Tile(64, 32, 4, 3), Tile(64, 32, 4, 1), Tile(128, 32, 8, 5)),
