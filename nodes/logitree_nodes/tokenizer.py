@@ -40,6 +40,8 @@ class Tokenizer(TakingTurns):
         inputs = request.inputs
         if "texts" in inputs or "strings" in inputs:
             outputs = yield from self._texts_to_ids(inputs)
+            if request.wants("prompt_ids"):  # It named no output, and may feed all to an export.
+                return outputs
         elif self._encode:
             outputs = yield from self._dry_runs.recall(inputs, self._encode(inputs))
         else:
