@@ -31,13 +31,19 @@ from logitree.core.host import Host
 from logitree.core.named import Named
 from logitree.core.results import Stats
 from logitree.core.routes.score import IdsRequest
+from logitree.integrations.harness_arguments import (
+    OF_THE_HARNESS,
+    USUAL_FOR_GENERATION,
+    USUAL_FOR_MODEL,
+    Arguments,
+    less_the_usual,
+)
 from logitree.lazy.prompts import Span
 from logitree.transport.remote import Transport
 
 T = TypeVar("T")
 R = TypeVar("R")
 P = TypeVar("P", bound=tuple[Sized, Sized])
-_Arguments = dict[str, Any]
 _Pair = tuple[str, str]
 _Ids = tuple[NDArray[np.int64], NDArray[np.int64]]
 
@@ -45,29 +51,6 @@ _log = logging.getLogger(__name__)
 
 _SIZE_OF_CALL = 1 << 20  # In characters, or in ids.
 _ROWS_PER_CALL, _CALLS_AT_ONCE, _GENERATIONS_AT_ONCE = 512, 3, 64
-
-# Arguments of the harness's other models, with the values that ask for what we do anyway.
-_ANY_FLAG = True, False
-_USUAL_FOR_MODEL: dict[str, tuple[object, ...]] = {
-    "trust_remote_code": _ANY_FLAG,  # It only permits.
-    "use_fast_tokenizer": (True,),
-    "logits_cache": _ANY_FLAG,
-    "parallelize": (False,),
-    "truncation": (False,),
-    "backend": ("default", "causal"),
-    "attn_implementation": ("sdpa", "eager", "flash_attention_2"),
-    "load_in_4bit": (False,),
-    "load_in_8bit": (False,),
-    "revision": ("main",),
-}
-_OF_THE_HARNESS = "do_sample", "max_gen_toks", "until"
-_USUAL_FOR_GENERATION: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(["num_beams", "num_return_sequences", "n", "best_of", "typical_p"], (1,)),
-    **dict.fromkeys(["repetition_penalty", "length_penalty"], (1,)),
-    **dict.fromkeys(["presence_penalty", "frequency_penalty", "min_p"], (0,)),
-    **dict.fromkeys(["no_repeat_ngram_size", "min_new_tokens", "min_length"], (0,)),
-    **dict.fromkeys(["use_cache", "early_stopping"], _ANY_FLAG),
-}
 
 
 @register_model("logitree")
@@ -85,7 +68,7 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         max_gen_toks: int = 256,
         max_new_tokens: int | None = None,
         add_bos_token: bool | None = None,
-        chat_template_args: _Arguments | None = None,
+        chat_template_args: Arguments | None = None,
         enable_thinking: bool | None = None,
         think_end_token: str | int | None = None,
         batch_size: object = None,  # The server makes its own batches.
@@ -107,7 +90,7 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
                 model["pretrained"] = f"{model['pretrained']}@{revision}"
             if lora := model.pop("peft", None):  # As the harness's `hf` names the two.
                 model |= {"pretrained": lora, "base": model["pretrained"]}
-        model = _less_the_usual(model, _USUAL_FOR_MODEL | _USUAL_FOR_GENERATION)
+        model = less_the_usual(model, USUAL_FOR_MODEL | USUAL_FOR_GENERATION)
         if model and "pretrained" not in model:
             raise ValueError(f"{min(model)} is not a model argument with url: leave it out")
         if model and name is not None:
@@ -124,7 +107,7 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
             raise ValueError("add_bos_token is set, but this model has no BOS token")
 
     @classmethod
-    def create_from_arg_obj(cls, arg_dict: _Arguments, additional_config: Any = None) -> Self:
+    def create_from_arg_obj(cls, arg_dict: Arguments, additional_config: Any = None) -> Self:
         """The harness's own `--device` is cuda:0 by default, whether or not there is one."""
         device = (additional_config or {}).get("device")
         is_chosen = "pretrained" in arg_dict and device not in (None, "cuda:0")
@@ -264,10 +247,10 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
 
     async def _generate(self, prompt: str, settings: dict[str, Any]) -> str:
         options = dict(normalize_gen_kwargs(settings, self.max_gen_toks))
-        options = _less_the_usual(options, _USUAL_FOR_GENERATION)
+        options = less_the_usual(options, USUAL_FOR_GENERATION)
         if options.get("top_k") == -1:  # vLLM's word for all.
             del options["top_k"]
-        if unknown := options.keys() - {*GenerationOptions.__annotations__, *_OF_THE_HARNESS}:
+        if unknown := options.keys() - {*GenerationOptions.__annotations__, *OF_THE_HARNESS}:
             raise ValueError(f"logitree cannot honour the generation argument {min(unknown)}")
         most, stops = options.pop("max_gen_toks"), options.pop("until")
         temperature = options.pop("temperature", 1.0)
@@ -314,13 +297,6 @@ class LogitreeLM(TemplateLM):  # type: ignore[misc]
         if len(prompt) > room:
             _log.warning("Cutting a prompt of %d tokens to its last %d", len(prompt), room)
         return prompt[-room:], continuation
-
-
-def _less_the_usual(given: _Arguments, usual: dict[str, tuple[object, ...]]) -> _Arguments:
-    for name in given.keys() & usual.keys():
-        if given[name] not in (*usual[name], None):
-            raise ValueError(f"logitree cannot honour {name}={given[name]}, only {usual[name][0]}")
-    return {name: value for name, value in given.items() if name not in usual}
 
 
 def _answer(tokens: list[Token], think_end: str | int | None) -> str:
