@@ -43,8 +43,10 @@ def _run(argv: Sequence[str] | None) -> int:
         from logitree_cli.commands.flags import parse
         from logitree_cli.terminal import LogFormatter
         from logitree_nodes import ModelError
+        from logitree_server.host.heap import keep_freed_memory
 
         options = parse(argv)
+        keep_freed_memory()
         (handler := logging.StreamHandler()).setFormatter(LogFormatter())
         logging.basicConfig(handlers=[handler])
         for package in ("logitree_nodes", "logitree_server"):

@@ -1,6 +1,6 @@
 """What a row's summary makes certain about that row once it is biased."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -61,8 +61,8 @@ class Candidates(NamedTuple):
     ids: Ints
     logits: Doubles
     scores: Doubles
-    least: float  # Bounds on the sum of the whole row's weights, at the question's temperature.
-    most: float
+    bounds: Callable[[], tuple[float, float]]
+    """On the sum of the whole row's weights, at the question's temperature."""
 
 
 def weigh(scores: Doubles, best: float, temperature: float) -> Doubles:
@@ -84,12 +84,16 @@ def read_candidates(summary: Summary, question: RowOptions, bias: Bias) -> Candi
     order = np.lexsort((ids, -scores))[: certain.sum()]
     if not len(order):
         return None
-    best, temperature = scores[order[0]], question.temperature
-    before = weigh(logits, best, temperature)
-    unbiased = summary.row_exp_sum[0] * before[0]
-    total = unbiased + (weigh(scores, best, temperature) - before).sum()
-    changes = weigh(last + unseen, best, temperature) - before[-1]  # The largest that can be.
-    error = _SUM_ERROR * max(unbiased, total)
-    least = total + changes[changes < 0].sum() - error
-    most = total + changes[changes > 0].sum() + error
-    return Candidates(ids[order], logits[order], scores[order], float(least), float(most))
+
+    def bounds() -> tuple[float, float]:
+        best, temperature = scores[order[0]], question.temperature
+        before = weigh(logits, best, temperature)
+        unbiased = summary.row_exp_sum[0] * before[0]
+        total = unbiased + (weigh(scores, best, temperature) - before).sum()
+        changes = weigh(last + unseen, best, temperature) - before[-1]  # The largest that can be.
+        error = _SUM_ERROR * max(unbiased, total)
+        return total + changes[changes < 0].sum() - error, total + changes[
+            changes > 0
+        ].sum() + error
+
+    return Candidates(ids[order], logits[order], scores[order], bounds)

@@ -110,14 +110,15 @@ class Sampler:
         if self._top_k:
             enough = len(known.ids) >= self._top_k
             return self._in_top_k(known.scores[: self._top_k]) if enough else None
-        if not np.isfinite([known.least, known.most]).all():
+        least, most = known.bounds()
+        if not np.isfinite([least, most]).all():
             return None
         weights = weigh(known.scores, known.scores[0], self._temperature)
         if self._top_p < 1:
-            return self._certain_in_nucleus(weights, known.least, known.most)
+            return self._certain_in_nucleus(weights, least, most)
         if self._by_id:
-            return self._certain_by_id(known.ids, weights, known.most)
-        return self._certain(weights[:_CANDIDATES].cumsum(), known.least, known.most)
+            return self._certain_by_id(known.ids, weights, most)
+        return self._certain(weights[:_CANDIDATES].cumsum(), least, most)
 
     def _certain_in_nucleus(self, weights: Doubles, least: float, most: float) -> int | None:
         """A nucleus that goes past the candidates overshoots by their last weight at most."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from logitree_nodes.kernels.compiler import library_name
-from logitree_nodes.runtime.arrays import Floats
+from logitree_nodes.runtime.arrays import Doubles, Floats
 from logitree_nodes.runtime.node import ModelError
 
 STANDARD = "onnx"
@@ -47,6 +47,11 @@ class Library:
         row = np.ascontiguousarray(logits, np.float32)
         arguments = row.ctypes, ctypes.c_int64(len(row)), ctypes.c_double(temperature)
         return float(self._c.logitree_exp_sum(0, *arguments, *pointers))
+
+    def log(self, values: Doubles) -> Doubles:
+        logs = np.array(values, np.float64, order="C")
+        self._c.logitree_log(logs.ctypes, ctypes.c_int64(logs.size))
+        return logs
 
     def multiply_add(self, isa: str, times: int) -> float:
         """Does nothing else for a while, and tells how many it did."""

@@ -18,6 +18,7 @@ class Runner:
         self._node, self._delay = node, batch_delay
         self._queue: queue.SimpleQueue[_Item] = queue.SimpleQueue()
         self._unanswered: set[Reply] = set()
+        self._submitted: set[Reply] = set()
         self._closed = False
         self._turn = threading.Lock()  # Held by whichever thread is in the node.
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
@@ -39,12 +40,18 @@ class Runner:
         (reply := Reply()).cancel()
         self._queue.put((None, reply))
 
-    def run_here(self, request: Request, reply: Reply) -> bool:
-        """Submit on the caller's thread if the node is free, and tell whether it was."""
+    def run_here(self, request: Request, reply: Reply, *, steps: bool = False) -> bool:
+        """Submit on the caller's thread if the node is free, and tell whether it was.
+
+        A caller that would only wait also `steps` the node, for as long as no other has come.
+        """
         if free := not self._closed and self._turn.acquire(blocking=False):
-            offer(self._node, request, reply)
+            self._submit(request, reply)
+            busy = not reply.done()
+            while steps and busy and not (reply.done() or self._unanswered or self._closed):
+                busy = self._step()
             self._turn.release()
-            if not reply.done():
+            if busy or not reply.done():
                 self.put(None, reply)
         return free
 
@@ -59,22 +66,25 @@ class Runner:
             self._node = _NO_NODE
 
     def _work(self) -> None:
-        busy, submitted = False, set[Reply]()
+        busy = False
         while None not in (items := self._arrivals(busy)):
             with self._turn:
                 for request, reply in filter(None, items):
-                    if not reply.done():
-                        submitted.add(reply)
-                        reply.add_done_callback(submitted.discard)
-                        if request:
-                            offer(self._node, request, reply)
-                busy = self._step(submitted)
+                    if request and not reply.done():
+                        self._submit(request, reply)
+                busy = self._step()
 
-    def _step(self, submitted: set[Reply]) -> bool:
+    def _submit(self, request: Request, reply: Reply) -> None:
+        offer(self._node, request, reply)
+        if not reply.done():
+            self._submitted.add(reply)
+            reply.add_done_callback(self._submitted.discard)
+
+    def _step(self) -> bool:
         try:
             return self._node.step()
         except BaseException as error:
-            for reply in list(submitted):
+            for reply in list(self._submitted):
                 reply.fail(error)
             return False
 

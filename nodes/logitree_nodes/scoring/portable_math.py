@@ -8,9 +8,6 @@ import numpy as np
 from logitree_nodes.kernels.loader import NoKernels, library
 from logitree_nodes.runtime.arrays import Doubles, Floats
 
-_LN2 = 0.6931471805599453
-_SERIES = [np.array(2 / odd) for odd in range(19, 1, -2)]  # numpy would convert each float anew.
-
 
 def exp_sum(row: Floats, maximum: np.float32, temperature: float) -> float:
     """Of (row - maximum) / temperature. Without the kernels, its last bits are numpy's."""
@@ -33,13 +30,8 @@ def all_sums(
 
 
 def log(values: Doubles) -> Doubles:
-    """From exactly rounded steps. NaN for what is not finite and above 0."""
-    fraction, exponent = np.frexp(np.where(np.isfinite(values) & (values > 0), values, np.nan))
-    low = fraction < 0.7071067811865476
-    fraction = np.where(low, 2 * fraction, fraction)
-    s = (fraction - 1) / (fraction + 1)  # The logarithm is twice the inverse tanh of this.
-    series = (square := s * s) * (2 / 21)
-    for term in _SERIES:
-        series += term
-        series *= square
-    return np.asarray((exponent - low) * _LN2 + (2 * s + s * series), np.float64)
+    """NaN for what is not finite and above 0."""
+    try:
+        return library().log(values)
+    except NoKernels:
+        return np.asarray(np.log(np.where(np.isfinite(values) & (values > 0), values, np.nan)))

@@ -29,7 +29,7 @@ class Model(ABC):
         self.inputs = {tensor.name: self._spec(tensor) for tensor in config.input}
         self.outputs = {tensor.name: self._spec(tensor) for tensor in config.output}
         self._required = {name for name, spec in self.inputs.items() if not spec.optional}
-        self._is_ensemble = config.platform == "ensemble"
+        self.is_ensemble = config.platform == "ensemble"
         self.max_streams = math.inf  # Of a decoupled model's calls.
         self._active, self._statistics = 0, Statistics()
 
@@ -78,7 +78,7 @@ class Model(ABC):
         """As on Triton, a call that the checks refuse is not the model's, and does not count."""
         if self.decoupled and self._active >= self.max_streams:
             raise OverloadedError.because(f"{self._active} streams are open (--max-streams)")
-        timing = Timing(self._is_ensemble)
+        timing = Timing(self.is_ensemble)
         self._active += 1
         try:
             with computing(timing, began):

@@ -2,13 +2,21 @@
 
 import asyncio
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextvars import Context, ContextVar
 
 from logitree.core.errors import InvalidRequestError, OverloadedError
-from logitree.core.host import Infer
-from logitree_nodes import InputError, Tensors
+from logitree_nodes import InputError, Request, Tensors
 from logitree_nodes.runtime.node import BusyError
+from logitree_nodes.runtime.turns import finish
+from logitree_server.host.model import Model
+
+Find = Callable[[str], Model]
+
+
+BLOCKING = ContextVar("blocking", default=False)
+"""The running call has no loop: it is on the thread of a node, which has nothing else to do."""
 
 
 class NodeCalls:
@@ -20,17 +28,23 @@ class NodeCalls:
         self._thread = threading.Thread(target=self._serve, name="calls", daemon=True)
         self._thread.start()
 
-    def call(self, infer: Infer, model: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+    def call(self, find: Find, name: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+        """One node needs no loop, which saves each step of a generation four changes of thread."""
         if threading.current_thread() is self._thread:
             raise RuntimeError("a node that calls a model must not be quick")
-        return self.start(infer, model, inputs, outputs).result()
+        if (model := find(name)).is_ensemble or model.config.HasField("sequence_batching"):
+            return self.start(find, name, inputs, outputs).result()
+        token = BLOCKING.set(True)
+        try:
+            return finish(self._run(lambda _: model, name, inputs, outputs).__await__())
+        finally:
+            BLOCKING.reset(token)
 
     def start(
-        self, infer: Infer, model: str, inputs: Tensors, outputs: Sequence[str]
+        self, find: Find, name: str, inputs: Tensors, outputs: Sequence[str]
     ) -> Future[Tensors]:
-        return asyncio.run_coroutine_threadsafe(
-            self._run(infer, model, inputs, outputs), self._loop
-        )
+        work = self._run(find, name, inputs, outputs)
+        return Context().run(asyncio.run_coroutine_threadsafe, work, self._loop)
 
     def close(self) -> None:
         if self._thread.is_alive():
@@ -41,11 +55,9 @@ class NodeCalls:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._closed.wait())
 
-    async def _run(
-        self, infer: Infer, model: str, inputs: Tensors, outputs: Sequence[str]
-    ) -> Tensors:
+    async def _run(self, find: Find, name: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         try:
-            return await infer(model, inputs, outputs)
+            return await find(name).infer(Request(inputs, outputs=outputs))
         except InvalidRequestError as error:
             refusal = InputError(error.cause)
             refusal.index = error.index

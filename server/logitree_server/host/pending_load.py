@@ -1,11 +1,11 @@
 """The models that a repository will have after a load. Until all are made, none is served."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
-from logitree_nodes import ModelError, Request, Setup, Tensors
+from logitree_nodes import ModelError, Setup
 from logitree_nodes.runtime.sharing import Share, SharedDevice
 from logitree_server.host.ensemble import Ensemble
 from logitree_server.host.hosted import USERS, Hosted
@@ -57,13 +57,13 @@ class Workshop:
 
     def make(self, source: Source, parts: int | None) -> Worker:
         peers = Peers()
-        infer = partial(self._infer, peers)
+        find = partial(self._peer, peers)
         share = Share(self._shared[_device(source)], parts) if parts else Share()
         setup = Setup(
             source.folder,
             {name: value.string_value for name, value in source.config.parameters.items()},
-            partial(self._calls.call, infer),
-            partial(self._calls.start, infer),
+            partial(self._calls.call, find),
+            partial(self._calls.start, find),
             share,
             self._swappable,
         )
@@ -72,12 +72,10 @@ class Workshop:
     def close(self) -> None:
         self._calls.close()
 
-    async def _infer(
-        self, peers: Peers, name: str, inputs: Tensors, outputs: Sequence[str]
-    ) -> Tensors:
+    def _peer(self, peers: Peers, name: str) -> Model:
         with USERS:
-            peers.called, model = True, peers.retired.get(name) or self._find(name)
-        return await model.infer(Request(inputs, outputs=outputs))
+            peers.called = True
+            return peers.retired.get(name) or self._find(name)
 
 
 class PendingLoad:

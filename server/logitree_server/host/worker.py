@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from logitree.core.errors import InvalidRequestError, OverloadedError, ServerError, UnavailableError
@@ -17,6 +17,7 @@ from logitree_server.host.hosted import Hosted
 from logitree_server.host.instances import Instances, has_instances
 from logitree_server.host.model import OnPart
 from logitree_server.host.names import callees_of
+from logitree_server.host.node_calls import BLOCKING
 from logitree_server.host.sources import Source
 from logitree_server.host.statistics import count_wait
 
@@ -130,10 +131,13 @@ class Worker(Hosted):
             raise kind(f"model {self.name!r} failed with {type(error).__name__}") from None
 
     async def _answer(self, request: Request, on_part: OnPart | None) -> Tensors:
-        loop = asyncio.get_running_loop()
-        reply = Reply(on_part and (lambda part: loop.call_soon_threadsafe(on_part, part)))
+        reply = Reply(on_part and _on_this_loop(on_part))
         is_quick = self._quick and _is_small(request.inputs, self._small_bytes)
-        if is_quick and self._runner.run_here(request, reply):
+        if BLOCKING.get():
+            if not (self.is_stock and self._runner.run_here(request, reply, steps=True)):
+                self._runner.put(request, reply)
+            reply.exception()
+        elif is_quick and self._runner.run_here(request, reply):
             await asyncio.sleep(0)  # Or a caller with many small calls would hold the loop.
         else:
             (self._instances or self._runner).put(request, reply)
@@ -162,6 +166,11 @@ class Worker(Hosted):
                 "and sequence_start and sequence_end must be true or false"
             )
         return replace(request, sequence=self._sequences.enter(name, start=start, end=end))
+
+
+def _on_this_loop(on_part: OnPart) -> Callable[[Tensors], object]:
+    loop = asyncio.get_running_loop()
+    return lambda part: loop.call_soon_threadsafe(on_part, part)
 
 
 def _sequences(config: ModelConfig) -> Sequences | None:

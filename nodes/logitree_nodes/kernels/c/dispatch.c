@@ -1,4 +1,5 @@
 // Which instruction sets this processor can run, and what Python calls in them directly.
+#include <math.h>
 #include <string.h>
 
 #include "call.h"
@@ -56,4 +57,17 @@ EXPORT double logitree_exp_sum(int set, const float *logits, int64_t count, doub
 
 EXPORT double logitree_multiply_add(int set, int64_t times) {
     return usable[set]->multiply_add(times);
+}
+
+// In place, from exactly rounded steps. NaN for what is not finite and above 0.
+EXPORT void logitree_log(double *values, int64_t count) {
+    for (double *x = values; x != values + count; x++) {
+        int exponent;
+        double fraction = *x > 0 && *x < INFINITY ? frexp(*x, &exponent) : (exponent = 0, NAN);
+        if (fraction < 0.7071067811865476) fraction *= 2, exponent--;
+        double s = (fraction - 1) / (fraction + 1); // The logarithm is twice its inverse tanh.
+        double square = s * s, series = square * (2. / 21);
+        for (int odd = 19; odd > 1; odd -= 2) series = (series + 2. / odd) * square;
+        *x = exponent * 0.6931471805599453 + (2 * s + s * series);
+    }
 }
