@@ -68,7 +68,7 @@ class PaddedPairs:
 
     def packed(self, side: str, lengths: Ints) -> Iterator[bytes]:
         """So many ids of each row, as bytes. Neighbours that are equal share one object."""
-        ids, before = rows.as_ids(self._inputs[f"{side}_ids"]), b""
+        ids, before = rows.as_ids(self._inputs[f"{side}_ids"][:, : lengths.max()]), b""
         for block in rows.blocks(len(ids), ids.shape[1]):
             data, stride = ids[block].tobytes(), ids.shape[1] * ids.itemsize
             for row, size in enumerate((lengths[block] * ids.itemsize).tolist()):

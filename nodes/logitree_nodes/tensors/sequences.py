@@ -58,8 +58,9 @@ def of_pairs(inputs: Tensors, card: Card) -> Steps[Call]:
     shared = as_ids(inputs["continuation_ids"]).reshape(-1), (yield from _wanted(pairs, terms))
     questions = {x: _question(x, *shared, summary.flat(), card) for x in kinds}
     lengths, leases = pairs.lengths("continuation"), _leases(inputs, count)
-    fed = rules.fed_of(lengths)
-    ids = pairs.packed("prompt", pairs.lengths("prompt")), pairs.packed("continuation", fed)
+    is_scored = np.array([own.scored for own in terms])
+    read, fed = pairs.lengths("prompt") * is_scored, rules.fed_of(lengths) * is_scored
+    ids = pairs.packed("prompt", read), pairs.packed("continuation", fed)
     has_spans = "prompt_spans" in inputs and bool(inputs["prompt_spans"].any())
     seqs, rows, before = list[Seq](), list[int](), None
     each = zip(*ids, _scopes(inputs, leases), terms, leases, strict=True)
@@ -80,7 +81,6 @@ def of_pairs(inputs: Tensors, card: Card) -> Steps[Call]:
         rows.append(row)
         before = now
         yield
-    is_scored = np.array([own.scored for own in terms])
     ends = list[Ending]()
     if "choice_set" in inputs and inputs["choice_set"].any():
         sets = (inputs["choice_set"][:, 0] * is_scored).tolist()
@@ -99,8 +99,7 @@ def of_pairs(inputs: Tensors, card: Card) -> Steps[Call]:
             yield
         return summary.tensors()
 
-    requested = as_ids((pairs.lengths("prompt") + fed) * is_scored)
-    return Call(seqs, rows, requested, results())
+    return Call(seqs, rows, as_ids(read + fed), results())
 
 
 def of_ids(request: Request, card: Card) -> Steps[Call]:

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from logitree.core.errors import InvalidRequestError
 
 _Id = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
-_Ids = Annotated[list[_Id], Meta(min_length=1)]
+Ids = Annotated[list[_Id], Meta(min_length=1)]
 _Int64 = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 _Zero = Annotated[float, Meta(ge=0, le=0)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
@@ -63,7 +63,7 @@ class Sampling(Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class CompletionRequest(Sampling, kw_only=True):
-    prompt: str | Annotated[list[str | _Id | _Ids], Meta(min_length=1)]
+    prompt: str | Annotated[list[str | _Id | Ids], Meta(min_length=1)]
     echo: bool | None = None
     logprobs: TopCount | None = None
     prompt_logprobs: TopCount | None = None

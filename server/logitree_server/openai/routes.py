@@ -1,19 +1,22 @@
 """The routes. They reach the models through `Host` alone."""
 
 import time
+from array import array
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from logitree.core import vocabulary
-from logitree.core.errors import InvalidRequestError
-from logitree.core.long_lists import long_ids
-from logitree.core.offload import offload
+from logitree.core.errors import InvalidRequestError, LogitreeError
+from logitree.core.long_lists import LONG_BYTES, long_ids
+from logitree.core.offload import offload, while_awaited
 from logitree_server.host.catalog import Catalog
 from logitree_server.model_holds import HeldModel, hold, hold_all
 from logitree_server.openai import chat_messages, messages
@@ -35,6 +38,7 @@ T = TypeVar("T")
 R = TypeVar("R", bound=messages.Sampling)
 
 _FIELDS, _NULL = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.Raw(b"null")
+_ITEMS, _IDS = msgspec.json.Decoder(list[msgspec.Raw]), msgspec.json.Decoder(messages.Ids)
 
 
 class OpenAIRoutes:
@@ -110,6 +114,9 @@ async def _read(request: Request, kind: type[T], rules: Mapping[str, str] = mess
     body, decoder, limits = await read_body(request), msgspec.json.Decoder(kind), limits_of(request)
 
     def read() -> T:
+        if kind is messages.CompletionRequest and len(body) > LONG_BYTES:
+            with suppress(LogitreeError, KeyError, msgspec.DecodeError):  # Named below.
+                return cast(T, _in_pieces(body, limits))
         try:
             return decode_json(body, decoder, limits, rules)
         except InvalidRequestError:
@@ -119,6 +126,15 @@ async def _read(request: Request, kind: type[T], rules: Mapping[str, str] = mess
         return decode_json(msgspec.json.encode(given), decoder, limits, rules)
 
     return await offload(len(body), read)
+
+
+def _in_pieces(body: bytes, limits: Limits) -> messages.CompletionRequest:
+    """Many prompts of ids, which as lists would keep other threads out for seconds."""
+    fields = decode_json(body, _FIELDS, limits)
+    limits.check_list(listed := bytes(fields["prompt"]))
+    prompts = [array("q", _IDS.decode(x)) for x in while_awaited(_ITEMS.decode(listed))]
+    rest = msgspec.json.encode(fields | {"prompt": list(map(list, prompts[:1]))})
+    return replace(msgspec.json.decode(rest, type=messages.CompletionRequest), prompt=prompts)
 
 
 def _tokens(body: bytes, limits: Limits) -> tuple[Sequence[int], str | None]:

@@ -29,7 +29,7 @@ def limits_of(request: Request) -> Limits:
 
 
 async def read_body(request: Request) -> bytes:
-    limits, received, chunks = limits_of(request), bytearray(), request.stream()
+    limits, received, size, chunks = limits_of(request), list[bytes](), 0, request.stream()
     limits.check_body(int(request.headers.get("content-length", 0)))
     while True:
         try:
@@ -40,14 +40,15 @@ async def read_body(request: Request) -> bytes:
             raise HTTPException(
                 408, f"the upload stalled for {limits.idle_seconds} s (--idle-seconds)"
             ) from None
-        received += chunk
-        limits.check_body(len(received))
+        received.append(chunk)
+        limits.check_body(size := size + len(chunk))
+    body = await offload(size >> 6, lambda: b"".join(received))  # Which frees the interpreter.
     encoding = request.headers.get("content-encoding", "identity").lower()
     if encoding == "identity":
-        return bytes(received)
+        return body
     if encoding not in _WINDOW_BITS:
         raise InvalidRequestError("Content-Encoding must be gzip or deflate")
-    return await asyncio.to_thread(_decompress, bytes(received), encoding, limits)
+    return await asyncio.to_thread(_decompress, body, encoding, limits)
 
 
 def decode_json(
@@ -58,7 +59,8 @@ def decode_json(
 ) -> T:
     limits.check_depth(body)
     try:
-        body.decode()  # The decoder does not check the parts that it leaves raw.
+        if not body.isascii():  # The decoder does not check the parts that it leaves raw.
+            body.decode()
         return decoder.decode(body.removeprefix(b"\xef\xbb\xbf"))
     except UnicodeDecodeError as error:
         raise InvalidRequestError(f"the body is not valid UTF-8 at byte {error.start}") from None

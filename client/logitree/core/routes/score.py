@@ -48,7 +48,8 @@ class IdsRequest(Request, kw_only=True):
         for name in "prompt_ids", "continuation_ids":
             if not (ids := getattr(self, name)):
                 raise InvalidRequestError(f"{name} is empty")
-            setattr(self, name, array("q", ids))  # A list takes five times the room.
+            if not isinstance(ids, array):  # A list takes five times the room.
+                setattr(self, name, array("q", ids))
         mask, length = self.continuation_mask, len(self.continuation_ids)
         if mask is not None and len(mask) != length:
             raise InvalidRequestError(
