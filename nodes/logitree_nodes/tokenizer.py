@@ -23,6 +23,7 @@ from logitree_nodes.text.dry_runs import DryRuns
 from logitree_nodes.text.prompts import PromptReader
 from logitree_nodes.text.scored import Scored, TurnEncoder
 from logitree_nodes.text.whole_texts import TextsToIds, stands_alone
+from logitree_nodes.text.word_cache import Neighbours
 from logitree_nodes.text.words import NO_WORDS, Words, find_words
 
 
@@ -60,10 +61,11 @@ class _Pairs:
         if "messages" not in inputs:
             require(inputs, "continuation")
         rows, words, count = [], [], len(next(iter(inputs.values())))
+        among = Neighbours(self._encoder.words)
         asked = columns(inputs, count, words=False, word_correction=False)
         for row, (wants_words, corrects) in enumerate(asked):
             with naming_request(row):
-                scored = yield from self._row(inputs, row)
+                scored = yield from self._row(inputs, row, among)
                 rows.append(self._to_correct(scored) if corrects else scored)
             wanted = wants_words or corrects
             words.append(
@@ -76,7 +78,7 @@ class _Pairs:
         any_start = self._any_start()
         return scored if scored.is_chat else scored.followed_by(any_start)
 
-    def _row(self, inputs: Tensors, row: int) -> Steps[Scored]:
+    def _row(self, inputs: Tensors, row: int, among: Neighbours) -> Steps[Scored]:
         options = encoding_options(inputs, row)
         raw = inputs["continuation"][row, 0] if "continuation" in inputs else b""
         if not raw and "messages" in inputs and inputs["messages"][row, 0]:
@@ -84,7 +86,8 @@ class _Pairs:
             return (yield from self._turns.encode(parts, stretches, options["add_bos"]))
         text = decode_text(raw, "continuation")
         parts = yield from self._prompts.row(inputs, row)
-        return Scored.of((yield from self._encoder.encode(parts, [text], **options)), text)
+        split = yield from self._encoder.encode(parts, [text], **options, among=among)
+        return Scored.of(split, text)
 
 
 def _tensors(rows: list[Scored]) -> Tensors:

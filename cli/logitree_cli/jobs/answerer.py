@@ -1,6 +1,7 @@
 """Batches of rows, answered by one model, several at a time."""
 
 import time
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import NamedTuple, TypeVar
@@ -41,9 +42,8 @@ class Answerer:
         self._in_flight: int = options.in_flight or usual
         self.model = loop.wait(Identity.of(host, options))
 
-    def check(self, entries: Sequence[Entry]) -> None:
-        with (batch := Requests([x for x in entries if isinstance(x, Item)])).naming_rows():
-            self._loop.wait(self._command.check(self._host, batch.requests))
+    def check(self, batches: Iterable[Sequence[Entry]]) -> None:
+        deque(overlapped(batches, lambda x: self._loop.start(self._check(x)), self._in_flight), 0)
 
     def answers(
         self, batches: Iterable[tuple[T, Sequence[Entry]]]
@@ -55,6 +55,10 @@ class Answerer:
             for (tag, entries), (outcomes, stats, began) in results:
                 began, counted = max(began, counted), time.perf_counter()
                 yield tag, Answered(entries, outcomes, replace(stats, seconds=counted - began))
+
+    async def _check(self, entries: Sequence[Entry]) -> None:
+        with (batch := Requests([x for x in entries if isinstance(x, Item)])).naming_rows():
+            await self._command.check(self._host, batch.requests)
 
     async def _run(self, entries: Sequence[Entry]) -> tuple[list[Outcome | Bad], Stats, float]:
         began, stats = time.perf_counter(), Stats()

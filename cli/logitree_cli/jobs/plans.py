@@ -88,8 +88,8 @@ class OneOutput(Plan):
 
     def check_rows(self, answerer: Answerer) -> None:
         answerer.model, items = self._output.model, self.items
-        for batch in items.batches(self._output.skip_done(items.read())) if self._rows else ():
-            answerer.check(batch)
+        if self._rows:
+            answerer.check(items.batches(self._output.skip_done(items.read())))
 
     def add(self, finished: Finished) -> None:
         self.tally = finished.tally

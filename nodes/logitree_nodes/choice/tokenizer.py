@@ -24,6 +24,7 @@ from logitree_nodes.tensors.rows import (
 from logitree_nodes.text.boundary import NO_IDS, PairEncoder, Split, encoding_options
 from logitree_nodes.text.dry_runs import DryRuns
 from logitree_nodes.text.prompts import PromptReader
+from logitree_nodes.text.word_cache import Neighbours
 
 MAX_ROWS = 65536
 """The batch size of the nodes that follow."""
@@ -65,10 +66,11 @@ class ChoiceTokenizer(TakingTurns):
         }
 
     def _encode(self, inputs: Tensors, has_sets: bool) -> Steps[Tensors]:
-        rows, splits = list[_Row](), []
+        rows, splits, among = list[_Row](), [], Neighbours(self._encoder.words)
         for at, method in enumerate(column(inputs, "method", b"sum", len(inputs["choices"]))):
             with naming_request(at):
-                splits.append((yield from self._split(inputs, at, method, MAX_ROWS - len(rows))))
+                room = MAX_ROWS - len(rows)
+                splits.append((yield from self._split(inputs, at, method, room, among)))
                 rows += yield from self._rows(splits[-1], at, method, has_sets)
         return PaddedPairs.write((row.prompt, row.continuation) for row in rows) | {
             "prompt_spans": pad([row.spans for row in rows], 0),
@@ -81,7 +83,9 @@ class ChoiceTokenizer(TakingTurns):
             ),
         }
 
-    def _split(self, inputs: Tensors, at: int, method: bytes, room: int) -> Steps[Split]:
+    def _split(
+        self, inputs: Tensors, at: int, method: bytes, room: int, among: Neighbours
+    ) -> Steps[Split]:
         if method not in METHODS:
             raise InputError(f"method must be one of {b', '.join(METHODS).decode()}")
         given = inputs["choices"][at].tolist()
@@ -94,7 +98,7 @@ class ChoiceTokenizer(TakingTurns):
         choices = [decode_text(choice, "a choice") for choice in given]
         parts, options = (yield from self._prompts.row(inputs, at)), encoding_options(inputs, at)
         encoding = self._encoder.encode(
-            parts, choices, **options, name="choices[{}]", wants_ends=False
+            parts, choices, **options, name="choices[{}]", wants_ends=False, among=among
         )
         split, vocabulary = (yield from encoding), self._card.vocabulary
         if rules.are_plain(split.prompt, split.continuations, self._card):

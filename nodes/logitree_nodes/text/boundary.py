@@ -21,7 +21,7 @@ from logitree_nodes.text.encoding import END, ID, NO_TOKENS, START, Prefix, Toke
 from logitree_nodes.text.parts import Part
 from logitree_nodes.text.spelling import ends_in_source
 from logitree_nodes.text.tokenizer_file import automatic_bos, load_tokenizer
-from logitree_nodes.text.word_cache import GUARD, WordCache, numbers
+from logitree_nodes.text.word_cache import GUARD, Neighbours, WordCache, numbers
 
 NO_IDS = NO_TOKENS[:, ID]
 
@@ -94,6 +94,7 @@ class PairEncoder:
         add_bos: bool | None,
         name: str = "continuation",  # For errors, with {} for its place.
         wants_ends: bool = True,
+        among: Neighbours | None = None,
     ) -> Steps[Split]:
         """All start at the earliest token that reaches into any, so they cover the same text."""
         parts, text = [part for part in parts if part.content], ""
@@ -101,7 +102,7 @@ class PairEncoder:
             text = str(parts.pop().content)
         lead, spans = yield from self._parts(parts)
         if self._are_words(text, continuations):
-            split = yield from self._by_words(text, continuations, wants_ends)
+            split = yield from self._by_words(text, continuations, wants_ends, among)
         elif cut := self.words.last_word(text):  # Only that one can depend on what follows.
             lead = np.concatenate([lead, (yield from self.words.ids(text[:cut]))])
             split = yield from self._by_offsets(GUARD + text[cut:], continuations, name)
@@ -118,13 +119,15 @@ class PairEncoder:
         parts_them = self.words.parts_them
         return all(parts_them(text, x) and is_normalized("NFC", x) for x in continuations)
 
-    def _by_words(self, text: str, continuations: Sequence[str], wants_ends: bool) -> Steps[Split]:
+    def _by_words(
+        self, text: str, continuations: Sequence[str], wants_ends: bool, among: Neighbours | None
+    ) -> Steps[Split]:
         words, own = self.words, []
         for continuation in continuations:
             own.append(numbers(words.following(continuation)))
             yield
         ends = numbers(words.sizes(continuations[0])).cumsum() if wants_ends else NO_IDS
-        return Split((yield from words.ids(text)), NO_IDS, own, "", ends)
+        return Split((yield from (among or words).ids(text)), NO_IDS, own, "", ends)
 
     def _by_offsets(self, text: str, continuations: Sequence[str], name: str) -> Steps[Split]:
         known = None

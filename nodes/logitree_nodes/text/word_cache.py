@@ -6,6 +6,7 @@ Here a list of numbers is a string of those code points, which Python joins the 
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 
@@ -23,7 +24,7 @@ GUARD = "a"
 """Stands for the word before a text, which would otherwise get a dummy space."""
 
 _MOST_WORDS, _LONGEST_WORD = 1 << 17, 32  # About 25 MB.
-_STEP = 1 << 12  # In characters.
+_STEP, _LEAST_START = 1 << 12, 200  # In characters.
 _OPEN = chr(0x10FFFF)  # Follows the numbers of a piece that may not have ended its word.
 
 
@@ -113,6 +114,28 @@ class WordCache:
                 return None if len(text) > cuts[-1] + PIECE else [*cuts, len(text)]
             cuts.append(end.start())
         return [*cuts, len(text)]
+
+
+class Neighbours:
+    """The prompts of one call, which often start alike, as with the same shots. It lasts no longer,
+    so its timing tells nothing of another caller's text."""
+
+    def __init__(self, words: WordCache) -> None:
+        self._words, self._last = words, ""
+        self._start, self._start_ids = "", ""  # The first has the space after its last word.
+
+    def ids(self, text: str) -> Steps[Ints]:
+        words, last, self._last = self._words, self._last, text
+        if not (words.is_sure and _LEAST_START < len(text) <= 2 * _STEP):
+            return (yield from words.ids(text))
+        if not (self._start and text.startswith(self._start)):
+            if text[:_LEAST_START] != last[:_LEAST_START]:
+                return numbers(words.starting(text))
+            shared = bisect_left(range(len(text)), True, key=lambda n: text[:n] != last[:n]) - 1
+            if not (cut := words.last_word(text[:shared])):
+                return numbers(words.starting(text))
+            self._start, self._start_ids = text[: cut + 1], words.starting(text[:cut])
+        return numbers(self._start_ids + words.following(text[len(self._start) - 1 :]))
 
 
 class _Known(dict[str, str]):

@@ -172,3 +172,15 @@ def test_a_rerankers_prompt_is_as_if_encoded_whole(kind, labels):
         query = "a" + text(draw, 6)
         for document in (text(draw) for _ in range(4)):
             assert outcome(ours, judge, query, document) == outcome(whole, judge, query, document)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_prompts_that_start_alike_keep_their_own_ids(kind, monkeypatch):
+    monkeypatch.setattr(word_cache, "_LEAST_START", 4)
+    own, draw, reused = of_kind(kind), random.Random(0), 0
+    among = word_cache.Neighbours(WordCache(own))
+    for start in (text(draw, 40) for _ in range(100)):
+        for whole in (start[: draw.randint(20, 50)] + text(draw, 8) for _ in range(5)):
+            assert finish(among.ids(whole)).tolist() == own.encode(whole).ids
+            reused += bool(among._start) and whole.startswith(among._start)
+    assert reused > 100
