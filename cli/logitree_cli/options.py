@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from logitree.embedded import ModelOptions
-from logitree_server.settings import Limits
+from logitree_server.settings import Limits, LogprobsMode
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -18,13 +18,14 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class JobOptions(Options):
-    """Of `score`, `choose`, `perplexity` and `generate`."""
+    """Of `score`, `choose`, `perplexity`, `divergence` and `generate`."""
 
     module = "jobs.run"
     command: str
     fields: dict[str, Any] = field(default_factory=dict)  # Of a request, in their declared order.
 
     model: str | None = None
+    against: str | None = None
     model_options: ModelOptions = field(default_factory=ModelOptions)
     url: str | None = None
     api_key: str | None = field(default=None, repr=False)
@@ -84,6 +85,7 @@ class ServerOptions(Options):
     grpc_port: int
     limits: Limits
     log_level: str
+    logprobs_mode: LogprobsMode
     model_control: Literal["none", "explicit"]
     api_key: str | None = field(default=None, repr=False)
     allow_origin: Sequence[str] = ()

@@ -18,6 +18,7 @@ from logitree.core.generation import Generation, GenerationStats, Token
 from logitree.core.ranking import Ranked, Ranking
 from logitree.core.results import Candidate, Stats, Verification
 from logitree.core.routes.choose import Choice, Choices
+from logitree.core.routes.divergence import Divergence, Divergences
 from logitree.core.routes.perplexity import Perplexities, Perplexity
 from logitree.core.routes.score import Score, Scores
 from logitree.detokenization import AsyncDetokenizer, Detokenizer
@@ -40,6 +41,8 @@ __all__ = [
     "Composite",
     "DependencyError",
     "Detokenizer",
+    "Divergence",
+    "Divergences",
     "Generation",
     "GenerationStats",
     "Handle",

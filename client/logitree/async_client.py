@@ -23,7 +23,14 @@ from logitree.core.named import Named
 from logitree.core.ranking import Document, Ranking, RerankOptions, RerankRequest, rank
 from logitree.core.requests import Request
 from logitree.core.results import Stats
+from logitree.core.routes import divergence
 from logitree.core.routes.choose import Choice, ChoiceOptions, ChoiceRequest, Choices
+from logitree.core.routes.divergence import (
+    Divergence,
+    DivergenceOptions,
+    DivergenceRequest,
+    Divergences,
+)
 from logitree.core.routes.perplexity import (
     Perplexities,
     Perplexity,
@@ -53,14 +60,15 @@ class AsyncClient:
 
     With `url`, `model` names one of the server's models. Alone, it is a Hugging Face id or a
     folder, and there is no server: the model is loaded here and now, with the options of
-    `logitree serve`, and runs in this process until the client is closed.
+    `logitree serve`, and runs in this process until the client is closed. So are several, given
+    by name as a mapping, of which the others are for `divergence` to compare the first with.
     """
 
     def __init__(
         self,
         url: str | None = None,
         *,
-        model: Location | None = None,
+        model: Location | Mapping[str, Location] | None = None,
         timeout: float | None = None,
         retries: int = RETRIES,
         api_key: str | None = None,
@@ -138,6 +146,32 @@ class AsyncClient:
         """The same for any number of requests, each as /perplexity takes it."""
         parse = PerplexityRequest.parse
         return await answer(self._infer, _listed(requests), parse, Perplexities)
+
+    async def divergence(
+        self,
+        prompt: Prompt,
+        continuation: str | None = None,
+        *,
+        against: str,
+        **options: Unpack[DivergenceOptions],
+    ) -> Divergence:
+        """Compare this model with the server's model of that name, token by token.
+
+        A text with no continuation is compared whole, and of a chat the assistant's turns are.
+        """
+        _check_options(options, DivergenceRequest)
+        fields = await _finished(Snapshot.of(prompt))
+        if continuation is None and isinstance(fields.get("prompt"), str):
+            fields = {"text": fields["prompt"]}
+        request = {**fields, "continuation": continuation, **options}
+        return (await self.divergence_batch([request], against=against)).results[0]
+
+    async def divergence_batch(
+        self, requests: Iterable[Mapping[str, Any]], *, against: str
+    ) -> Divergences:
+        """The same for any number of requests, each as /divergence takes it."""
+        infer = divergence.against(self._infer, TEXT.read("against", against))
+        return await answer(infer, _listed(requests), DivergenceRequest.parse, Divergences)
 
     async def rerank(
         self, query: str, documents: Sequence[Document], **options: Unpack[RerankOptions]

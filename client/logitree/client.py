@@ -10,6 +10,7 @@ from logitree.core.generation import Generation, GenerationOptions
 from logitree.core.ranking import Document, Ranking, RerankOptions
 from logitree.core.results import Stats
 from logitree.core.routes.choose import Choice, ChoiceOptions, Choices
+from logitree.core.routes.divergence import Divergence, DivergenceOptions, Divergences
 from logitree.core.routes.perplexity import Perplexities, Perplexity, PerplexityOptions
 from logitree.core.routes.score import Score, ScoreOptions, Scores
 from logitree.detokenization import Detokenizer
@@ -26,7 +27,7 @@ class Client(Blocking):
         self,
         url: str | None = None,
         *,
-        model: Location | None = None,
+        model: Location | Mapping[str, Location] | None = None,
         timeout: float | None = None,
         retries: int = RETRIES,
         api_key: str | None = None,
@@ -80,6 +81,27 @@ class Client(Blocking):
     def perplexity_batch(self, requests: Iterable[Mapping[str, Any]]) -> Perplexities:
         """The same for any number of requests, each as /perplexity takes it."""
         return self._loop.wait(self._client.perplexity_batch(requests))
+
+    def divergence(
+        self,
+        prompt: Prompt,
+        continuation: str | None = None,
+        *,
+        against: str,
+        **options: Unpack[DivergenceOptions],
+    ) -> Divergence:
+        """Compare this model with the server's model of that name, token by token.
+
+        A text with no continuation is compared whole, and of a chat the assistant's turns are.
+        """
+        work = self._client.divergence(_here(prompt), continuation, against=against, **options)
+        return self._loop.wait(work)
+
+    def divergence_batch(
+        self, requests: Iterable[Mapping[str, Any]], *, against: str
+    ) -> Divergences:
+        """The same for any number of requests, each as /divergence takes it."""
+        return self._loop.wait(self._client.divergence_batch(requests, against=against))
 
     def rerank(
         self, query: str, documents: Sequence[Document], **options: Unpack[RerankOptions]

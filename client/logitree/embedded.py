@@ -67,14 +67,24 @@ class Embedded:
     """Its threads end, and its memory is freed, when it is closed or dropped."""
 
     def __init__(
-        self, model: Location | None, options: dict[str, Any], timeout: float | None, retries: int
+        self,
+        model: Location | Mapping[str, Location] | None,
+        options: dict[str, Any],
+        timeout: float | None,
+        retries: int,
     ) -> None:
         from logitree_nodes import ModelError
         from logitree_server.host import launch
         from logitree_server.host.in_process import InProcess
 
         self._timeout, self._retries, self._process = timeout, Retries(retries), os.getpid()
-        name = None if model is None else _read("model", model, Location)
+        name = (
+            {own: _read("model", x, Location) for own, x in model.items()}
+            if isinstance(model, Mapping)
+            else None
+            if model is None
+            else _read("model", model, Location)
+        )
         folder = options.get("model_repository")
         try:
             repository = launch.load(options, name, None if folder is None else Path(folder))

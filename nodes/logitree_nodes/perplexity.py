@@ -10,13 +10,14 @@ import numpy as np
 
 from logitree_nodes.runtime import same_build
 from logitree_nodes.runtime.card import Card
-from logitree_nodes.runtime.node import InputError, Node, Reply, Request, Setup, Tensors
+from logitree_nodes.runtime.node import Node, Reply, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import TURN_SECONDS, Steps, Turns
 from logitree_nodes.scoring import rules
-from logitree_nodes.scoring.windows import Window, windows
+from logitree_nodes.scoring.windows import Window
 from logitree_nodes.tensors.pairs import PaddedPairs
-from logitree_nodes.tensors.rows import columns, decode_text, naming_request, to_column
+from logitree_nodes.tensors.rows import columns, naming_request, to_column
 from logitree_nodes.text.boundary import PairEncoder
+from logitree_nodes.text.rolling import check_window, text_windows
 
 _CALL_TOKENS, _CALL_CELLS = 1 << 14, 1 << 19  # The second counts padding too.
 _THREADS = 16  # For a host whose calls only wait.
@@ -114,7 +115,8 @@ class Perplexity(Node):
         options, texts = columns(inputs, len(inputs["text"]), **defaults), []
         for row, (size, stride, dry_run, *caching) in enumerate(options):
             with naming_request(row):
-                cut = self._windows(raw := inputs["text"][row, 0], size, stride)
+                raw = inputs["text"][row, 0]
+                cut = text_windows(self._encoder, self._card, raw, size, stride)
             texts.append(_Text(row, iter(()) if dry_run else cut, len(raw), *caching))
             yield
         yield from self._go_on(_Caller(texts, reply))
@@ -129,24 +131,10 @@ class Perplexity(Node):
         else:
             caller.reply.send(caller.outputs(self._card.fingerprint))
 
-    def _windows(self, raw: bytes, size: int, stride: int) -> Iterator[Window]:
-        context, start_id = self._card.context, self._card.start_id
-        if not 1 <= (size := size or context) <= context:
-            raise InputError(f"window must be from 1 to this model's {context}, not {size}")
-        if not 1 <= (stride := stride or size) <= size:
-            raise InputError(f"stride must be from 1 to the window, {size}, not {stride}")
-        if start_id is None:
-            raise InputError("this model has no BOS or EOS for a text to start from")
-        pieces = self._encoder.words.pieces(decode_text(raw, "text", limit=len(raw)))
-        restart = self._encoder.adds_bos
-        return windows(pieces, size, stride, start_id=start_id, restart=restart)
-
     def _score(self, rows: list[tuple[_Text, Window]]) -> Future[Tensors]:
-        for text, (prompt, ids) in rows:  # Here, since score_ids would name the window's row.
+        for text, window in rows:
             with naming_request(text.row):
-                if not rules.are_plain(prompt, [ids], self._card):
-                    self._encoder.check(ids)
-                    rules.check(prompt, ids, self._card.vocabulary, self._card.state_tokens)
+                check_window(self._encoder, self._card, *window)
         inputs = PaddedPairs.write(window for _, window in rows) | {
             "cache": to_column([text.cache for text, _ in rows], bool),
             "cache_salt": to_column([text.cache_salt for text, _ in rows], object),

@@ -14,6 +14,7 @@ from logitree_nodes.runtime.node import InputError, Request, Setup, Tensors
 from logitree_nodes.runtime.turns import STEP_CELLS, Steps, TakingTurns, full
 from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.summary import (
+    CANDIDATES,
     EXTRAS,
     MOMENT,
     RANK,
@@ -22,10 +23,19 @@ from logitree_nodes.scoring.summary import (
     Summary,
     summarise,
 )
+from logitree_nodes.tensors.candidates import read_candidates
 from logitree_nodes.tensors.pairs import PaddedPairs, Terms
-from logitree_nodes.tensors.rows import blocks, naming_request, pad_numbers, to_column
+from logitree_nodes.tensors.rows import blocks, column, naming_request, pad_numbers, to_column
 
-_OF_EACH_ID = "logprobs", "top_logprobs", "predicted_ids", "token_entropy", "token_ranks", "shares"
+_OF_EACH_ID: tuple[str, ...] = (
+    "logprobs",
+    "top_logprobs",
+    "predicted_ids",
+    "token_entropy",
+    "token_ranks",
+    "shares",
+)
+_OF_EACH_ID += ("candidate_logprobs",)
 
 
 class Scorer(TakingTurns):
@@ -37,21 +47,26 @@ class Scorer(TakingTurns):
         same_build.check(self._card.fingerprint, inputs := request.inputs)
         logits = inputs.get("logits")
         vocabulary = self._card.vocabulary if logits is None else logits.shape[2]
-        pairs, starts = PaddedPairs(inputs), cache(partial(self._card.word_marks, vocabulary))
+        pairs = PaddedPairs.to_score(inputs)
+        starts = cache(partial(self._card.word_marks, vocabulary))
         terms = yield from pairs.checked(self._card, vocabulary)
         top, has_extras = max(x.top for x in terms), any(x.options.has_extras for x in terms)
+        candidates = yield from read_candidates(inputs, pairs, vocabulary)
+        listed = 0 if candidates is None else candidates.shape[2]
         if logits is None:
-            summary = _read_summary(inputs, pairs.shape, top, has_extras)
+            summary = _read_summary(inputs, pairs.shape, top, has_extras, listed)
         elif any(name in inputs for name in SUMMARY_NAMES):
             raise InputError("send logits or a row summary, not both")
         else:
-            summary = yield from Summary.blank_in_steps(pairs.shape, top, has_extras)
-            yield from _reduce(logits, pairs, terms, starts, summary)
+            summary = yield from Summary.blank_in_steps(pairs.shape, top, has_extras, listed)
+            yield from _reduce(logits, pairs, terms, starts, candidates, summary)
         outputs = yield from self._score(terms, pairs.lengths("continuation"), summary)
         outputs |= yield from self._extras(pairs, terms, summary, starts, outputs["logprobs"])
+        outputs["candidate_logprobs"] = yield from _of_candidates(candidates, terms, summary)
         outputs["turn_sums"] = outputs["sum"]
-        if pairs.masks:
-            outputs |= yield from _scored_alone(outputs, pairs)
+        in_place = column(inputs, "keep_places", False, len(terms))
+        if pairs.masks or any(in_place) or pairs.is_empty.any():
+            outputs |= yield from _scored_alone(outputs, pairs, in_place)
         words = yield from _word_logprobs(inputs.get("token_words"), outputs.pop("shares"))
         predicted = outputs["predicted_ids"]
         best = {"argmax": predicted[:, :, 0], "top_ids": predicted[:, :, 1:]}
@@ -116,9 +131,13 @@ class Scorer(TakingTurns):
         }
 
 
-def _scored_alone(outputs: Tensors, pairs: PaddedPairs) -> Steps[Tensors]:
-    """Closes the gaps that the ids which are only read have left, and adds up what remains."""
-    shape, found, turns = (yield from pairs.scored_shape()), {}, []
+def _scored_alone(outputs: Tensors, pairs: PaddedPairs, in_place: list[bool]) -> Steps[Tensors]:
+    """Closes the gaps that the ids which are only read have left, and adds up what remains.
+
+    A row that is `in_place` keeps them, as zeros that a trainer can multiply by its mask.
+    """
+    shape = pairs.shape if any(in_place) else (yield from pairs.scored_shape())
+    found, turns = {}, []
     for name in _OF_EACH_ID:
         if not (whole := outputs[name]).shape[1]:
             continue
@@ -126,13 +145,28 @@ def _scored_alone(outputs: Tensors, pairs: PaddedPairs) -> Steps[Tensors]:
         found[name] = yield from full((*shape, *whole.shape[2:]), blank, whole.dtype.type)
     sums = np.full((shape[0], 1), np.nan)
     for row, (_, continuation) in enumerate(pairs):
-        kept = np.flatnonzero(mask := pairs.masks.of(row, len(continuation)))
+        kept = np.flatnonzero(mask := pairs.masks.of(row, len(continuation)) * ~pairs.is_empty[row])
         for name, array in found.items():
-            array[row, : len(kept)] = outputs[name][row, kept]
-        sums[row] = rules.total(logprobs := found["logprobs"][row, : len(kept)])
+            if stays := in_place[row] and name != "shares":
+                array[row] = 0 if array.dtype.kind == "f" else -1
+            array[row, kept if stays else slice(len(kept))] = outputs[name][row, kept]
+        logprobs = outputs["logprobs"][row, kept]
+        sums[row] = rules.total(logprobs) if len(kept) else 0
         turns.append(rules.totals_by(mask[kept], logprobs))
         yield
     return found | {"sum": sums, "turn_sums": pad_numbers(turns)}
+
+
+def _of_candidates(candidates: Ints | None, terms: list[Terms], summary: Summary) -> Steps[Doubles]:
+    if candidates is None or summary.row_extras is None:
+        return np.empty((*summary.row_max.shape, 0))
+    found = yield from full(candidates.shape, np.nan, np.float64)
+    for row in np.flatnonzero([own.scored for own in terms]).tolist():
+        maximum, exp_sum = summary.row_max[row, :, None], summary.row_exp_sum[row, :, None]
+        logits = np.where(candidates[row] < 0, np.nan, summary.row_extras[row, :, CANDIDATES])
+        found[row] = rules.logprobs(logits, maximum.astype(float), exp_sum, terms[row].options)
+        yield
+    return found
 
 
 def _word_logprobs(token_words: Ints | None, shares: Doubles) -> Steps[Doubles]:
@@ -176,7 +210,9 @@ def _logprobs(summary: Summary, options: rules.RowOptions) -> Doubles:
     return rules.logprobs(logits.astype(np.float64), maximum, exp_sum, options)
 
 
-def _read_summary(inputs: Tensors, shape: tuple[int, ...], top: int, has_extras: bool) -> Summary:
+def _read_summary(
+    inputs: Tensors, shape: tuple[int, ...], top: int, has_extras: bool, candidates: int
+) -> Summary:
     for name in SUMMARY_NAMES:
         if name not in inputs:
             raise InputError(f"send logits, or a whole row summary: {name} is missing")
@@ -185,9 +221,9 @@ def _read_summary(inputs: Tensors, shape: tuple[int, ...], top: int, has_extras:
     summary = Summary(*(inputs[name] for name in SUMMARY_NAMES))
     if summary.top_ids.shape != summary.top_logits.shape or summary.top_ids.shape[2] < top:
         raise InputError(f"top_ids and top_logits must have the same width, at least {top}")
-    if not has_extras:
+    if not (has_extras or candidates):
         return summary
-    if "row_extras" not in inputs or inputs["row_extras"].shape != (*shape, len(EXTRAS)):
+    if np.shape(inputs.get("row_extras", ())) != (*shape, len(EXTRAS) + candidates):
         raise InputError("send row_extras too, from a logits node that was given the same options")
     return replace(summary, row_extras=inputs["row_extras"])
 
@@ -197,6 +233,7 @@ def _reduce(
     pairs: PaddedPairs,
     terms: list[Terms],
     starts: Callable[[], Floats],
+    candidates: Ints | None,
     into: Summary,
 ) -> Steps[None]:
     for row, (prompt, continuation) in enumerate(pairs):
@@ -208,6 +245,7 @@ def _reduce(
             if positions[-1] >= logits.shape[1]:
                 raise InputError(f"logits has {logits.shape[1]} rows, not {positions[-1] + 1}")
         for at in _pieces(len(continuation), logits.shape[2]):
-            entries = own.options.entries(positions[at], continuation[at], own.top, extras)
+            more = None if candidates is None else candidates[row, at].clip(0)
+            entries = own.options.entries(positions[at], continuation[at], own.top, extras, more)
             into[row].put(at, summarise(logits[row], entries), own.top)
             yield

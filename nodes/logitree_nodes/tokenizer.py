@@ -82,8 +82,9 @@ class _Pairs:
         options = encoding_options(inputs, row)
         raw = inputs["continuation"][row, 0] if "continuation" in inputs else b""
         if not raw and "messages" in inputs and inputs["messages"][row, 0]:
-            parts, stretches = yield from self._prompts.turns(inputs, row)
-            return (yield from self._turns.encode(parts, stretches, options["add_bos"]))
+            parts, stretches, is_last = yield from self._prompts.turns(inputs, row)
+            to_the_end = options["add_eos"] and is_last
+            return (yield from self._turns.encode(parts, stretches, options["add_bos"], to_the_end))
         text = decode_text(raw, "continuation")
         parts = yield from self._prompts.row(inputs, row)
         split = yield from self._encoder.encode(parts, [text], **options, among=among)

@@ -38,7 +38,11 @@ def http_app(catalog: Catalog, settings: Settings, metrics: Metrics) -> ASGIApp:
     async def scrape(_: Request) -> Response:
         return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
-    routes = [*json_routes(catalog), *kserve_routes(catalog), *OpenAIRoutes(catalog).routes]
+    routes = [
+        *json_routes(catalog),
+        *kserve_routes(catalog),
+        *OpenAIRoutes(catalog, settings.logprobs_mode).routes,
+    ]
     routes += [*rerank.rerank_routes(catalog), *page.page_routes(), Route("/metrics", scrape)]
     kinds = LogitreeError, HTTPException, ClientDisconnect
     middleware = [Middleware(_Guard, settings, metrics), Middleware(ModelHolds)]

@@ -15,9 +15,10 @@ from logitree.core.host import Infer
 from logitree.core.offload import offload
 from logitree.core.results import Candidate, Reply, Stats
 from logitree.core.routes import ROUTES
+from logitree.core.routes.divergence import DivergenceCall, against
 from logitree.core.vocabulary import model_info
 from logitree_server.host.catalog import Catalog
-from logitree_server.model_holds import hold
+from logitree_server.model_holds import hold, hold_other
 from logitree_server.protocol.bodies import (
     decode_json,
     limits_of,
@@ -36,10 +37,16 @@ def json_routes(catalog: Catalog) -> list[Route]:
     def route(call: type[Call[Any]]) -> Route:
         async def endpoint(request: Request) -> Response:
             body = await read_body(request)
-            items, name, beside = await offload(len(body), lambda: _read(body, limits_of(request)))
-            held = await hold(request, catalog, name)
-            beside -= {"model"} if held.name and name in (None, held.name) else set()
-            work = answer(held.infer, items, call.request.parse, call.reply)
+            items, fields = await offload(len(body), lambda: _read(body, limits_of(request)))
+            held = await hold(request, catalog, name := _name(fields, "model"))
+            beside = fields.keys() - (
+                {"model"} if held.name and name in (None, held.name) else set()
+            )
+            infer = held.infer
+            if call is DivergenceCall:
+                other = await hold_other(request, catalog, _name(fields, "against"))
+                infer, beside = against(infer, other), beside - {"against"}
+            work = answer(infer, items, call.request.parse, call.reply)
             reply = await unless_abandoned(request, work)
             if not items:
                 reply = msgspec.structs.replace(reply, stats=await _no_work(held.infer))
@@ -77,19 +84,19 @@ async def _no_work(infer: Infer) -> Stats:
     return Stats()
 
 
-def _read(body: bytes, limits: Limits) -> tuple[list[msgspec.Raw], object, set[str]]:
-    """The requests, the model that they are for, and the names of all fields beside them."""
+def _read(body: bytes, limits: Limits) -> tuple[list[msgspec.Raw], dict[str, msgspec.Raw]]:
+    """The requests, and the fields beside them."""
     fields = decode_json(body, _body_decoder, limits)
     try:
         limits.check_list(listed := bytes(fields.pop("requests")))
         items = _list_decoder.decode(listed)
     except (KeyError, msgspec.ValidationError):
         raise InvalidRequestError('the body must be {"requests": [...]}') from None
-    return items, _model(fields), set(fields)
+    return items, fields
 
 
-def _model(fields: dict[str, msgspec.Raw]) -> object:
+def _name(fields: dict[str, msgspec.Raw], field: str) -> object:
     try:
-        return _name_decoder.decode(fields.get("model", b"null"))
+        return _name_decoder.decode(fields.get(field, b"null"))
     except msgspec.DecodeError:
-        return fields["model"]  # Unread, since it may be of any size.
+        return fields[field]  # Unread, since it may be of any size.

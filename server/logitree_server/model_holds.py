@@ -61,6 +61,16 @@ async def hold(request: Request, catalog: Catalog, asked: object) -> HeldModel:
         raise
 
 
+async def hold_other(request: Request, catalog: Catalog, asked: object) -> str:
+    """A body's `against`, as its nodes are named. A lone model must not answer to a wrong name."""
+    if not isinstance(asked, str):
+        raise InvalidRequestError("against must name the other model, as /v1/models lists it")
+    held = await hold(request, catalog, asked)
+    if asked != (only := (await held.info()).name):
+        raise NotFoundError(f"unknown model {asked[:100]!r}: there is only {only}")
+    return held.name or ""
+
+
 def hold_all(request: Request, catalog: Catalog) -> list[HeldModel]:
     held = []
     for name in _choices(catalog):

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from logitree.core.routes import ROUTES
+from logitree.core.routes.divergence import DivergenceCall, DivergenceRequest
 from logitree_server import rerank
 from logitree_server.openai import chat_messages, messages
 
@@ -18,6 +19,10 @@ _WHICH = "Which of several models, by a name of /v1/models. By default, the firs
 class Body(Struct, Generic[T]):
     requests: list[T]
     model: Annotated[Any, Meta(description=_WHICH)] = None
+
+
+class DivergenceBody(Body[DivergenceRequest], kw_only=True):
+    against: Annotated[str, Meta(description="The model to compare `model` with.")]
 
 
 class Error(Struct):
@@ -34,6 +39,12 @@ _RERANKING = (
 )
 _ROUTES: dict[str, tuple[Any, Any, Any, Any]] = {  # A summary, the body, an example and the reply.
     **{x.path: (x.__doc__, _BODY[x.request], msgspec.Raw(x.example), x.reply) for x in ROUTES},
+    DivergenceCall.path: (
+        DivergenceCall.__doc__,
+        DivergenceBody,
+        {"against": "NAME", "requests": [msgspec.Raw(DivergenceCall.example)]},
+        DivergenceCall.reply,
+    ),
     **dict.fromkeys(rerank.PATHS, _RERANKING),
     "/v1/completions": ("Complete", messages.CompletionRequest, _PROMPT, messages.Completion),
     "/v1/chat/completions": (

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -84,6 +84,9 @@ def _over(subject: str, limit: object, flag: str) -> TooLargeError:
     return TooLargeError(f"{subject} over the limit of {limit} (--{flag})")
 
 
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     host: str
@@ -94,3 +97,4 @@ class Settings:
     allowed_origins: Sequence[str] = ()
     allowed_hosts: Sequence[str] = ()
     tls: tuple[Path, Path] | None = None  # The certificate chain, and its key.
+    logprobs_mode: LogprobsMode = "raw_logprobs"

@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.compiled, pytest.mark.timeout(900)]
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # That one program may have.
 KERNELS = {"move", "product", "place", "attend", "pick", "reduce", "summarise", "choose", "look"}
-KERNELS |= {"merge", "route", "count", "group", "join", "convolve", "recur"}
+KERNELS |= {"merge", "route", "count", "group", "join", "convolve", "recur", "reduce_both"}
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB)

@@ -160,3 +160,10 @@ def _write(folder, config, shapes, tokenizer, edit):
     (folder / "config.json").write_text(json.dumps(config))
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
+
+
+def blurred(weights):
+    """An `edit` that does about what quantising does."""
+    random = np.random.default_rng(1)
+    for name, array in weights.items():
+        weights[name] = (array * random.normal(1, 0.1, array.shape)).astype(np.float32)

@@ -25,6 +25,7 @@ from logitree_nodes.backends.cuda.program import Tensor
 from logitree_nodes.backends.cuda.rewriting import Rewriter
 from logitree_nodes.backends.cuda.staging import Staging
 from logitree_nodes.backends.cuda.tiles import tiles_for
+from logitree_nodes.backends.cuda.two_heads import TwoHeads
 from logitree_nodes.builds.build import graphs_of
 from logitree_nodes.builds.recipe import Recipe
 from logitree_nodes.models.checkpoint import Checkpoint, Weight
@@ -120,6 +121,8 @@ def _launch_all(gpu, decoder, precision):
     head, one = lowering.head_of(model.graph[-1], gpu, held, 0), np.ones(1, int)
     for extras in Extras(), Extras(moments=True):
         head.summarise(Staging(gpu), Tensor(0), Entries(one, one, np.ones(1), 2 * one, extras))
+    hidden = np.ones((1, head.depth), np.float32)
+    TwoHeads(head, head, 0).reduce(hidden, hidden, one, np.ones(1))
 
 
 def facts(variant, capability):

@@ -9,6 +9,7 @@ the kernels are those of a real one. It runs one program at a time, and so shows
 import ctypes
 import os
 import sys
+import threading
 import traceback
 import warnings
 from contextlib import contextmanager
@@ -109,6 +110,9 @@ class Driver:
 library = Driver()
 
 
+_STREAM = threading.Lock()  # The kernels of all threads run one after another.
+
+
 def _compile(variant, capability):
     from logitree_nodes.backends.cuda.compiler import Binary
 
@@ -125,8 +129,8 @@ def _run(variant, programs, cells):
         dtype, cell = triton.language.str_to_ty(kind, None), np.array([cells[at][0]])
         data = cell.view({"fp32": np.float32, "i32": np.int32}.get(kind, np.uint64))[:1]
         arguments[name] = triton.language.tensor(triton.handle(data, dtype), dtype)
-    triton.builder.set_grid_dim(programs, 1, 1)
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    with _STREAM, np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        triton.builder.set_grid_dim(programs, 1, 1)
         for program in reversed(range(programs)):
             triton.builder.set_grid_idx(program, 0, 0)
             variant.kernel.rewrite()(**arguments)

@@ -132,3 +132,16 @@ def greedy(folder, prompt, count, never=(), bias=None, spans=()):
         row[list(never)] = -math.inf
         ids.append(int(row.argmax()))
     return ids[len(prompt) :]
+
+
+def divergence(ours, theirs, targets, temperature=1.0):
+    """From two models' rows of logits."""
+    a, b = (np.asarray(x, float) / temperature for x in (ours, theirs))
+    a, b = (x - np.logaddexp.reduce(x, axis=1, keepdims=True) for x in (a, b))
+    at = np.arange(len(a)), targets
+    return {
+        "kl": (np.exp(a) * (a - b)).sum(axis=1),
+        "same_top": a.argmax(axis=1) == b.argmax(axis=1),
+        "logprobs": a[at],
+        "against_logprobs": b[at],
+    }

@@ -36,6 +36,7 @@ def checked_settings(options: ServerOptions) -> Settings:
         allowed_origins=options.allow_origin,
         allowed_hosts=options.allow_host,
         tls=(options.tls_cert, options.tls_key) if options.tls_cert and options.tls_key else None,
+        logprobs_mode=options.logprobs_mode,
     )
     server.check(settings)
     return settings

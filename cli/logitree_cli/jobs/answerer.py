@@ -13,7 +13,7 @@ from logitree.blocking import LoopThread
 from logitree.core.host import Host
 from logitree_cli.jobs.batch import Requests
 from logitree_cli.jobs.commands import COMMANDS
-from logitree_cli.jobs.connecting import connect
+from logitree_cli.jobs.connecting import Against, connect
 from logitree_cli.jobs.identity import Identity, Watch
 from logitree_cli.jobs.outcomes import Outcome
 from logitree_cli.jobs.pipeline import overlapped
@@ -34,6 +34,7 @@ class Answerer:
     """`model` is what is known of the model so far. A reply of any other stops the run."""
 
     def __init__(self, options: JobOptions, host: Host, loop: LoopThread) -> None:
+        host = host if options.against is None else Against(host, options)
         self._command, self._host, self._loop = COMMANDS[options.command], host, loop
         self._answer, self._watch = self._command.answering(host), Watch(host)
         self._skips = options.skips

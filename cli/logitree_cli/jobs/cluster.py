@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from logitree import InvalidRequestError, LogitreeError, RayScorer, ServerError, UnavailableError
 from logitree_cli.jobs.answerer import Answerer
+from logitree_cli.jobs.connecting import models_of
 from logitree_cli.jobs.identity import Identity
 from logitree_cli.jobs.notices import Notices
 from logitree_cli.jobs.requests.items import Items
@@ -48,7 +49,7 @@ class _Actor:
             return f"a node cannot see {first.location}: all need the same file system"
         try:
             self._model, self._notices = (
-                RayScorer(str(options.model), **options.model_options),
+                RayScorer(models_of(options), **options.model_options),
                 Notices(),
             )
             self._answerer = Answerer(options, self._model._host, self._model._loop)
@@ -220,4 +221,5 @@ def _from_anywhere(options: JobOptions) -> JobOptions:
 
     paths = "base", "weights", "chat_template"
     own: Any = {n: absolute(x) if n in paths else x for n, x in options.model_options.items()}
-    return replace(options, model=absolute(options.model), model_options=own)
+    model, against = absolute(options.model), options.against and absolute(options.against)
+    return replace(options, model=model, against=against, model_options=own)

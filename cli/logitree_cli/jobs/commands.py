@@ -1,4 +1,4 @@
-"""All that the four commands do differently, apart from their summaries."""
+"""All that the commands on rows do differently, apart from their summaries."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from logitree import Choice, InvalidRequestError, Perplexity, Score, Stats
+from logitree import Choice, Divergence, InvalidRequestError, Perplexity, Score, Stats
 from logitree.core import answers, generation
 from logitree.core.errors import TooLargeError
 from logitree.core.fields import declared
@@ -18,6 +18,7 @@ from logitree.core.generation import SamplingRequest
 from logitree.core.host import Host
 from logitree.core.requests import Request
 from logitree.core.routes.choose import ChoiceRequest
+from logitree.core.routes.divergence import DivergenceRequest
 from logitree.core.routes.perplexity import PerplexityRequest
 from logitree.core.routes.score import IdsRequest, TextRequest, parse_either
 
@@ -118,6 +119,14 @@ COMMANDS = {
         [PerplexityRequest],
         PerplexityRequest.parse,
         Perplexity,
+        text_field="text",
+        batch_bytes=1 << 16,
+    ),
+    "divergence": Command(
+        "compare two models on each row, token by token",
+        [DivergenceRequest],
+        DivergenceRequest.parse,
+        Divergence,
         text_field="text",
         batch_bytes=1 << 16,
     ),

@@ -1,12 +1,34 @@
 """The host that a command talks to: a model in this process, or a server."""
 
+from collections.abc import Sequence
+
 from logitree.core.errors import InvalidRequestError
-from logitree.core.host import Host
+from logitree.core.host import Host, Tensors
 from logitree.core.named import Named
+from logitree.core.routes.divergence import against
 from logitree.transport.remote import Transport
 from logitree_cli.interrupts import ending_at_once
 from logitree_cli.jobs.waiting import Waiting
 from logitree_cli.options import JobOptions
+
+_OTHER = "against"
+
+
+class Against:
+    """A host whose calls for a divergence name the other model."""
+
+    def __init__(self, host: Host, options: JobOptions) -> None:
+        self.stream, self.close = host.stream, host.close
+        self._infer = against(host.infer, _OTHER if options.url is None else str(options.against))
+
+    async def infer(self, model: str, inputs: Tensors, outputs: Sequence[str], **_: int) -> Tensors:
+        return await self._infer(model, inputs, outputs)
+
+
+def models_of(options: JobOptions) -> str | dict[str, str]:
+    """Those to load in this process."""
+    model = str(options.model)
+    return model if options.against is None else {"model": model, _OTHER: options.against}
 
 
 def connect(options: JobOptions) -> Host:
@@ -14,7 +36,7 @@ def connect(options: JobOptions) -> Host:
         with ending_at_once():
             from logitree_server.host import launch  # Here, since a run with a URL needs no server.
             from logitree_server.host.in_process import InProcess
-        return InProcess(launch.load(options.model_options, options.model))
+        return InProcess(launch.load(options.model_options, models_of(options)))
     try:
         with ending_at_once():  # It imports its protocol.
             server = Transport(options.url, api_key=options.api_key, ca_cert=options.ca_cert)

@@ -7,8 +7,11 @@ from contextlib import suppress
 from typing import NamedTuple, Self
 
 from logitree.core import vocabulary
+from logitree.core.call import to_column
 from logitree.core.errors import NotFoundError, UnavailableError
+from logitree.core.fingerprints import FINGERPRINT
 from logitree.core.host import Host
+from logitree_cli.jobs.connecting import Against
 from logitree_cli.options import JobOptions
 
 AFRESH = "pass --overwrite to start again"
@@ -27,11 +30,18 @@ class Identity(NamedTuple):
     @classmethod
     async def of(cls, host: Host, options: JobOptions | None = None) -> Self:
         typed = options.model if options and options.url is None else None
-        source = os.fsencode(typed or "").decode(errors="replace")
+        if typed and options and options.against:
+            typed += f" --against {options.against}"
+        source, both = os.fsencode(typed or "").decode(errors="replace"), ""
+        if isinstance(host, Against):  # This also refuses two that cannot be compared.
+            outputs = await host.infer(
+                "divergence", {"text": to_column([b""], object)}, [FINGERPRINT]
+            )
+            both = outputs[FINGERPRINT][0, 0].decode()
         with suppress(NotFoundError):
             info = await vocabulary.model_info(host.infer)
             words = f"{info.name} in {info.precision}, with a context of {info.context}"
-            return cls(words, info.context, info.fingerprint, source)
+            return cls(words, info.context, both or info.fingerprint, source)
         return cls(source=source)
 
     def admits(self, later: "Identity") -> bool:

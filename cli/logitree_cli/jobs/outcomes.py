@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from logitree import Choice, Score
+from logitree.core.routes.choose import expected
 from logitree_cli.jobs.requests.items import Item
 from logitree_cli.jobs.requests.labels import Labels
 from logitree_cli.jobs.requests.questions import Question
@@ -22,6 +23,7 @@ class Outcome(NamedTuple):
     correct: bool | None = None
     by_method: dict[str, bool] = {}  # Whether other ways of scoring would be right.  # noqa: RUF012
     margin: float | None = None  # Of chosen over rejected.
+    sums: Sequence[float] = ()  # Of chosen and rejected, for a trainer.
 
     @property
     def perplexity(self) -> float:
@@ -43,19 +45,22 @@ def judge(item: Item, results: Sequence[Any]) -> Outcome:
     own, blanks = results[: len(question.requests)], results[len(question.requests) :]
     result = own[0] if question.first_message is None else _unscored(own)
     if any(x.over_ctx for x in results):
-        absent = dict.fromkeys(["index", "choice", "scores", "probabilities"])
+        absent = dict.fromkeys(["index", "choice", "scores", "probabilities", "expected"])
         return Outcome(replace(result, over_ctx=True, **absent), None if gold is None else False)
     by_method = {name: _pooled(labels, name, x) for name, x in _scores(question, own).items()}
+    sums = by_method["sum"].tolist() if question.to_train_on else ()
     scores = by_method["sum"] - _prior(labels, blanks) if blanks else by_method.pop(question.method)
     index = _best(question, listed := scores.tolist())
     if listed != result.scores:
         result = replace(result, scores=listed, probabilities=winner(scores)[1].tolist())
-    result = replace(result, index=index, choice=None if index is None else labels.names[index])
+    choice = None if index is None else labels.names[index]
+    mean = None if index is None else expected(labels.names, result.probabilities or ())
+    result = replace(result, index=index, choice=choice, expected=mean)
     if gold is None:
         return Outcome(result)
     others = {name: _best(question, x.tolist()) == gold for name, x in by_method.items()}
     margin = float(scores[0]) - float(scores[1]) if question.is_preference else None
-    return Outcome(result, index == gold, others, margin)
+    return Outcome(result, index == gold, others, margin, sums)
 
 
 def _scores(question: Question, results: Sequence[Any]) -> dict[str, _Doubles]:

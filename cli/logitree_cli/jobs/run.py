@@ -1,4 +1,4 @@
-"""`logitree score`, `choose`, `perplexity` and `generate`: a result for each row, in order."""
+"""`logitree score` and the other commands that take rows: a result for each, in order."""
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager

@@ -16,7 +16,7 @@ from logitree_server.host.sources import latest_version
 
 _READ_TEXT = (
     *("tokenizer", "detokenizer", "choice_tokenizer", "rerank_tokenizer"),
-    *("perplexity", "vocabulary", "generate"),
+    *("perplexity", "divergence", "vocabulary", "generate"),
 )
 # Each node gets its own copy of what it reads, so that its folder can be moved alone.
 FILES = {node: [CARD_FILE, TOKENIZER_FILE] for node in _READ_TEXT} | {

@@ -23,6 +23,8 @@ from logitree.core.results import Reply, Result, Stats
 
 R = TypeVar("R", bound=Request)
 
+_DEEPER = "top_logprobs", "candidate_logprobs"  # These have a dimension more.
+
 
 class Extent(NamedTuple):
     """The padded tensors that requests need. A text's bytes stand in for its tokens."""
@@ -133,7 +135,7 @@ def _layout(result: type[Result], outputs: tuple[str, ...]) -> list[tuple[str, b
     return [
         (name, isinstance(x.types[0], CollectionType), x.kind in (TEXT, TEXTS))
         for name, x in declared(result).items()
-        if name in outputs and name != "top_logprobs"  # Which has a dimension more.
+        if name in outputs and name not in _DEEPER
     ]
 
 

@@ -9,12 +9,14 @@ _NAMES_REQUEST = re.compile(_ENSEMBLES.pattern + r"request (\d+): (.*)", re.DOTA
 _BUSY = "the server is busy: "  # gRPC has one status for this and for a message that is too large.
 # In our words or in Triton's: a model or a tensor that an older repository lacks.
 _OUTDATED = re.compile(
-    r"unknown model:? '(perplexity|rerank|vocabulary)'"
+    r"unknown model:? '(divergence|perplexity|rerank|vocabulary)'"
     r"|(?=.*model '(score_text|choose|generate)').*(has no|unexpected inference) (in|out)put "
     r"'(parts|messages|isolated?|top_logprobs|repetition_penalty)'"
     r"|(?=.*model 'score_ids').*(has no|unexpected inference) (in|out)put '(prompt_spans|isolated)'"
     r"|(?=.*model 'score_(ids|text)').*(has no|unexpected inference) (in|out)put "
     r"'(turn_\w+|continuation_mask|(token_)?(entropy|ranks)|words|word_\w+)'"
+    r"|.*(has no|unexpected inference) (in|out)put '(add_eos|candidate_\w+|prompt_mask|keep_places"
+    r"|give_hidden|hidden)'"
 )
 _BUILD_AGAIN = (
     ". The model repository is too old for this: "

@@ -17,9 +17,16 @@ from logitree.core.long_lists import long_ids
 Count = Annotated[int, Meta(ge=0)]
 Text = Annotated[str, Meta(min_length=1)]
 
+Boundary = Annotated[
+    Literal["joint", "separate"], about("Whether a token may cross the end of the prompt.")
+]
+AddEos = Annotated[
+    bool, about("Also score the model's EOS, after the continuation or each choice.", flag=True)
+]
 _FOR_MESSAGES = "tools", "chat_template_kwargs"
 _FOR_IDS = {
     "continuation_mask": "send messages, to score the assistant's turns",
+    "prompt_mask": "leave the padding out",
     "prompt_spans": "send the prompt as parts, which may be isolated",
 }
 _SWITCHES = "verify", "entropy", "ranks", "words"
@@ -143,9 +150,8 @@ class Prompted(Request, kw_only=True):
 class Continued(Prompted, kw_only=True):
     """A prompt, and text that is scored after it."""
 
-    boundary: Annotated[
-        Literal["joint", "separate"], about("Whether a token may cross the end of the prompt.")
-    ] = "joint"
+    boundary: Boundary = "joint"
+    add_eos: AddEos = False
     verify: Annotated[
         bool, about("Also score with no part isolated. Ignored unless it is true or false.")
     ] = False
@@ -166,6 +172,7 @@ class PromptOptions(CacheOptions, total=False):
 
 class ContinuedOptions(PromptOptions, total=False):
     boundary: Literal["joint", "separate"]
+    add_eos: bool
     verify: bool
 
 

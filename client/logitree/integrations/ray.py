@@ -35,7 +35,7 @@ class RayScorer(Blocking):
 
     def __init__(
         self,
-        model: Location,
+        model: Location | Mapping[str, Location],
         command: Literal["perplexity", "score", "choose"] = "perplexity",
         *,
         columns: Mapping[str, str] | None = None,

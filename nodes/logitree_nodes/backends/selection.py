@@ -43,16 +43,22 @@ def choose_device(name: str, threads: int = 0) -> Device:
     return gpu
 
 
+def device_again(name: str, threads: int) -> Device:
+    """What `choose_device` has chosen for another node, whose log has said why."""
+    gpu = (_named_gpu(name) or Device("cuda")) if means_gpu(name) else Device()
+    return replace(gpu, threads=threads or usable_cores())
+
+
 def has_cuda_kernels(device: Device, card: Card) -> bool:
     """Whether it and the model can use them. The log says why not."""
     if device.kind != "cuda":
         return False
-    if obstacle := _cuda_kernels_obstacle(device, card):
+    if obstacle := cuda_kernels_obstacle(device, card):
         _log.warning(_NO_KERNELS, obstacle)
     return not obstacle
 
 
-def _cuda_kernels_obstacle(device: Device, card: Card) -> str | None:
+def cuda_kernels_obstacle(device: Device, card: Card) -> str | None:
     if card.for_kernels:
         return "the model was built for a CPU"
     if not card.for_cuda:

@@ -81,6 +81,7 @@ def _write_graphs(checkpoint: Checkpoint, recipe: Recipe, card: Card, target: Pa
         for_kernels=not recipe.in_matrices,
         for_cuda=recipe.in_matrices,
         head_size=min(kept.head_size for kept in decoder.kept),
+        hidden_size=decoder.head.weight.shape[0],
         rotary=not decoder.learned_positions,
         short_context=decoder.short_context,
         recurrent=bool(decoder.recurrences),

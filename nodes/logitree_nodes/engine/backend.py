@@ -23,6 +23,7 @@ class Reading(NamedTuple):
     runs: Callable[[], Sequence[Run]]  # The same tokens, for a back end whose head attends.
     whole: Ints  # The rows that come back whole.
     entries: Entries
+    hidden: bool = False  # The whole rows are the head's input, and not its logits.
 
 
 class ModelInput(NamedTuple):

@@ -47,7 +47,7 @@ class KvCache:
 
     def answer(self, question: Question, slots: Ints, places: Ints) -> Bools | None:
         """Fills in the entries whose slots have all that they want, and tells which those are."""
-        if not np.count_nonzero(tops := self._tops[slots]):
+        if question.candidates is not None or not np.count_nonzero(tops := self._tops[slots]):
             return None
         known: Bools = (tops >= question.top) & (self._targets[slots] == question.targets[places])
         known &= self._temperatures[slots] == question.options.temperature

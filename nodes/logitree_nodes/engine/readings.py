@@ -12,7 +12,7 @@ import numpy as np
 
 from logitree_nodes.engine.backend import Reading, Run
 from logitree_nodes.engine.kv_cache import KvCache
-from logitree_nodes.engine.sequence import Question, Seq, WholeRows
+from logitree_nodes.engine.sequence import HiddenRows, Question, Seq, WholeRows
 from logitree_nodes.engine.strands import Placement
 from logitree_nodes.runtime.arrays import Bools, Floats, Ints
 from logitree_nodes.scoring.summary import Entries, Summary
@@ -50,11 +50,11 @@ def unanswered(wanted: list[Wanted], kv_cache: KvCache) -> Iterator[Part]:
     for _, alike in groupby(sizes, lambda size: id(size[0])):
         (output, *_), lengths = zip(*alike, strict=True)
         own, table = table[:, : sum(lengths)], table[:, sum(lengths) :]
+        if isinstance(output, Question | HiddenRows) and output.wanted is not None:
+            own = own[:, output.wanted[own[_PLACE]]]
         if isinstance(output, Question):
-            if output.wanted is not None:
-                own = own[:, output.wanted[own[_PLACE]]]
-            if (known := kv_cache.answer(output, own[_SLOT], own[_PLACE])) is not None:
-                own = own[:, ~known]
+            known = kv_cache.answer(output, own[_SLOT], own[_PLACE])
+            own = own if known is None else own[:, ~known]
         if own.size:
             yield Part(output, own)
 
@@ -68,6 +68,9 @@ def chunks(parts: list[Part], limit: int) -> Iterator[list[Part]]:
     """Of at most `limit` entries, so that their logits fit the device's budget."""
     chunk, room = list[Part](), limit
     for output, table in parts:
+        if chunk and isinstance(output, HiddenRows) != isinstance(chunk[0].output, HiddenRows):
+            yield chunk
+            chunk, room = [], limit
         while table.shape[1] > room:
             yield [*chunk, Part(output, table[:, :room])] if room else chunk
             chunk, table, room = [], table[:, room:], limit
@@ -89,8 +92,8 @@ def reading(chunk: list[Part], wanted: list[Wanted], kv_cache: KvCache) -> Readi
         else:
             whole.append(own)
     asked = entries[0] if len(entries) == 1 else Entries.joined([_NO_ENTRIES, *entries])
-    runs = partial(_runs, table, is_first, wanted)
-    return Reading(table[_SLOT][is_first], runs, np.concatenate(whole), asked)
+    runs, hidden = partial(_runs, table, is_first, wanted), isinstance(chunk[0].output, HiddenRows)
+    return Reading(table[_SLOT][is_first], runs, np.concatenate(whole), asked, hidden)
 
 
 def hand_out(

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -37,15 +37,28 @@ class Question:
     options: rules.RowOptions
     top: int
     extras: Extras
+    candidates: Ints | None = None
 
     def entries(self, rows: Ints, places: Ints) -> Entries:
-        return self.options.entries(rows, self.targets[places], self.top, self.extras)
+        more = None if self.candidates is None else self.candidates[places]
+        return self.options.entries(rows, self.targets[places], self.top, self.extras, more)
 
 
 class WholeRows(Protocol):
     """Receives rows of logits whole, as an array of [rows, vocabulary] does."""
 
     def __setitem__(self, rows: slice | Ints, logits: Floats, /) -> None: ...
+
+
+class HiddenRows(NamedTuple):
+    """Receives the rows that the head would project, for a call's entries that are wanted."""
+
+    wanted: Bools | None
+    rows: Floats
+    places: Ints  # Of each entry, among the rows.
+
+    def __setitem__(self, entries: slice | Ints, hidden: Floats, /) -> None:
+        self.rows[self.places[entries]] = hidden
 
 
 @dataclass(eq=False, slots=True)

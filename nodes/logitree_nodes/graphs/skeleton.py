@@ -1,6 +1,10 @@
 """The decoder as a trunk and a head, which share a pool."""
 
+from pathlib import Path
+
+import onnx_ir as ir
 from onnx_ir import DataType
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from logitree_nodes.graphs.flow import Flow
 from logitree_nodes.graphs.graph import Graph
@@ -35,8 +39,21 @@ def head(flow: Flow) -> Graph:
     for kept in dict.fromkeys(each.kept for each in bodies(rest, Attention)):
         flow.filled[kept] = flow.pools(kept)
     flow.run(rest)
-    flow.end(flow.norm(flow.stream, decoder.final_norm))
+    flow.end(rows := flow.norm(flow.stream, decoder.final_norm))
+    graph.output(rows, "hidden", DataType.FLOAT, "tokens", decoder.head.weight.shape[0])
     return graph
+
+
+def projection(stored: Path) -> ir.Model:
+    """Of a head, only its last operator: `hidden` in, and logits out."""
+    graph = (model := ir.load(stored)).graph
+    rows = graph.outputs.pop()
+    graph.inputs.append(given := ir.Value(name=rows.name, type=rows.type, shape=rows.shape))
+    graph[-1].replace_input_with(0, given)
+    RemoveUnusedNodesPass()(model)
+    for unused in [value for value in graph.inputs if not value.uses()]:
+        graph.inputs.remove(unused)
+    return model
 
 
 def _split(decoder: Decoder) -> int:

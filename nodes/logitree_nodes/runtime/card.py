@@ -21,7 +21,8 @@ FORMAT_VERSION = 6
 """Covers the card, the names of the files below, and the inputs and outputs of the graphs.
 
 Formats 1 to 3 have no fingerprint and no digests, and up to format 4 no head gives ranks or
-entropy. In format 5 a model in 16 bits is `paged`, which `graphs/paged.py` migrates.
+entropy. In format 5 no head gives its hidden states, and a model in 16 bits is `paged`, which
+`graphs/paged.py` migrates.
 """
 
 
@@ -63,6 +64,7 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     for_cuda: bool = False  # Or in those of the CUDA kernels.
     paged: bool = False  # Or their attention reads pages.
     head_size: int = 0  # The smallest.
+    hidden_size: int = 0  # Of the rows that the head projects, if it can give them out.
     banned_ids: tuple[int, ...] = ()
     bos_id: int | None = None
     eos_id: int | None = None
@@ -111,6 +113,12 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     def check_extras(self) -> None:
         if self.word_starts is None:
             raise InputError("this model was built before entropy, ranks and words: build it again")
+
+    def check_hidden(self) -> None:
+        if self.padded:
+            raise InputError(f"{self.name} is an ONNX export, which gives no hidden states")
+        if not self.hidden_size:
+            raise InputError(f"{self.name} was built before divergence: build it again")
 
     def word_marks(self, vocabulary: int) -> Floats:
         """1 for each id that brings the space before a word, and else 0."""

@@ -55,6 +55,10 @@ def _no_host(model: str, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
     raise RuntimeError(f"a node needs a host to call {model!r}")
 
 
+def _no_others(model: str) -> None:
+    return None
+
+
 @dataclass(frozen=True)
 class Setup:
     """A node's version folder, and the `parameters` of its config.pbtxt."""
@@ -65,6 +69,7 @@ class Setup:
     start: StartModel | None = None  # If the host has its own.
     share: Share = field(default_factory=Share)
     swappable: bool = False  # Its files may be overwritten while it runs.
+    of_node: Callable[[str], "Setup | None"] = _no_others  # Another's, by any of its names.
 
     def path(self, name: str, default: str = ".") -> Path:
         """A parameter that names a path, absolute or relative to the version folder."""

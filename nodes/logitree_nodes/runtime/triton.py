@@ -4,6 +4,7 @@ import json
 import re
 import traceback
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -26,7 +27,8 @@ from logitree_nodes.runtime.sequences import Sequences
 from logitree_nodes.runtime.sharing import Share, SharedByProcesses
 
 # Triton's own environment need not have protobuf.
-_DEVICE = re.compile(r'key:\s*"device"[\s,]*value:?\s*{\s*string_value:\s*"([^"]*)"')
+_PARAMETER = re.compile(r'key:\s*"(\w+)"[\s,]*value:?\s*{\s*string_value:\s*"([^"]*)"')
+_STEP = re.compile(r'model_name:\s*"([^"]*)"')
 
 
 class TritonModel:
@@ -43,7 +45,10 @@ class TritonModel:
         parameters = {name: v["string_value"] for name, v in config.get("parameters", {}).items()}
         folder = Path(args["model_repository"], args["model_version"])
         share = _share(folder.parent) if "cache_mb" in parameters else Share()
-        self._node = self.node_class(Setup(folder, parameters, self._call, share=share))
+        others = partial(_setup_of, folder.parents[1])
+        self._node = self.node_class(
+            Setup(folder, parameters, self._call, share=share, of_node=others)
+        )
         self._runner = self._sequences = None
         if config.get("model_transaction_policy", {}).get("decoupled"):
             self._runner = Runner(self._node, config["name"])
@@ -142,6 +147,16 @@ class TritonModel:
             )
 
 
+def _setup_of(repository: Path, name: str) -> Setup | None:
+    """Triton tells one model nothing of another, so this reads that one's folder."""
+    if not (config := {x.parent.name: x for x in repository.glob("*/config.pbtxt")}.get(name)):
+        return None
+    if steps := _STEP.findall(text := config.read_text(errors="replace")):
+        return _setup_of(repository, steps[0]) if len(steps) == 1 else None
+    versions = (x.name for x in config.parent.iterdir() if x.name.isdecimal())
+    return Setup(config.parent / max(versions, key=int), dict(_PARAMETER.findall(text)))
+
+
 def _share(model: Path) -> Share:
     """Among the language models that its repository has for the same device, as it loads."""
     if model.name.rpartition(".")[2] != "logits":
@@ -150,8 +165,8 @@ def _share(model: Path) -> Share:
         *model.parent.glob("logits/config.pbtxt"),
         *model.parent.glob("*.logits/config.pbtxt"),
     ]
-    texts = {path.parent.name: path.read_text(errors="replace") for path in others}
-    devices = {name: _DEVICE.findall(text) for name, text in texts.items() if '"cache_mb"' in text}
+    found = {x.parent.name: dict(_PARAMETER.findall(x.read_text(errors="replace"))) for x in others}
+    devices = {name: own.get("device") for name, own in found.items() if "cache_mb" in own}
     parts = sum(device == devices.get(model.name) for device in devices.values())
     return Share(SharedByProcesses(), parts) if parts > 1 else Share()
 

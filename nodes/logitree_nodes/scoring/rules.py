@@ -41,10 +41,17 @@ class RowOptions(NamedTuple):
             return NO_EXTRAS
         return Extras(self.entropy, self.ranks, word_starts() if self.word_correction else None)
 
-    def entries(self, rows: Ints, targets: Ints, top: int, extras: Extras = NO_EXTRAS) -> Entries:
+    def entries(
+        self,
+        rows: Ints,
+        targets: Ints,
+        top: int,
+        extras: Extras = NO_EXTRAS,
+        candidates: Ints | None = None,
+    ) -> Entries:
         """What these options ask of the reducer."""
         temperatures, tops = np.full(len(rows), self.temperature), np.full(len(rows), top)
-        return Entries(rows, targets, temperatures, tops, extras)
+        return Entries(rows, targets, temperatures, tops, extras, candidates)
 
 
 def fed_of(continuation_lengths: Ints) -> Ints:

@@ -21,6 +21,8 @@ _pool = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="reducer")
 MOMENT, RANK, START_SUM = EXTRAS = range(3)
 """The columns of a summary's extras. With z as (logits - row_max) / temperature, they are the sum
 of z exp z, the target's rank from 1, and the sum of exp z over the ids that start a word."""
+CANDIDATES = slice(len(EXTRAS), None)
+"""The columns after those have the logits of an entry's candidates."""
 
 
 class Extras(NamedTuple):
@@ -51,16 +53,32 @@ class Entries(NamedTuple):
     temperatures: Doubles
     tops: Ints
     extras: Extras = NO_EXTRAS  # Of them all.
+    candidates: Ints | None = None  # [entries, count]: further ids to read from each one's row.
+
+    @property
+    def candidate_count(self) -> int:
+        return 0 if self.candidates is None else self.candidates.shape[1]
+
+    def blank(self) -> "Summary":
+        top = int(self.tops.max(initial=1))
+        return Summary.blank(self.rows.shape, top, bool(self.extras.bits), self.candidate_count)
 
     @staticmethod
     def joined(parts: Sequence["Entries"]) -> "Entries":
-        *columns, extras = zip(*parts, strict=True)
+        *columns, extras, _ = zip(*parts, strict=True)
         rows, targets, temperatures, tops = map(np.concatenate, columns)
-        return Entries(rows, targets, temperatures, tops, reduce(Extras.union, extras))
+        candidates, start = None, 0
+        if count := max(part.candidate_count for part in parts):
+            candidates = np.zeros((len(rows), count), np.int64)
+            for part in parts:
+                own = candidates[start : (start := start + len(part.rows)), : part.candidate_count]
+                own[:] = 0 if part.candidates is None else part.candidates
+        return Entries(rows, targets, temperatures, tops, reduce(Extras.union, extras), candidates)
 
     def part(self, at: slice) -> "Entries":
-        rows, targets, temperatures, tops, extras = self
-        return Entries(rows[at], targets[at], temperatures[at], tops[at], extras)
+        rows, targets, temperatures, tops, extras, candidates = self
+        candidates = None if candidates is None else candidates[at]
+        return Entries(rows[at], targets[at], temperatures[at], tops[at], extras, candidates)
 
 
 @dataclass(frozen=True)
@@ -72,16 +90,20 @@ class Summary:
     target_logits: Floats
     top_ids: Ints  # [..., top], best first, and of equal logits the lowest id first.
     top_logits: Floats  # [..., top]
-    row_extras: Doubles | None = None  # [..., 3], if any are wanted.
+    row_extras: Doubles | None = None  # [..., 3 + candidates], if any are wanted.
 
     @staticmethod
-    def blank(shape: tuple[int, ...], top: int, extras: bool = False) -> "Summary":
-        return Summary(*(np.full(*field) for field in _blanks(shape, top, extras)))
+    def blank(
+        shape: tuple[int, ...], top: int, extras: bool = False, candidates: int = 0
+    ) -> "Summary":
+        return Summary(*(np.full(*field) for field in _blanks(shape, top, extras, candidates)))
 
     @staticmethod
-    def blank_in_steps(shape: tuple[int, ...], top: int, extras: bool) -> Steps["Summary"]:
+    def blank_in_steps(
+        shape: tuple[int, ...], top: int, extras: bool, candidates: int
+    ) -> Steps["Summary"]:
         arrays = []
-        for field in _blanks(shape, top, extras):
+        for field in _blanks(shape, top, extras, candidates):
             arrays.append((yield from full(*field)))
         return Summary(*arrays)
 
@@ -119,14 +141,15 @@ class Summary:
         self.top_ids[index, :top] = source.top_ids[:, :top]
         self.top_logits[index, :top] = source.top_logits[:, :top]
         if self.row_extras is not None and source.row_extras is not None:
-            self.row_extras[index] = source.row_extras
+            width = min(self.row_extras.shape[1], source.row_extras.shape[1])
+            self.row_extras[index, :width] = source.row_extras[:, :width]
 
 
 SUMMARY_NAMES = [field.name for field in fields(Summary) if field.default is not None]
 
 
 def _blanks(
-    shape: tuple[int, ...], top: int, extras: bool = False
+    shape: tuple[int, ...], top: int, extras: bool = False, candidates: int = 0
 ) -> list[tuple[tuple[int, ...], float, type]]:
     return [
         (shape, np.nan, np.float32),
@@ -134,16 +157,17 @@ def _blanks(
         (shape, np.nan, np.float32),
         ((*shape, top), -1, np.int64),
         ((*shape, top), np.nan, np.float32),
-        *[((*shape, len(EXTRAS)), np.nan, np.float64)] * extras,
+        *[((*shape, len(EXTRAS) + candidates), np.nan, np.float64)] * bool(extras or candidates),
     ]
 
 
 def summarise(logits: Floats, asked: Entries, threads: int = 1) -> Summary:
     """Each row is reduced alone, so its bits do not depend on its neighbours, and once per
     temperature, however many entries read it."""
-    rows, targets, temperatures, tops, extras = asked
-    summary = Summary.blank(rows.shape, int(tops.max(initial=1)), bool(extras.bits))
+    (rows, targets, temperatures, tops, extras, candidates), summary = asked, asked.blank()
     summary.target_logits[:] = logits[rows, targets]
+    if candidates is not None and summary.row_extras is not None:
+        summary.row_extras[:, CANDIDATES] = logits[rows[:, None], candidates]
     readers: dict[tuple[int, float], list[int]] = {}
     for entry, reading in enumerate(zip(rows.tolist(), temperatures.tolist(), strict=True)):
         readers.setdefault(reading, []).append(entry)

@@ -21,10 +21,10 @@ class Masks:
         mask = np.ones(length, np.int64)
         if self._numbers is not None:
             mask[: self._numbers.shape[1]] = self._numbers[row, :length]
-            if mask.min(initial=0) < 0 or not mask.any():
+            if mask.min(initial=0) < 0:
                 raise InputError(
                     "continuation_mask must be 0 for an id that is only read, and above 0 for one "
-                    "that is scored, as some must be"
+                    "that is scored"
                 )
         return mask
 

@@ -14,6 +14,7 @@ from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.rules import RowOptions
 from logitree_nodes.tensors import rows
 from logitree_nodes.tensors.masks import Masks
+from logitree_nodes.tensors.padding import without_padding
 
 _SIDES = "prompt", "continuation"
 _USUAL: tuple[Any, ...] = RowOptions()
@@ -34,7 +35,14 @@ class PaddedPairs:
     def __init__(self, inputs: Tensors) -> None:
         rows.require(inputs, "prompt_ids", "continuation_ids")
         self._inputs, self.shape = inputs, inputs["continuation_ids"].shape
-        self.masks = Masks(inputs)
+        self.masks, self.is_empty = Masks(inputs), np.zeros(self.shape[0], bool)
+
+    @staticmethod
+    def to_score(inputs: Tensors) -> "PaddedPairs":
+        rows.require(inputs, "prompt_ids", "continuation_ids")
+        inputs, is_empty = without_padding(inputs)
+        (pairs := PaddedPairs(inputs)).is_empty = is_empty
+        return pairs
 
     @staticmethod
     def write(pairs: Iterable[tuple[Sequence[int] | Ints, Sequence[int] | Ints]]) -> Tensors:

@@ -8,14 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from logitree_nodes.engine.radix_tree import ID_BYTES, Scope
-from logitree_nodes.engine.sequence import Question, Seq
-from logitree_nodes.runtime.arrays import Bools, Ints
+from logitree_nodes.engine.sequence import HiddenRows, Question, Seq
+from logitree_nodes.runtime.arrays import Bools, Floats, Ints
 from logitree_nodes.runtime.card import Card
 from logitree_nodes.runtime.node import InputError, Request, Tensors
 from logitree_nodes.runtime.turns import Steps, full
 from logitree_nodes.scoring import rules
 from logitree_nodes.scoring.forks import Ending, endings
 from logitree_nodes.scoring.summary import Summary
+from logitree_nodes.tensors.candidates import read_candidates
 from logitree_nodes.tensors.pairs import PaddedPairs, Terms
 from logitree_nodes.tensors.rows import (
     as_ids,
@@ -50,13 +51,21 @@ class Call(NamedTuple):
 
 def of_pairs(inputs: Tensors, card: Card) -> Steps[Call]:
     """Neighbouring rows that feed the same ids, as one-token choices do, are one sequence."""
-    pairs = PaddedPairs(inputs)
+    pairs = PaddedPairs.to_score(inputs)
     terms = yield from pairs.checked(card, card.vocabulary)
     kinds, (count, width) = set(terms), pairs.shape
     top, has_extras = max(x.top for x in kinds), any(x.options.has_extras for x in kinds)
-    summary = yield from Summary.blank_in_steps(pairs.shape, top, has_extras)
+    candidates = yield from read_candidates(inputs, pairs, card.vocabulary)
+    listed = 0 if candidates is None else candidates.shape[2]
+    summary = yield from Summary.blank_in_steps(pairs.shape, top, has_extras, listed)
+    candidates = None if candidates is None else candidates.clip(0).reshape(-1, listed)
     shared = as_ids(inputs["continuation_ids"]).reshape(-1), (yield from _wanted(pairs, terms))
-    questions = {x: _question(x, *shared, summary.flat(), card) for x in kinds}
+    questions: dict[Terms, Question | HiddenRows]
+    if gives_hidden := "give_hidden" in inputs and inputs["give_hidden"].any():
+        hidden, receiver = yield from _hidden(pairs, shared[1], card)
+        questions = dict.fromkeys(kinds, receiver)
+    else:
+        questions = {x: _question(x, *shared, summary.flat(), candidates, card) for x in kinds}
     lengths, leases = pairs.lengths("continuation"), _leases(inputs, count)
     is_scored = np.array([own.scored for own in terms])
     read, fed = pairs.lengths("prompt") * is_scored, rules.fed_of(lengths) * is_scored
@@ -82,7 +91,7 @@ def of_pairs(inputs: Tensors, card: Card) -> Steps[Call]:
         before = now
         yield
     ends = list[Ending]()
-    if "choice_set" in inputs and inputs["choice_set"].any():
+    if not gives_hidden and "choice_set" in inputs and inputs["choice_set"].any():
         sets = (inputs["choice_set"][:, 0] * is_scored).tolist()
         ends = yield from endings(sets, [continuation for _, continuation in pairs])
         of_row = {place // width: seq for seq in seqs for place in seq.places}
@@ -97,7 +106,7 @@ def of_pairs(inputs: Tensors, card: Card) -> Steps[Call]:
         for end in ends:
             end.write(summary)
             yield
-        return summary.tensors()
+        return {"hidden": hidden} if gives_hidden else summary.tensors()
 
     return Call(seqs, rows, as_ids(read + fed), results())
 
@@ -134,12 +143,30 @@ def of_ids(request: Request, card: Card) -> Steps[Call]:
 
 
 def _question(
-    terms: Terms, targets: Ints, wanted: Bools | None, summaries: Summary, card: Card
+    terms: Terms,
+    targets: Ints,
+    wanted: Bools | None,
+    summaries: Summary,
+    candidates: Ints | None,
+    card: Card,
 ) -> Question:
     if terms.options.has_extras:
         card.check_extras()
     extras = terms.options.extras(lambda: card.word_marks(card.vocabulary))
-    return Question(targets, wanted, summaries, terms.options, terms.top, extras)
+    return Question(targets, wanted, summaries, terms.options, terms.top, extras, candidates)
+
+
+def _hidden(
+    pairs: PaddedPairs, wanted: Bools | None, card: Card
+) -> Steps[tuple[Floats, HiddenRows]]:
+    """[B, scored ids, hidden size], and what fills it."""
+    card.check_hidden()
+    is_read = np.ones(pairs.shape, bool) if wanted is None else wanted.reshape(pairs.shape)
+    width = int((numbers := is_read.cumsum(axis=1)).max())
+    check_cells("hidden", *(shape := (len(numbers), width, card.hidden_size)))
+    hidden = yield from full(shape, np.nan, np.float32)
+    places = (numbers - 1 + width * np.arange(len(numbers))[:, None]).reshape(-1)
+    return hidden, HiddenRows(wanted, hidden.reshape(-1, card.hidden_size), places)
 
 
 def _wanted(pairs: PaddedPairs, terms: Sequence[Terms]) -> Steps[Bools | None]:

@@ -32,6 +32,7 @@ _IN_USE: "WeakValueDictionary[object, PairEncoder]" = WeakValueDictionary()
 class EncodingOptions(TypedDict):
     joint: bool
     add_bos: bool | None
+    add_eos: bool
 
 
 def encoding_options(inputs: Tensors, row: int) -> EncodingOptions:
@@ -41,7 +42,8 @@ def encoding_options(inputs: Tensors, row: int) -> EncodingOptions:
         raise InputError('boundary must be "joint" or "separate"')
     if add_bos not in _ADD_BOS:
         raise InputError(f"add_bos must be 1, 0 or -1 (as the tokenizer would), not {add_bos}")
-    return {"joint": boundary == b"joint", "add_bos": _ADD_BOS[add_bos]}
+    add_eos = "add_eos" in inputs and bool(inputs["add_eos"][row, 0])
+    return {"joint": boundary == b"joint", "add_bos": _ADD_BOS[add_bos], "add_eos": add_eos}
 
 
 class Split(NamedTuple):
@@ -50,6 +52,7 @@ class Split(NamedTuple):
     continuations: Sequence[Ints] = ()
     overlap: str = ""  # The end of the prompt's text that the scored tokens cover.
     ends: Ints = NO_IDS  # Of the first continuation's tokens, in the overlap and its text.
+    added: str = ""  # The text of an EOS after that one.
 
 
 class _Cut(NamedTuple):
@@ -65,7 +68,7 @@ class PairEncoder:
         self.adds_bos = automatic is not None
         self.bos_id = bos_id if automatic is None else automatic
         self._start_id = eos_id if self.bos_id is None else self.bos_id
-        self.tokenizer, self.embeddings = tokenizer, math.inf
+        self.tokenizer, self.embeddings, self._eos_id = tokenizer, math.inf, eos_id
         # It adds the special tokens, which is done here, and trims spaces out of the offsets.
         self.tokenizer.post_processor = None
 
@@ -92,6 +95,7 @@ class PairEncoder:
         *,
         joint: bool,
         add_bos: bool | None,
+        add_eos: bool = False,
         name: str = "continuation",  # For errors, with {} for its place.
         wants_ends: bool = True,
         among: Neighbours | None = None,
@@ -113,7 +117,20 @@ class PairEncoder:
             split = Split(np.concatenate([lead, split.prompt]), spans, *split[2:])
         if self._has_spare_tokens:
             self.check(np.concatenate([split.prompt, *split.continuations]))
-        return self.started(split, add_bos)
+        split = self.started(split, add_bos)
+        return self._ended(split) if add_eos else split
+
+    def _ended(self, split: Split) -> Split:
+        """With EOS after each continuation that does not end in it already."""
+        if (eos := self._eos_id) is None:
+            raise InputError("add_eos is set, but this model has no EOS token")
+        ended = [ids if ids[-1] == eos else np.append(ids, eos) for ids in split.continuations]
+        if ended[0] is split.continuations[0] or not len(ends := split.ends):
+            return split._replace(continuations=ended)
+        name = self.tokenizer.decode([eos], False)
+        return split._replace(
+            continuations=ended, ends=np.append(ends, ends[-1] + len(name)), added=name
+        )
 
     def _are_words(self, text: str, continuations: Sequence[str]) -> bool:
         parts_them = self.words.parts_them
@@ -180,7 +197,7 @@ class PairEncoder:
         add_bos = self.adds_bos if add_bos is None else add_bos
         if add_bos and self.bos_id is None:
             raise InputError("add_bos is set, but this model has no BOS token")
-        prompt, spans, continuations, overlap, ends = split
+        prompt, spans, continuations, overlap, ends, _ = split
         if len(prompt) and (not add_bos or prompt[0] == self.bos_id):
             return split
         if self._start_id is None:

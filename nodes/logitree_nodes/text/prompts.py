@@ -37,11 +37,12 @@ class PromptReader:
     def row(self, inputs: Tensors, row: int) -> Steps[list[Part]]:
         return _as_asked((yield from self.read(_forms(inputs, row))), inputs, row)
 
-    def turns(self, inputs: Tensors, row: int) -> Steps[tuple[list[Part], list[Stretch]]]:
-        """A whole chat, and what in it is the assistant's."""
+    def turns(self, inputs: Tensors, row: int) -> Steps[tuple[list[Part], list[Stretch], bool]]:
+        """A whole chat, what in it is the assistant's, and whether that is its last message."""
         chat = self._chat(_in_use(_forms(inputs, row))[1])
         parts, stretches = yield from find_turns(chat, self._render)
-        return _as_asked(parts, inputs, row), stretches
+        is_last = stretches[-1].message == len(chat["messages"]) - 1
+        return _as_asked(parts, inputs, row), stretches, is_last
 
     def read(self, forms: Mapping[str, bytes]) -> Steps[list[Part]]:
         name, text = _in_use(forms)

@@ -29,8 +29,8 @@ class Scored(NamedTuple):
 
     @staticmethod
     def of(split: Split, continuation: str) -> "Scored":
-        prompt, spans, [ids], overlap, ends = split
-        return Scored(prompt, spans, ids, overlap + continuation, ends, overlap)
+        prompt, spans, [ids], overlap, ends, added = split
+        return Scored(prompt, spans, ids, overlap + continuation + added, ends, overlap)
 
     def followed_by(self, token: int) -> "Scored":
         """With one more id that is only read, so that the row after the last token is known."""
@@ -65,15 +65,22 @@ class TurnEncoder:
         self.marker_ids = {token for token, entry in added.items() if entry.special}
 
     def encode(
-        self, parts: Sequence[Part], stretches: Sequence[Stretch], add_bos: bool | None
+        self,
+        parts: Sequence[Part],
+        stretches: Sequence[Stretch],
+        add_bos: bool | None,
+        to_the_end: bool = False,
     ) -> Steps[Scored]:
-        """A token is the assistant's if any of its text is. Nothing after the last one is kept."""
+        """A token is the assistant's if any of its text is. Nothing after the last one is kept,
+        unless the last turn goes `to_the_end` of the template's text."""
         chat = yield from self._encoded(parts)
         mask = np.zeros(len(chat.ids), np.int64)
         for message, start, end, _ in stretches:
             first, stop = chat.ends.searchsorted(start, "right"), chat.starts.searchsorted(end)
             mask[first : self._through_marker(chat, int(first), int(stop))] = message + 1
             yield
+        if to_the_end and mask.any():
+            mask[np.flatnonzero(mask)[-1] :] = stretches[-1].message + 1
         ids, spans, *_ = self._encoder.started(Split(chat.ids, chat.spans), add_bos)
         if len(ids) == len(mask) and mask[:1].any():  # The text starts with a turn.
             ids, spans, mask = self._after_start(ids, spans, mask)

@@ -48,7 +48,12 @@ def built(options: Options, model: str) -> Path:
     return built_model(model, replace(recipe_for(options, model), for_gpu=for_gpu))
 
 
-def load(options: Options, model: str | None, folder: Path | None = None) -> Repository:
+def load(
+    options: Options, model: str | Mapping[str, str] | None, folder: Path | None = None
+) -> Repository:
+    """Several models are by name."""
+    if isinstance(model, Mapping):
+        return load_all(options, named([f"{name}={x}" for name, x in model.items()]), folder)
     return load_all(options, {} if model is None else {"": model}, folder)
 
 

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
+from logitree.core.errors import NotFoundError
 from logitree_nodes import ModelError, Setup
 from logitree_nodes.runtime.sharing import Share, SharedDevice
 from logitree_server.host.ensemble import Ensemble
 from logitree_server.host.hosted import USERS, Hosted
 from logitree_server.host.loading import load_node
 from logitree_server.host.model import Model
-from logitree_server.host.names import LOGITS
+from logitree_server.host.names import LOGITS, steps_of
 from logitree_server.host.node_calls import NodeCalls
 from logitree_server.host.sources import Source
 from logitree_server.host.worker import Peers, Worker
@@ -66,11 +67,21 @@ class Workshop:
             partial(self._calls.start, find),
             share,
             self._swappable,
+            partial(self._setup_of, find),
         )
         return Worker(source, load_node(source.config, setup), peers, share, self._processes)
 
     def close(self) -> None:
         self._calls.close()
+
+    def _setup_of(self, find: Callable[[str], Model], name: str) -> Setup | None:
+        try:
+            model = find(name)
+        except NotFoundError:
+            return None
+        if len(steps := steps_of(model.config)) == 1:
+            return self._setup_of(find, steps[0])
+        return model.setup if isinstance(model, Worker) else None
 
     def _peer(self, peers: Peers, name: str) -> Model:
         with USERS:

@@ -41,6 +41,7 @@ class Worker(Hosted):
     ) -> None:
         super().__init__(source)
         config, self.peers, self._share = source.config, peers, share
+        self.setup = node.setup
         self._earlier: list[Worker] = []  # Of its name, with sequences that may still be open.
         self._replaced = False
         self._monitored = node if isinstance(node, Monitored) else None

@@ -84,7 +84,10 @@ class CompletionAnswer(Answer[CompletionRequest, CompletionChoice]):
             return prompts
         ids, top = [x.encoded.ids for x in prompts], max(request.logprobs or 0, ranked or 0)
         salt, scored = request.cache_salt or "", []
-        found = await echoes(self._host.infer, ids, top, salt, ranks=ranked is not None)
+        temperature = (request.logprobs_mode == "processed_logprobs" and request.temperature) or 1.0
+        found = await echoes(
+            self._host.infer, ids, top, salt, ranks=ranked is not None, temperature=temperature
+        )
         for prompt, echo in zip(prompts, found, strict=True):
             if ranked is not None:
                 work = partial(prompt_logprobs, echo, ranked)

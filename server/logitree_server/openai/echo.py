@@ -26,13 +26,20 @@ class Echo(NamedTuple):
 
 
 async def echoes(
-    infer: Infer, prompts: Sequence[list[int]], top: int, salt: str, *, ranks: bool
+    infer: Infer,
+    prompts: Sequence[list[int]],
+    top: int,
+    salt: str,
+    *,
+    ranks: bool,
+    temperature: float,
 ) -> list[Echo]:
     """One more id is scored, of no account itself, so that the same pass gives the last row.
 
     A harness sends prompts that are nearly alike, so each takes its start from the one before.
     """
     options, found = {"top_k": max(top, 1), "cache_salt": salt, "ranks": ranks}, list[Echo]()
+    options["temperature"] = temperature
     starts = [_shared(before, ids) for before, ids in pairwise([[], *prompts])]
     requests = [
         {"prompt_ids": ids[: start or 1], "continuation_ids": [*ids[start or 1 :], 0], **options}

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from logitree.core.errors import InvalidRequestError
+from logitree_server.settings import LogprobsMode
 
 _Id = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Ids = Annotated[list[_Id], Meta(min_length=1)]
@@ -54,12 +55,23 @@ class Sampling(Struct, forbid_unknown_fields=True, kw_only=True):
     stream_options: StreamOptions | None = None
     cache_salt: str | None = None
     user: str | None = None
+    logprobs_mode: LogprobsMode | None = None  # By default, the server's.
     # Clients send these at their defaults, and no other value is implemented.
     frequency_penalty: _Zero | None = None
     presence_penalty: _Zero | None = None
 
     def choices(self) -> int:
         return self.n or 1
+
+    def check_mode(self) -> None:
+        """A generated token's logprobs are always raw, which must not pass for processed."""
+        as_raw = self.temperature in (None, 0, 1) and self.top_p in (None, 1) and not self.top_k
+        is_asked = getattr(self, "logprobs", None) is not None and self.max_tokens != 0
+        if self.logprobs_mode == "processed_logprobs" and is_asked and not as_raw:
+            raise InvalidRequestError(
+                "processed_logprobs is implemented for a prompt's tokens alone: ask for "
+                "prompt_logprobs in place of logprobs, or set logprobs_mode to raw_logprobs"
+            )
 
 
 class CompletionRequest(Sampling, kw_only=True):

@@ -32,7 +32,7 @@ from logitree_server.protocol.bodies import (
     respond,
     unless_abandoned,
 )
-from logitree_server.settings import Limits
+from logitree_server.settings import Limits, LogprobsMode
 
 T = TypeVar("T")
 R = TypeVar("R", bound=messages.Sampling)
@@ -42,8 +42,8 @@ _ITEMS, _IDS = msgspec.json.Decoder(list[msgspec.Raw]), msgspec.json.Decoder(mes
 
 
 class OpenAIRoutes:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self._started = catalog, int(time.time())
+    def __init__(self, catalog: Catalog, mode: LogprobsMode) -> None:
+        self._catalog, self._mode, self._started = catalog, mode, int(time.time())
         self.routes = [
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
@@ -71,6 +71,8 @@ class OpenAIRoutes:
         return await self._answer(request, asked, ChatAnswer)
 
     async def _answer(self, request: Request, asked: R, kind: type[Answer[R, Any]]) -> Response:
+        asked.logprobs_mode = asked.logprobs_mode or self._mode
+        asked.check_mode()
         held = await hold(request, self._catalog, asked.model)
         info = await unless_abandoned(request, held.info())
         answer, limits = kind(held.host.only(info.fingerprint), info, asked), limits_of(request)

@@ -9,6 +9,7 @@ let served = [];
 
 /** A model's `address` is what a call names it by. One that was served alone may have none. */
 export const picked = () => served[picker.selectedIndex] ?? UNNAMED;
+export const others = () => served.filter((x) => x !== picked());
 export const namedOrPicked = (name) => served.find((x) => x.name === name) ?? picked();
 
 async function identify({ id }, signal) {

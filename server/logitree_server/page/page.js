@@ -2,6 +2,7 @@
 
 import { explained, useKey } from "./calls.js";
 import "./choose.js";
+import "./divergence.js";
 import { find, say } from "./dom.js";
 import "./generate.js";
 import { refreshModels } from "./models.js";

@@ -20,6 +20,9 @@ def add_job(command: argparse.ArgumentParser, name: str) -> None:
     about = "files, folders, globs or URIs such as s3://; default, or -: standard input"
     command.add_argument("files", nargs="*", metavar="FILE", help=about)
     _add_host_options(command)
+    if name == "divergence":
+        about = "the model to compare --model with, named in the same way"
+        command.add_argument("--against", required=True, metavar="MODEL", help=about)
     add_build_options(command)
     add_engine_options(command)
     _add_input_options(command, takes_chats="messages" in COMMANDS[name].known)

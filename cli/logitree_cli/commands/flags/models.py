@@ -3,12 +3,13 @@
 import argparse
 from dataclasses import fields
 from pathlib import Path
+from typing import get_args
 
 from logitree.core.fields import declared
 from logitree.core.routes.rerank import Judged
 from logitree_cli.commands.flags import values
 from logitree_cli.options import DEFAULT_MODEL
-from logitree_server.settings import Limits
+from logitree_server.settings import Limits, LogprobsMode
 
 MODEL_HELP = "a Hugging Face id or a folder, of a model or a LoRA, or an .onnx file"
 
@@ -189,6 +190,12 @@ def _add_server_options(
         choices=["debug", "info", "warning"],
         default="info",
         help="debug may show prompts",
+    )
+    add(
+        "--logprobs-mode",
+        choices=get_args(LogprobsMode),
+        default="raw_logprobs",
+        help="processed_logprobs scores an OpenAI prompt at its request's temperature",
     )
     limits = command.add_argument_group("limits")
     for limit in fields(Limits):

@@ -12,7 +12,7 @@ from logitree_cli.jobs.readers.rows import Row
 from logitree_cli.jobs.requests.blanks import Blanks
 from logitree_cli.jobs.requests.fields import as_chat
 from logitree_cli.jobs.requests.labels import Labels
-from logitree_cli.jobs.requests.preferences import Chats, is_preference, read_preference
+from logitree_cli.jobs.requests.preferences import Chats, Texts, is_preference, read_preference
 from logitree_cli.jobs.requests.templates import Templates
 from logitree_cli.options import JobOptions
 
@@ -27,6 +27,7 @@ class Question(NamedTuple):
     blanks: Sequence[ChoiceRequest] = ()
     is_preference: bool = False
     first_message: int | None = None  # Of a chat's answers.
+    to_train_on: Texts | Chats | None = None  # A preference that is scored as a trainer would.
 
 
 class Asker:
@@ -79,11 +80,25 @@ class Asker:
                 "pass --column prompt=NAME"
             )
         rest = {name: x for name, x in fields.items() if name not in (*SIDES, "prompt", "messages")}
-        if isinstance(pair, Chats):
-            return _between_chats(pair, rest)
-        request = ChoiceRequest.parse(rest | {"prompt": pair.prompt, "choices": pair.answers})
-        labels = Labels.of_choices(pair.answers, SIDES)
-        return Question([request], request.extra, labels, request.method, is_preference=True)
+        question = (
+            _between_chats(pair, rest) if isinstance(pair, Chats) else _between_texts(pair, rest)
+        )
+        if not question.requests[0].add_eos:
+            return question
+        if isinstance(pair, Chats) and max(map(len, pair.answers)) > 1:
+            why = "a side has several messages, of which TRL would score the user's too"
+        elif isinstance(pair, Texts) and question.method != "sum":
+            why = "their method is not sum"
+        else:
+            return question._replace(to_train_on=pair)
+        self._notice(f"Some rows have no ref_chosen_logps, since {why}")
+        return question
+
+
+def _between_texts(pair: Texts, rest: dict[str, Any]) -> Question:
+    request = ChoiceRequest.parse(rest | {"prompt": pair.prompt, "choices": pair.answers})
+    labels = Labels.of_choices(pair.answers, SIDES)
+    return Question([request], request.extra, labels, request.method, is_preference=True)
 
 
 def _between_chats(pair: Chats, rest: dict[str, Any]) -> Question:

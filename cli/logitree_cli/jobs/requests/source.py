@@ -112,7 +112,7 @@ class Source:
     def _to_read(self, options: JobOptions, templates: Templates) -> Reading:
         supplied = {*self.given, *templates.fields, *["choices"] * bool(options.label)}
         left, text_field = self._lacking(supplied), self._command.text_field
-        if options.command == "score" and "continuation" in supplied:
+        if "continuation" in supplied:
             text_field = "prompt"
         if "text" in templates.needs:
             text_field = "text"

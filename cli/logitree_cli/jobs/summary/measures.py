@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from logitree_cli.jobs.summary.sums import Estimate, Sums
-from logitree_cli.jobs.summary.tally import Figures
+from logitree_cli.jobs.summary.tally import BINS, Figures
 
 SHARES = {
     "accuracy": "Accuracy",
@@ -15,6 +17,11 @@ SHARES = {
     "win_rate_sum": "Win rate by sum",
     "win_rate_per_char": "Win rate by per_char",
     "greedy_accuracy": "Greedy accuracy",
+}
+_PERPLEXITIES = {
+    "perplexity": "per_token",
+    "against_perplexity": "against_per_token",
+    "perplexity_ratio": "lost_per_token",
 }
 
 
@@ -29,11 +36,16 @@ def measures(figures: Figures) -> dict[str, Measure]:
 
 
 def _estimates(sums: dict[str, Sums]) -> Iterator[tuple[str, Estimate, Sums]]:
-    for name in (*SHARES, "margin", "sum"):
+    for name in (*SHARES, "margin", "sum", "mean_kl", "same_top"):
         if own := sums.get(name):
             yield name, own.estimate(), own
-    if (own := sums.get("per_token")) and own.y:
-        yield "perplexity", _perplexity(own.estimate()), own
+    # Each bin's rows count towards the side on which that bin errs.
+    bins = [replace(own, x=abs(own.x), xy=abs(own.xy)) for own in map(sums.get, BINS) if own]
+    if "accuracy" in sums and (own := sum(bins, Sums())).rows:
+        yield "calibration_error", own.estimate(), own
+    for name, source in _PERPLEXITIES.items():
+        if (own := sums.get(source)) and own.y:
+            yield name, _perplexity(own.estimate()), own
     if "greedy_accuracy" in sums and (own := sums.get("sum")):  # It means nothing for whole chats.
         yield "perplexity_per_row", _perplexity(own.estimate()), own
     if (own := sums.get("per_byte")) and own.y:

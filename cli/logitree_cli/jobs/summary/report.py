@@ -5,11 +5,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from logitree_cli.jobs.summary.measures import SHARES, Measure, measures
+from logitree_cli.jobs.summary.moved import Moved
+from logitree_cli.jobs.summary.spread import PERCENTS
 from logitree_cli.jobs.summary.tally import MOST_UNUSED, Figures, Tally
 from logitree_cli.terminal import shown
 
 _UNITS = {
     "perplexity": "{:.3f} per token",
+    "against_perplexity": "{:.3f} for --against",
+    "perplexity_ratio": "which is {:.4f} times as much",
     "perplexity_per_row": "{:.5g} per row",
     "bits_per_byte": "{:.4f} bits per byte",
 }
@@ -18,9 +22,13 @@ _FEWEST_FOR_QUANTILES = 20
 
 def as_text(tally: Tally, command: str, column: str | None) -> str:
     lines = [*_work(tally, command), *_findings(tally.whole)]
-    if tally.rows >= _FEWEST_FOR_QUANTILES and (quantiles := tally.spread.quantiles()):
-        values = (f"{percent}% {_rounded(x):g}" for percent, x in quantiles.items())
-        lines.append(f"Quantiles of the rows' perplexity: {', '.join(values)}")
+    if sum(tally.spread.counts.values()) >= _FEWEST_FOR_QUANTILES and (found := _quantiles(tally)):
+        values = ", ".join(f"{percent}% {x:g}" for percent, x in found.items())
+        of = "tokens' KL" if command == "divergence" else "rows' perplexity"
+        lines.append(f"Quantiles of the {of}: {values}")
+    if tally.most_moved:
+        lines += ["The tokens that moved most, with their probabilities under each model:"]
+        lines += map(_moved, tally.most_moved)
     if tally.unused:
         names = [*map(repr, sorted(tally.unused)), *["..."] * (len(tally.unused) >= MOST_UNUSED)]
         lines.append(f"Fields copied but not used: {', '.join(names)}")
@@ -31,10 +39,9 @@ def as_json(tally: Tally, column: str | None) -> dict[str, Any]:
     groups = {name: _figures(tally.groups[name]) for name in sorted(tally.groups)}
     grouped = {"group_by": column, "groups": groups} if column else {}
     counts = {"kept": tally.rows - tally.dropped, "rejected": tally.rejected}
-    quantiles = {
-        f"{percent / 100:g}": _rounded(x) for percent, x in tally.spread.quantiles().items()
-    }
-    spread = {"quantiles": quantiles} if quantiles else {}
+    quantiles = {f"{percent / 100:g}": x for percent, x in _quantiles(tally).items()}
+    spread: dict[str, Any] = {"quantiles": quantiles} if quantiles else {}
+    spread |= {"most_moved": tally.most_moved} if "mean_kl" in tally.whole.sums else {}
     return _figures(tally.whole) | counts | spread | grouped | {"stats": tally.stats}
 
 
@@ -45,8 +52,16 @@ def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
         yield "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
 
 
-def _rounded(quantile: float) -> float:
-    return float(f"{quantile:.4g}")
+def _quantiles(tally: Tally) -> dict[float, float]:
+    percents = (*PERCENTS, 99.9) if "mean_kl" in tally.whole.sums else PERCENTS
+    return {percent: float(f"{x:.4g}") for percent, x in tally.spread.quantiles(percents).items()}
+
+
+def _moved(x: Moved) -> str:
+    odds = f"{math.exp(x.logprob):.3f} -> {math.exp(x.against_logprob):.3f}"
+    return (
+        f"  KL {x.kl:.3g}, {odds}: {x.token!r} after {x.context!r} ({x.place}, token {x.position})"
+    )
 
 
 def _figures(figures: Figures) -> dict[str, Any]:
@@ -77,10 +92,15 @@ def _findings(figures: Figures) -> Iterator[str]:
     for name in filter(found.__contains__, SHARES):
         count = f"{figures.sums[name].x:.0f} of {found[name].rows}"
         yield f"{SHARES[name]}: {found[name].value:.4f} ({count}){_errors(found[name])}"
+    if error := found.get("calibration_error"):
+        yield f"Expected calibration error: {error.value:.4f}{_errors(error)}"
     if margin := found.get("margin"):
         yield f"Mean margin of chosen over rejected: {margin.value:.4f}{_errors(margin)}"
     if figures.ties:
         yield f"Ties, which are not wins: {figures.ties}"
+    if kl := found.get("mean_kl"):
+        yield f"Mean KL of {figures.sums['mean_kl'].y:.0f} tokens: {_number(kl.value)}{_errors(kl)}"
+        yield f"Same best token: {found['same_top'].value:.4f}{_errors(found['same_top'])}"
     if own := {name: found[name] for name in _UNITS if name in found}:
         values = ", ".join(_UNITS[name].format(x.value) for name, x in own.items())
         yield f"Perplexity: {values}{_errors(*own.values())}"
@@ -95,7 +115,11 @@ def _groups(tally: Tally, column: str) -> Iterator[str]:
     sums = [figures.sums for figures in tally.groups.values()]
     pairs = ("accuracy", "accuracy_sum"), ("win_rate", "win_rate_sum")
     twice = [b for a, b in pairs if all(own.get(a) == own.get(b) for own in sums)]
-    names = [x for x in measures(tally.whole) if x not in (*twice, "perplexity_per_row")]
+    names = [
+        x
+        for x in measures(tally.whole)
+        if x not in (*twice, "perplexity_per_row", "calibration_error")
+    ]
     rows = [[column, "rows", *names]]
     for group, figures in sorted(tally.groups.items()):
         cells = map(_cell, map(measures(figures).get, names))
@@ -111,4 +135,6 @@ def _cell(measure: Measure | None) -> str:
 
 
 def _number(value: float) -> str:
+    if 0 < abs(value) < 1e-3:
+        return f"{value:.2g}"
     return f"{value:.4f}" if abs(value) < 10 else f"{value:.5g}"

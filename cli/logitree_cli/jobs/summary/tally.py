@@ -1,19 +1,23 @@
 """The sums behind a summary. They are stored with the run, so a resumed one counts every row."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from heapq import nsmallest
+from itertools import chain, starmap
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from logitree import Perplexity, Score, Stats
+from logitree import Divergence, Perplexity, Score, Stats
 from logitree_cli.jobs.outcomes import Outcome
 from logitree_cli.jobs.requests.items import Item
+from logitree_cli.jobs.summary import moved
 from logitree_cli.jobs.summary.spread import Spread
 from logitree_cli.jobs.summary.sums import Sums
 
 MOST_UNUSED = 50  # Names that are kept, since every row may have others.
+BINS = [f"confidence_{at}" for at in range(10)]  # By the winner's probability, in tenths.
 
 
 class Counted(NamedTuple):
@@ -59,6 +63,7 @@ class Tally(msgspec.Struct, frozen=True):
     spread: Spread = Spread()
     dropped: int = 0  # Rows that were scored, and are not between the bounds.
     rejected: int = 0  # Bad rows, which count in nothing else.
+    most_moved: tuple[moved.Moved, ...] = ()
 
     @property
     def rows(self) -> int:
@@ -76,12 +81,15 @@ class Tally(msgspec.Struct, frozen=True):
                 members[row.item.group].append(row)
         results = [row.outcome.result for row in rows]
         unused = {name for row in rows for name in row.item.unused}
+        compared = [(x, y.result) for x, y, _ in rows if isinstance(y.result, Divergence)]
+        values = chain((row.outcome.perplexity for row in rows), *(x.kl or () for _, x in compared))
         return Tally(
             Figures.of(rows),
             {name: Figures.of(own) for name, own in members.items()},
             generated=sum(x.token_count for x in results if hasattr(x, "finish_reason")),
             unused=frozenset(nsmallest(MOST_UNUSED, unused)),
-            spread=Spread.of(row.outcome.perplexity for row in rows),
+            spread=Spread.of(values),
+            most_moved=moved.most(chain(*starmap(moved.of_row, compared))),
             dropped=sum(not row.is_kept for row in rows),
         )
 
@@ -95,6 +103,7 @@ class Tally(msgspec.Struct, frozen=True):
             self.spread + other.spread,
             self.dropped + other.dropped,
             self.rejected + other.rejected,
+            moved.most(self.most_moved + other.most_moved),
         )
 
 
@@ -106,6 +115,8 @@ def _terms(item: Item, outcome: Outcome) -> Iterator[tuple[str, float, float]]:
         yield "per_token", result.sum, len(result.continuation_ids)
         if not getattr(result, "turns", None):
             yield "greedy_accuracy", result.argmax == result.continuation_ids, 1
+    if isinstance(result, Divergence):
+        yield from moved.terms(result)
     if isinstance(result, Perplexity):
         yield "per_token", result.sum, result.token_count
         yield "per_byte", result.sum, len(question.requests[0].text.encode())
@@ -114,6 +125,11 @@ def _terms(item: Item, outcome: Outcome) -> Iterator[tuple[str, float, float]]:
         own = {question.method: outcome.correct} if outcome.by_method else {}
         for method, correct in (own | outcome.by_method).items():
             yield f"{name}_{method}", correct, 1
+    if outcome.correct is not None and getattr(result, "index", None) is not None:
+        confidence = result.probabilities[result.index]
+        if not math.isnan(confidence):
+            share = min(int(confidence * len(BINS)), len(BINS) - 1)
+            yield BINS[share], outcome.correct - confidence, 1
     if outcome.margin is not None:
         yield "margin", outcome.margin, 1
 

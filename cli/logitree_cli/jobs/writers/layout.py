@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from logitree import Choice, Perplexity, Score
-from logitree_cli.jobs.commands import COMMANDS
+from logitree import Choice, Divergence, Perplexity, Score
+from logitree.core.fields import plain
+from logitree_cli.jobs.commands import COMMANDS, SIDES
 from logitree_cli.jobs.outcomes import Outcome
 from logitree_cli.jobs.readers.rows import Stored, plain_name
 from logitree_cli.jobs.requests.items import Item
@@ -22,6 +23,7 @@ FORMAT_VERSION = 1
 """Of the rows, which may gain fields within it."""
 
 JUDGEMENTS = "correct", "correct_sum", "correct_per_char"
+_FOR_TRAINERS = "prompt", *SIDES, *(f"ref_{side}_logps" for side in SIDES)
 
 
 class _Ranked(msgspec.Struct):
@@ -43,6 +45,7 @@ _BESIDE: dict[type, tuple[type[msgspec.Struct], ...]] = {
     Score: (_Ranked,),
     Choice: (_Chosen,),
     Perplexity: (),
+    Divergence: (),
 }
 
 
@@ -94,6 +97,8 @@ class Layout:
         for own, reserved in self._results(item, outcome):
             row = {"i": index} | key | {name: x for name, x in own.items() if x is not None}
             for name, value in copied.items():
+                if name in _FOR_TRAINERS and name in own and own[name] == plain(name, value):
+                    continue
                 row[self.free_name(name, row, reserved)] = value
             yield row | self._labels(item) | {"format_version": FORMAT_VERSION}
 
@@ -130,6 +135,10 @@ class Layout:
         own |= {"isolated": own.get("isolated") or None, "correct": outcome.correct}
         own |= {f"correct_{method}": x for method, x in outcome.by_method.items()}
         own |= {"margin": outcome.margin} | self._to_rank_by(outcome)
+        if pair := item.question.to_train_on:  # As TRL's DPOTrainer reads a row.
+            own |= dict(
+                zip(_FOR_TRAINERS, [pair.prompt, *pair.answers, *outcome.sums], strict=False)
+            )
         judgements = JUDGEMENTS if item.question.labels or "text" in own else ()
         margin = ["margin"] * item.question.is_preference
         more = () if self.is_first else (*judgements, *margin)

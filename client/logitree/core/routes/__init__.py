@@ -7,11 +7,12 @@ from logitree.core.call import Call
 from logitree.core.offload import while_awaited
 from logitree.core.requests import Request
 from logitree.core.routes.choose import ChoiceCall
+from logitree.core.routes.divergence import DivergenceCall
 from logitree.core.routes.perplexity import PerplexityCall
 from logitree.core.routes.rerank import PairCall
 from logitree.core.routes.score import IdsCall, TextCall
 
-ROUTES: list[type[Call[Any]]] = [IdsCall, TextCall, ChoiceCall, PerplexityCall]
+ROUTES: list[type[Call[Any]]] = [IdsCall, TextCall, ChoiceCall, PerplexityCall, DivergenceCall]
 
 _MAX_ROWS = 16384
 _MAX_CELLS = 1 << 22  # Keeps every padded tensor of a call far below the server's limits.

@@ -1,5 +1,8 @@
 """/choose"""
 
+import math
+import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -12,6 +15,7 @@ from logitree.core.requests import Continued, ContinuedOptions, Text
 from logitree.core.results import Floats, Reply, Result, Verification
 
 _Method = Literal["sum", "per_token", "per_char", "pmi", "greedy"]
+_NUMBER = re.compile(r"\s*[-+]?([0-9]{1,99}(\.[0-9]+)?|\.[0-9]+)\s*")
 
 
 class ChoiceRequest(Continued, kw_only=True):
@@ -45,6 +49,15 @@ class Choice(Result, frozen=True, kw_only=True):
     prompt_overlap: Annotated[str, about("The end of the prompt that the scored tokens cover.")]
     isolated: Annotated[bool, about("True if some part attended to itself alone.")] = False
     verification: Annotated[Verification | None, about("With `verify`.")] = None
+    expected: Annotated[
+        float | None, about("If every choice is a number: their mean under `probabilities`.")
+    ] = None
+
+
+def expected(choices: Sequence[str], probabilities: Sequence[float]) -> float | None:
+    if not all(map(_NUMBER.fullmatch, choices)):
+        return None
+    return math.fsum(float(x) * p for x, p in zip(choices, probabilities, strict=True))
 
 
 class Choices(Reply[Choice], frozen=True):
@@ -72,4 +85,5 @@ class ChoiceCall(Call[ChoiceRequest]):
             fields |= {"scores": None, "probabilities": None}
         if (index := fields["index"]) < 0:
             return fields | {"index": None}
+        fields["expected"] = expected(choices, fields["probabilities"])
         return fields | {"choice": choices[index].encode().decode()}  # Not the caller's subclass.

@@ -11,17 +11,23 @@ from logitree.core.requests import CacheOptions, Request
 from logitree.core.results import Reply, Result
 
 _Size = Annotated[int, Meta(ge=1)] | None
+Window = Annotated[_Size, about("In tokens. By default, the model's context.", flag=True)]
+Stride = Annotated[_Size, about("In tokens. By default, the window.", flag=True)]
 
 
 class PerplexityRequest(Request, kw_only=True):
     text: Annotated[str, about("Of any length.", flag=True)]
-    window: Annotated[_Size, about("In tokens. By default, the model's context.", flag=True)] = None
-    stride: Annotated[_Size, about("In tokens. By default, the window.", flag=True)] = None
+    window: Window = None
+    stride: Stride = None
 
     def __post_init__(self) -> None:
-        for name in "window", "stride":  # In a tensor, 0 stands for the default.
-            if (size := getattr(self, name)) is not None and size < 1:
-                raise InvalidRequestError(f"{name} must be 1 or more, not {size}")
+        check_sizes(window=self.window, stride=self.stride)
+
+
+def check_sizes(**sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if size is not None and size < 1:  # In a tensor, 0 stands for the default.
+            raise InvalidRequestError(f"{name} must be 1 or more, not {size}")
 
 
 class PerplexityOptions(CacheOptions, total=False):

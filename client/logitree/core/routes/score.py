@@ -3,28 +3,36 @@
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
 from typing import Annotated, Any, ClassVar, TypeVar
 
+import numpy as np
 from msgspec import Meta, Struct
 
 from logitree.core.call import Call, Extent
 from logitree.core.dialects import with_completion
 from logitree.core.errors import InvalidRequestError
-from logitree.core.fields import TEXT, about, plain
+from logitree.core.fields import IDS, TEXT, about, plain
 from logitree.core.host import Tensors
 from logitree.core.offload import while_awaited
 from logitree.core.requests import Continued, ContinuedOptions, Count, Request, Text, fields_of
 from logitree.core.results import Candidate, Floats, Reply, Result, Verification
 
 _Ids = Annotated[Sequence[Count], Meta(min_length=1)]
-_Temperature = Annotated[float, Meta(gt=0), about("Divides the logits.", flag=True)]
+Temperature = Annotated[float, Meta(gt=0), about("Divides the logits.", flag=True)]
 _TopK = Annotated[
     int, Meta(ge=0, le=1024), about("How many alternatives to list at each position.", flag=True)
 ]
 _Entropy = Annotated[bool, about("Also give each position's entropy.", flag=True)]
 _Ranks = Annotated[bool, about("Also give each token's rank.", flag=True)]
 
+Continuation = Annotated[
+    Text | None,
+    about("What is scored. Mind its leading space. By default, the assistant's turns.", flag=True),
+]
+_Candidates = Annotated[
+    Sequence[Sequence[Count]] | None, about("For each scored position, up to 1,024 ids to score.")
+]
 _OF_WORDS = "word_texts", "word_starts", "word_ends", "word_logprobs"
 _OF_POSITIONS = {"entropy": "token_entropy", "ranks": "token_ranks"}  # Inputs have those names.
 _OF_TURNS = "turn_sums", "turn_messages", "turn_token_counts"
@@ -39,8 +47,13 @@ class IdsRequest(Request, kw_only=True):
     prompt_spans: Annotated[
         Sequence[Count] | None, about("For each id read, 0 or the number of its isolated part.")
     ] = None
-    temperature: _Temperature = 1.0
+    prompt_mask: Annotated[Sequence[Count] | None, about("For each id, 0 if it is padding.")] = None
+    keep_places: Annotated[
+        bool, about("Give a value for each id, which is 0 where `continuation_mask` is.")
+    ] = False
+    temperature: Temperature = 1.0
     top_k: _TopK = 0
+    candidate_ids: _Candidates = None
     entropy: _Entropy = False
     ranks: _Ranks = False
 
@@ -50,16 +63,20 @@ class IdsRequest(Request, kw_only=True):
                 raise InvalidRequestError(f"{name} is empty")
             if not isinstance(ids, array):  # A list takes five times the room.
                 setattr(self, name, array("q", ids))
-        mask, length = self.continuation_mask, len(self.continuation_ids)
-        if mask is not None and len(mask) != length:
-            raise InvalidRequestError(
-                f"continuation_mask has {len(mask)} numbers, for {length} continuation_ids"
-            )
+        for side in "prompt", "continuation":
+            mask, length = getattr(self, f"{side}_mask"), len(getattr(self, f"{side}_ids"))
+            if mask is not None and len(mask) != length:
+                raise InvalidRequestError(
+                    f"{side}_mask has {len(mask)} numbers, for {length} {side}_ids"
+                )
+        self.candidate_ids = _read_candidates(self.candidate_ids)
         if len(self.prompt_spans or ()) > len(self.prompt_ids) + length:
             raise InvalidRequestError("prompt_spans has more numbers than there are ids")
 
     @classmethod
     def standard(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        if plain("add_eos", given.get("add_eos")) is True:
+            raise InvalidRequestError("add_eos is for text: put its id at the end of the ids")
         for side in "prompt", "continuation":  # In a tensor, they cut the padding off.
             if (length := plain(name := f"{side}_lengths", given.get(name))) is not None:
                 ids = plain(f"{side}_ids", given.get(f"{side}_ids"))
@@ -71,14 +88,10 @@ class IdsRequest(Request, kw_only=True):
 class TextRequest(Continued, kw_only=True):
     """Has a prompt and a continuation, or messages with or without one."""
 
-    continuation: Annotated[
-        Text | None,
-        about(
-            "What is scored. Mind its leading space. By default, the assistant's turns.", flag=True
-        ),
-    ] = None
-    temperature: _Temperature = 1.0
+    continuation: Continuation = None
+    temperature: Temperature = 1.0
     top_k: _TopK = 0
+    candidate_ids: _Candidates = None
     entropy: _Entropy = False
     ranks: _Ranks = False
     words: Annotated[bool, about("Also give each word's place and score.", flag=True)] = False
@@ -89,12 +102,8 @@ class TextRequest(Continued, kw_only=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.words |= self.word_correction
-        if self.messages is None:
-            TEXT.read("continuation", self.continuation)
-        elif self.continuation == "":  # In a tensor, that stands for none.
-            raise InvalidRequestError(
-                "continuation is empty: leave it out to score the assistant's turns"
-            )
+        self.candidate_ids = _read_candidates(self.candidate_ids)
+        check_continuation(self.continuation, self.messages)
 
     @classmethod
     def required(cls) -> list[tuple[str, ...]]:
@@ -105,9 +114,37 @@ class TextRequest(Continued, kw_only=True):
         return super().standard(with_completion(given))
 
 
+def check_continuation(continuation: str | None, messages: object) -> None:
+    if messages is None:
+        TEXT.read("continuation", continuation)
+    elif continuation == "":  # In a tensor, that stands for none.
+        raise InvalidRequestError(
+            "continuation is empty: leave it out to score the assistant's turns"
+        )
+
+
+def _read_candidates(given: object) -> list[Sequence[int]] | None:
+    if given is None:
+        return None
+    if not isinstance(given, list | tuple):
+        raise InvalidRequestError("candidate_ids must have a list of ids for each scored position")
+    lists = [IDS.read(f"candidate_ids[{at}]", ids) for at, ids in enumerate(while_awaited(given))]
+    for at, ids in enumerate(lists):  # A tensor could not tell these from its padding.
+        if not ids or min(ids) < 0:
+            raise InvalidRequestError(f"candidate_ids[{at}] must have some ids, each from 0")
+    return [array("q", ids) for ids in lists]
+
+
+def _widest(request: IdsRequest | TextRequest) -> int:
+    return max(request.top_k, 1, *map(len, request.candidate_ids or ()))
+
+
 class ScoreOptions(ContinuedOptions, total=False):
     continuation_mask: Sequence[int]
     prompt_spans: Sequence[int]
+    prompt_mask: Sequence[int]
+    keep_places: bool
+    candidate_ids: Sequence[Sequence[int]]
     temperature: float
     top_k: int
     entropy: bool
@@ -152,6 +189,9 @@ class Score(Result, frozen=True, kw_only=True):
     entropy: Annotated[Floats, about("If asked for: each position's entropy, in nats.")] = None
     ranks: Annotated[list[int] | None, about("If asked for: each token's rank, from 1.")] = None
     words: Annotated[list[Word] | None, about("If asked for: the scored text's words.")] = None
+    candidate_logprobs: Annotated[
+        list[list[float]] | None, about("With `candidate_ids`: one for each of those.")
+    ] = None
 
 
 class Scores(Reply[Score], frozen=True):
@@ -171,6 +211,16 @@ class _ScoreCall(Call[R]):
     outputs: ClassVar[tuple[str, ...]] = "over_ctx", "logprobs", "argmax", "sum"
     top_outputs: tuple[str, ...] = "top_ids", "top_logprobs"
 
+    def inputs(self) -> Tensors:
+        tensors, lists = super().inputs(), [x.candidate_ids or () for x in self.requests]
+        if any(lists):
+            shape = len(lists), max(map(len, lists)), max(map(len, chain(*lists)))
+            tensors["candidate_ids"] = padded = np.full(shape, -1, np.int64)
+            for row, own in zip(padded, while_awaited(lists), strict=True):
+                for place, ids in zip(row, own, strict=False):
+                    place[: len(ids)] = ids
+        return tensors
+
     def output_names(self) -> list[str]:
         wants_top = any(request.top_k for request in self.requests)
         asked = [
@@ -178,6 +228,7 @@ class _ScoreCall(Call[R]):
             for name, output in _OF_POSITIONS.items()
             if any(getattr(request, name) for request in self.requests)
         ]
+        asked += ["candidate_logprobs"] * any(request.candidate_ids for request in self.requests)
         return [*super().output_names(), *self.top_outputs * wants_top, *asked]
 
     def _fields(self, outputs: Tensors, row: int, length: int = 0) -> dict[str, Any]:
@@ -186,6 +237,9 @@ class _ScoreCall(Call[R]):
             return fields | dict.fromkeys(["logprobs", "argmax", "sum", "argmax_text"])
         if self.requests[row].top_k:
             fields["top_logprobs"] = list(while_awaited(_candidates(outputs, row, length)))
+        if lists := self.requests[row].candidate_ids:
+            own = zip(lists, outputs["candidate_logprobs"][row], strict=False)
+            fields["candidate_logprobs"] = [values[: len(ids)].tolist() for ids, values in own]
         for name, output in _OF_POSITIONS.items():
             if getattr(self.requests[row], name):
                 fields[name] = outputs[output][row, :length].tolist()
@@ -201,7 +255,7 @@ class IdsCall(_ScoreCall[IdsRequest]):
     @staticmethod
     def extent(request: IdsRequest) -> Extent:
         sizes = len(request.prompt_ids), len(request.continuation_ids)
-        return Extent(1, *sizes, max(request.top_k, 1))
+        return Extent(1, *sizes, _widest(request))
 
     def output_names(self) -> list[str]:
         has_masks = any(request.continuation_mask for request in self.requests)
@@ -210,13 +264,14 @@ class IdsCall(_ScoreCall[IdsRequest]):
 
     def _fields(self, outputs: Tensors, row: int, length: int = 0) -> dict[str, Any]:
         ids, mask = (request := self.requests[row]).continuation_ids, request.continuation_mask
-        ids = list(compress(ids, mask) if mask else ids)
+        ids = list(compress(ids, mask) if mask and not request.keep_places else ids)
         fields = super()._fields(outputs, row, len(ids))
         if mask and not fields["over_ctx"]:
             counts = sorted(Counter(filter(None, mask)).items())
             turns = zip(counts, outputs["turn_sums"][row].tolist(), strict=False)
             fields["turns"] = [Turn(message=at, sum=x, token_count=n) for (at, n), x in turns]
-        return fields | {"prompt_tokens": len(request.prompt_ids), "continuation_ids": ids}
+        read = sum(request.prompt_mask) if request.prompt_mask else len(request.prompt_ids)
+        return fields | {"prompt_tokens": read, "continuation_ids": ids}
 
 
 class TextCall(_ScoreCall[TextRequest]):
@@ -235,7 +290,7 @@ class TextCall(_ScoreCall[TextRequest]):
     def extent(request: TextRequest) -> Extent:
         prompt, text = request.form[1], request.continuation
         scored = prompt if text is None else text.encode()
-        return Extent(1, len(prompt), len(scored), max(request.top_k, 1))
+        return Extent(1, len(prompt), len(scored), _widest(request))
 
     def output_names(self) -> list[str]:
         """Turns come first, so that a dry run too finds a repository that lacks them."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from onnxruntime import OrtValue
 
+from logitree_nodes.backends.cuda import driver
 from logitree_nodes.backends.cuda.driver import Buffer, OutOfMemory
 from logitree_nodes.backends.cuda.gpu import gpu_at
 from logitree_nodes.backends.cuda.lowering import lower
@@ -34,7 +35,7 @@ class CudaBackend:
 
     def __init__(self, folder: Path, card: Card, device: Device) -> None:
         digests.check(folder, *GRAPH_FILES)
-        self._gpu = gpu_at(device.index)
+        self._gpu, self._depth = gpu_at(device.index), card.hidden_size
         self._gpu.enter()
         try:
             self._trunk, self._rest, self._head = lower(folder, self._gpu, device)
@@ -79,11 +80,14 @@ class CudaBackend:
         yield from ((logits, summary()) for logits, summary in pending)
 
     def _read(self, staging: Staging, reading: Reading) -> _Pending:
-        [rows] = self._queue(self._rest, staging, AttentionMetadata(reading.runs()))
+        results = self._queue(self._rest, staging, AttentionMetadata(reading.runs()))
+        hidden = Tensor(results[-1].data_ptr())
+        if reading.hidden:  # They may be too many for pinned memory, so this waits for them.
+            rows = driver.fetch(hidden.address, (len(reading.slots), self._depth), "float32")
+            return rows[reading.whole], reading.entries.blank
         if not self._head:
-            logits, summary = self._reducer.run(rows, reading.whole, reading.entries)
+            logits, summary = self._reducer.run(results[0], reading.whole, reading.entries)
             return logits, lambda: summary
-        hidden = Tensor(rows.data_ptr())
         logits = self._head.take(staging, hidden, reading.whole)
         return logits, self._head.summarise(staging, hidden, reading.entries)
 

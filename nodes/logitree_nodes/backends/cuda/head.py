@@ -21,7 +21,7 @@ from logitree_nodes.backends.cuda.rows import TWO_TERMS, Rows, move
 from logitree_nodes.backends.cuda.staging import Staging
 from logitree_nodes.backends.onnx.reducer import Reductions, in_parts
 from logitree_nodes.kernels.cuda import head as kernels
-from logitree_nodes.runtime.arrays import Array, Floats, Ints
+from logitree_nodes.runtime.arrays import Array, Doubles, Floats, Ints
 from logitree_nodes.scoring.summary import EXTRAS, Entries, Summary
 
 _FIELDS: int = kernels.FIELDS.value
@@ -37,7 +37,7 @@ class Head:
     def __init__(
         self, gpu: Gpu, weights: Rows, bias: Tensor | None, cap: float, room_bytes: int
     ) -> None:
-        self.gpu, self._weights, self._bias, self._cap = gpu, weights, bias, cap
+        self.gpu, self.weights, self.bias, self.cap = gpu, weights, bias, cap
         large, self._small = tiles_of(gpu, weights)
         self.tile = large if weights.terms else gpu.tiles.head or large
         self.vocabulary, self.depth = weights.rows.plus, weights.width
@@ -52,7 +52,7 @@ class Head:
             places = np.arange(blocks, dtype=np.int32).repeat(count := len(rows[part]))
             sent = staging.send({"rows": rows[part].astype(np.int32), "places": places})
             program = Direct(self.gpu, self._room)
-            x = self._factor(program, hidden, sent["rows"].tensor, count)
+            x = self.factor(program, hidden, sent["rows"].tensor, count)
             seen = self._look(program, x, sent["places"].tensor, blocks)
             shape = count, blocks * self.tile.columns
             logits[part] = driver.fetch(seen.address, shape, "float32")[:, : self.vocabulary]
@@ -62,7 +62,8 @@ class Head:
         self, staging: Staging, hidden: Tensor, entries: Entries
     ) -> Callable[[], Summary]:
         """The result may be asked for once the pass is over."""
-        cuts = self._parts(len(entries.rows), int(entries.tops.max(initial=1)))
+        top = int(entries.tops.max(initial=1))
+        cuts = self._parts(len(entries.rows), top, entries.candidate_count)
         parts = [self._queue(staging, hidden, entries.part(cut)) for cut in cuts]
         return parts[0] if len(parts) == 1 else lambda: in_parts(entries, (x() for x in parts))
 
@@ -70,23 +71,22 @@ class Head:
         extras, program = entries.extras, Direct(self.gpu, self._room)
         reductions = Reductions(entries, self.vocabulary, apart=extras.ranks)
         asked = reductions.inputs
-        with np.errstate(over="ignore"):
-            sharpness = (np.log2(np.e) / asked["temperatures"]).clip(_FLOAT32.tiny, _FLOAT32.max)
+        sharpness = sharpness_of(asked["temperatures"])
         arrays: dict[str, Array] = {
             "rows": asked["reading_rows"].astype(np.int32),
             "readings": asked["places"][:, 0].astype(np.int32),
-            "targets": entries.targets.astype(np.int32),
-            "sharpness": sharpness.astype(np.float32),
+            "targets": asked["places"][:, 1].astype(np.int32),
+            "sharpness": sharpness,
         }
         if extras.bits:
             starts = extras.word_starts
             arrays["marks"] = np.zeros(self.vocabulary, np.float32) if starts is None else starts
         sent = {name: placed.tensor for name, placed in staging.send(arrays).items()}
-        x = self._factor(program, hidden, sent["rows"], count := len(sharpness))
-        picked = self._pick(program, x, sent, len(entries.rows))
+        x = self.factor(program, hidden, sent["rows"], count := len(sharpness))
+        picked = self.pick(program, x, sent, places := len(asked["places"]))
         parts, joined = self._reduce(program, x, sent, picked)
         fields = staging.receive(joined, count, _FIELDS)
-        target_logits, best = staging.receive(picked, len(entries.rows)), []
+        target_logits, best = staging.receive(picked, places), []
         if (top := int(asked["top"][0])) > 1:
             best = [staging.receive(y, count, top) for y in self._best(program, x, parts, top)]
 
@@ -98,22 +98,22 @@ class Head:
 
         return summary
 
-    def _factor(self, program: Direct, hidden: Tensor, picks: Tensor, count: int) -> Rows:
-        form = TWO_TERMS if self._weights.scales else self._weights.form
+    def factor(self, program: Direct, hidden: Tensor, picks: Tensor, count: int) -> Rows:
+        form = TWO_TERMS if self.weights.scales else self.weights.form
         target = Rows.new(program, Count(count), self.depth, form)
         return move(program, Rows(hidden, Count(), self.depth), target, picks=picks)
 
-    def _pick(self, program: Direct, x: Rows, sent: dict[str, Tensor], count: int) -> Tensor:
+    def pick(self, program: Direct, x: Rows, sent: dict[str, Tensor], count: int) -> Tensor:
         out, tile = program.new(entries := Count(count), 1), self._small
         program.launch(
             kernels.pick,
             Grid(entries, per=tile.rows, warps=tile.warps, stages=3),
-            **factors(x, self._weights, self._bias),
+            **factors(x, self.weights, self.bias),
             readings=sent["readings"],
             targets=sent["targets"],
             out=out,
             entries=entries,
-            CAP=self._cap,
+            CAP=self.cap,
             BM=tile.rows,
         )
         return out
@@ -122,24 +122,13 @@ class Head:
         self, program: Direct, x: Rows, sent: dict[str, Tensor], picked: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The summaries of the blocks, and of the rows."""
-        parts, joined = (program.new(x.rows, _FIELDS * count) for count in (self._blocks, 1))
+        parts = program.new(x.rows, _FIELDS * self._blocks)
         both: dict[str, Any] = {"parts": parts, "sharpness": sent["sharpness"]}
         extras = {}
         if "marks" in sent:
             extras = {"marks": sent["marks"], "targets": sent["targets"], "target_logits": picked}
         self._on_each_tile(program, kernels.reduce, x, **both, **extras)
-        program.launch(
-            kernels.summarise,
-            Grid(x.rows, per=_JOINED_ROWS),
-            **both,
-            out=joined,
-            rows=x.rows,
-            blocks=self._blocks,
-            extras=Count(bool(extras)),
-            BM=_JOINED_ROWS,
-            BB=_JOINED_BLOCKS,
-        )
-        return parts, joined
+        return parts, join(program, x.rows, self._blocks, extras=bool(extras), **both)
 
     def _best(self, program: Direct, x: Rows, parts: Tensor, top: int) -> list[Tensor]:
         """The ids of each row's top few, and their logits."""
@@ -178,20 +167,44 @@ class Head:
         program.launch(
             kernel,
             each_tile(self.gpu, x.rows, self.vocabulary, self.tile),
-            **factors(x, self._weights, self._bias) | arguments,
+            **factors(x, self.weights, self.bias) | arguments,
             rows=x.rows,
             width=self.vocabulary,
-            CAP=self._cap,
+            CAP=self.cap,
             BM=self.tile.rows,
             BN=self.tile.columns,
         )
 
-    def _parts(self, count: int, top: int) -> list[slice]:
-        step = self._room_bytes // self._row_bytes(top)
+    def _parts(self, count: int, top: int, candidates: int = 0) -> list[slice]:
+        step = max(self._room_bytes // (self._row_bytes(top) + 4 * candidates), 1)
         return [slice(at, at + step) for at in range(0, count, step)]
 
     def _row_bytes(self, top: int) -> int:
         """Of all the tensors that one entry may need."""
         top = min(top, self.vocabulary)
         seen = min(top, self._blocks) * self.tile.columns + 2 * top
-        return 4 * (self._weights.stride + 2 + (_FIELDS + 1) * (self._blocks + 1) + seen)
+        return 4 * (self.weights.stride + 2 + (_FIELDS + 1) * (self._blocks + 1) + seen)
+
+
+def sharpness_of(temperatures: Doubles) -> Floats:
+    with np.errstate(over="ignore"):
+        return np.asarray((np.log2(np.e) / temperatures).clip(_FLOAT32.tiny, _FLOAT32.max), "f4")
+
+
+def join(
+    program: Direct, rows: Count, blocks: int, parts: Tensor, sharpness: Tensor, *, extras: bool
+) -> Tensor:
+    """The summaries of rows, from those of their blocks."""
+    program.launch(
+        kernels.summarise,
+        Grid(rows, per=_JOINED_ROWS),
+        parts=parts,
+        sharpness=sharpness,
+        out=(joined := program.new(rows, _FIELDS)),
+        rows=rows,
+        blocks=blocks,
+        extras=Count(extras),
+        BM=_JOINED_ROWS,
+        BB=_JOINED_BLOCKS,
+    )
+    return joined

@@ -82,7 +82,7 @@ def _proven(chosen: Chosen, passed: set[object], device: Device, progress: tqdm)
                     checks.check(operator, form, device)
                     passed.add((variant, form))
                 except Exception as error:
-                    _give_way(operator.title, error, operator.gpu)
+                    give_way(operator.title, error, operator.gpu)
                     chosen = {call: x for call, x in chosen.items() if x.group != operator.group}
             progress.update()
     return chosen
@@ -110,15 +110,17 @@ def _proven_head(graph: ir.Graph, gpu: Gpu, weights: Weights, device: Device) ->
             checks.check_head(head, call)
         gpu.passed.add(variant)
     except Exception as error:
-        _give_way("The head", error, gpu)
+        give_way("The head", error, gpu)
         return None
     rows = call.inputs[0]
     assert rows
-    rows.dtype, graph.outputs[0] = ir.DataType.FLOAT, rows
+    rows.dtype = ir.DataType.FLOAT
+    graph.outputs.clear()
+    graph.outputs.append(rows)
     return head
 
 
-def _give_way(title: str, error: Exception, gpu: Gpu) -> None:
+def give_way(title: str, error: Exception, gpu: Gpu) -> None:
     """Compilers and runtimes have errors with no common base."""
     if isinstance(error, OutOfMemory):
         raise error

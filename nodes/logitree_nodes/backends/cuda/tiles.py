@@ -32,6 +32,7 @@ class Tiles(NamedTuple):
     few_rows: tuple[Tile, Tile, Tile]  # For when those would leave most processors idle.
     attention: dict[tuple[int, int], AttentionTiles]  # By the largest head, and a key's terms.
     head: Tile | None = None  # In 16 bits, if that product's leaves it too few registers.
+    two_heads: tuple[Tile, Tile] = Tile(128, 64, 8, 3), Tile(64, 64, 8, 2)  # 16 bits, and more.
     copy_engine: bool = False  # Writes the products' results.
     long_stretch: int = 512  # The fewest tokens that take attention's long tile.
 
@@ -47,6 +48,7 @@ _HOPPER = Tiles(
         (256, 2): AttentionTiles(Tile(64, 32, 4, 3), Tile(16, 16, 4, 1)),
         (512, 2): AttentionTiles(Tile(16, 16, 8, 1), Tile(16, 16, 8, 1)),
     },
+    two_heads=(Tile(128, 128, 8, 4), Tile(128, 64, 8, 3)),
     copy_engine=True,
 )
 _BLACKWELL = _HOPPER._replace(  # Its tiles of 64 and of 128 rows need not add in one order.

@@ -53,16 +53,22 @@ class OnnxBackend:
     def start(self, model_input: ModelInput) -> Results:
         if model_input.runs:
             self.fill(model_input)
-        return (self.read(each.runs(), each.whole, each.entries) for each in model_input.readings)
+        return (
+            self.read(each.runs(), each.whole, each.entries, hidden=each.hidden)
+            for each in model_input.readings
+        )
 
     def fill(self, model_input: ModelInput) -> None:
         if np.isnan(self._fill(model_input.runs, model_input)):
             self._fill(one_by_one(model_input.runs), model_input)
 
-    def read(self, runs: Sequence[Run], whole: Ints, entries: Entries) -> tuple[Floats, Summary]:
-        logits, summary = self._read(runs, whole, entries)
+    def read(
+        self, runs: Sequence[Run], whole: Ints, entries: Entries, *, hidden: bool = False
+    ) -> tuple[Floats, Summary]:
+        read = self._read_hidden if hidden else self._read
+        logits, summary = read(runs, whole, entries)
         if np.isnan(logits[:, 0]).any() or np.isnan(summary.row_exp_sum).any():
-            return self._read(one_by_one(runs), whole, entries)
+            return read(one_by_one(runs), whole, entries)
         return logits, summary
 
     def _fill(self, runs: Sequence[Run], model_input: ModelInput) -> float:
@@ -82,6 +88,13 @@ class OnnxBackend:
         inputs = self._inputs(runs, reductions.inputs | {"whole_rows": whole})
         logits, *reduced = self._head.run(inputs, "logits", *reductions.outputs)
         return logits, reductions.summary(*reduced)
+
+    def _read_hidden(
+        self, runs: Sequence[Run], whole: Ints, entries: Entries
+    ) -> tuple[Floats, Summary]:
+        asked = Reductions.asking_little(self._vocabulary, self._device, whole[:1])
+        [rows] = self._head.run(self._inputs(runs, asked), "hidden")
+        return rows[whole], entries.blank()
 
     def _inputs(
         self, runs: Sequence[Run], others: Mapping[str, Array]

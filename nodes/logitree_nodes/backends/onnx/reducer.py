@@ -12,6 +12,7 @@ from logitree_nodes.backends.device import Device
 from logitree_nodes.backends.onnx.session import Session
 from logitree_nodes.runtime.arrays import Array, Floats, Ints
 from logitree_nodes.scoring.summary import (
+    CANDIDATES,
     EXTRAS,
     MOMENT,
     RANK,
@@ -35,16 +36,20 @@ class Reductions:
         """Entries that are kept `apart` have a reading each."""
         self._count = len(entries.rows)
         # A device need not take an empty tensor in each operator.
-        rows, targets, temperatures, tops, extras = entries if self._count else _ANY_ENTRY
+        self._entries = entries if self._count else _ANY_ENTRY
+        rows, targets, temperatures, tops, extras, candidates = self._entries
         readings, self._reading_of = rows + 1j * temperatures, np.arange(len(rows))
         if not apart and (rows[1:] <= rows[:-1]).any():
             readings, self._reading_of = np.unique(readings, return_inverse=True)
-        self._top, starts = int(tops.max()), extras.word_starts
+        places, starts = np.stack([self._reading_of, targets], axis=1), extras.word_starts
+        if candidates is not None:  # Their places follow those of the targets.
+            more = self._reading_of.repeat(candidates.shape[1]), candidates.ravel()
+            places = np.concatenate([places, np.stack(more, axis=1)])
         self.inputs: dict[str, Array] = {
             "reading_rows": readings.real.astype(np.int64),
             "temperatures": readings.imag[:, None],
-            "top": np.array([min(self._top, vocabulary)]),
-            "places": np.stack([self._reading_of, targets], axis=1),
+            "top": np.array([min(tops.max(), vocabulary)]),
+            "places": places,
             "ranked": np.arange(len(rows) * extras.ranks),
             "spreads": np.array([int(has_spread := extras.moments or starts is not None)]),
             "marks": np.empty((0, vocabulary), np.float32) if starts is None else starts[None],
@@ -58,15 +63,24 @@ class Reductions:
         """For a standard body whose summary is not read. None of its inputs is empty."""
         return Reductions(_ANY_ENTRY._replace(extras=Extras(True, True, np.ones(1, np.float32))), 1)
 
+    @staticmethod
+    def asking_little(vocabulary: int, device: Device, whole: Ints) -> dict[str, Array]:
+        """A head's inputs for these whole rows, and no summary that is read."""
+        own = Reductions(_ANY_ENTRY, vocabulary) if device.isa else Reductions.least()
+        return own.inputs | {"whole_rows": whole}
+
     def summary(
         self, maxima: Array, sums: Array, wanted: Array, ids: Array, best: Array, *extras: Array
     ) -> Summary:
         """From the graph's `outputs`."""
-        at, summary = self._reading_of, Summary.blank(wanted.shape, self._top, bool(extras))
+        at, summary = self._reading_of, self._entries.blank()
         if summary.row_extras is not None:
+            summary.row_extras[:, CANDIDATES] = wanted[len(at) :].reshape(len(at), -1)
             for column, values in zip(self.columns, extras, strict=True):
-                summary.row_extras[:, column] = values if column == RANK else values[at, 0]
-        found = Summary(maxima[at, 0], sums[at, 0], wanted, ids[at], best[at])
+                summary.row_extras[:, column] = (
+                    values[: len(at)] if column == RANK else values[at, 0]
+                )
+        found = Summary(maxima[at, 0], sums[at, 0], wanted[: len(at)], ids[at], best[at])
         summary.put(slice(None), found, ids.shape[1])
         return summary[: self._count]
 
@@ -89,8 +103,7 @@ def make_reducer(device: Device, dtype: str) -> Reducer:
 
 def in_parts(entries: Entries, parts: Iterable[Summary]) -> Summary:
     """From the summaries of consecutive parts of them."""
-    top, start = int(entries.tops.max(initial=1)), 0
-    whole = Summary.blank(entries.rows.shape, top, bool(entries.extras.bits))
+    whole, start = entries.blank(), 0
     for part in parts:
         whole.put(slice(start, start := start + len(part.row_max)), part, part.top_ids.shape[1])
     return whole
@@ -141,6 +154,7 @@ class _GraphReducer(Reducer):
         # The search for the top few takes some copies of their blocks.
         most = max(self._budget // max(4 * vocabulary, 32 * min(top * self._block, vocabulary)), 1)
         most = max(most // 4, 1) if entries.extras.bits else most  # They take copies of whole rows.
+        most = max(most // (1 + entries.extras.ranks * entries.candidate_count), 1)
         parts = [Reductions(entries, vocabulary)] if len(entries.rows) else []
         if parts and max(len(parts[0].inputs[x]) for x in ("reading_rows", "ranked")) > most:
             cuts = (slice(at, at + most) for at in range(0, len(entries.rows), most))

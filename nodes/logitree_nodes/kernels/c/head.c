@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     Factors factors;
     int64_t vocabulary, chunks, wholes, readings, places, top, workers;
+    int64_t rows; // Up to the last that is asked about.
     const int64_t *whole_rows, *reading_rows;
     const double *temperatures;
     const Place *place;
@@ -68,7 +69,7 @@ static void run_chunk(void *job, int64_t task, int64_t worker) {
     const Factors *f = &h->factors;
     int64_t chunk = task % h->chunks, first = chunk * CHUNK, row = task / h->chunks * f->patch_rows;
     int64_t count = least(CHUNK, h->vocabulary - first);
-    Patch patch = {row, least(f->patch_rows, f->rows - row), first / PANEL, pieces(count, PANEL)};
+    Patch patch = {row, least(f->patch_rows, h->rows - row), first / PANEL, pieces(count, PANEL)};
     Workspace *space = &f->workspaces[worker];
     make_logits(h, patch, space);
 
@@ -135,6 +136,8 @@ static void read_questions(Call *call, Head *h) {
             all_below(h->whole_rows, h->wholes, h->factors.rows) &&
                 all_below(h->reading_rows, h->readings, h->factors.rows),
             "has a row out of range");
+    for (int64_t i = 0; i < h->wholes; i++) h->rows = most(h->rows, h->whole_rows[i] + 1);
+    for (int64_t i = 0; i < h->readings; i++) h->rows = most(h->rows, h->reading_rows[i] + 1);
     for (const Place *place = h->place; place != h->place + h->places; place++)
         require(call,
                 all_below(&place->reading, 1, h->readings) &&
@@ -195,7 +198,7 @@ static void head(Call *call) {
     h.heaps = scratch(call, h.workers * h.readings * h.top, sizeof(Rank));
     memset(h.heaps, 0, (size_t)(h.workers * h.readings * h.top) * sizeof(Rank));
     prepare_extras(call, &h);
-    in_parallel(call, pieces(f.rows, f.patch_rows) * h.chunks, run_chunk, &h);
+    in_parallel(call, pieces(h.rows, f.patch_rows) * h.chunks, run_chunk, &h);
     in_parallel(call, h.readings, finish_reading, &h);
     finish_ranks(&h);
 }

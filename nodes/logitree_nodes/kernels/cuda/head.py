@@ -84,7 +84,7 @@ def reduce(
         sums = multiply(left, right, top, side, depth, TERMS, BM, BN)
         own = top + tl.arange(0, BM)
         live, own = own < rows, tl.minimum(own, rows - 1)
-        logits = _logits(sums, row_scales, weight_scales, bias, own, side, width, CAP)
+        logits = tile_logits(sums, row_scales, weight_scales, bias, own, side, width, CAP)
         most, at = tl.max(logits, 1), parts + side // BN * rows + own
         best = tl.min(tl.where(logits == most[:, None], columns, BN), 1) % BN + side
         tl.store(at, most, live)
@@ -192,7 +192,7 @@ def look(
         if tl.max(place) >= 0:
             sums = multiply(left, right, top, side, depth, TERMS, BM, BN)
             own = tl.minimum(own, rows - 1)
-            logits = _logits(sums, row_scales, weight_scales, bias, own, side, width, CAP)
+            logits = tile_logits(sums, row_scales, weight_scales, bias, own, side, width, CAP)
             at = seen + (own * count + place)[:, None] * BN + tl.arange(0, BN)[None, :]
             tl.store(at, logits, place[:, None] >= 0)
 
@@ -234,7 +234,7 @@ def merge(
 
 
 @triton.jit
-def _logits(
+def tile_logits(
     sums: Block,
     row_scales: Pointer,
     weight_scales: Pointer,

@@ -1,0 +1,1 @@
+"""What the divergence node is made of."""
