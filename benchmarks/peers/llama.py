@@ -4,12 +4,10 @@ A batch holds a tree of sequences in one unified cache, so that a prefix is comp
 scored rows get logits. Keys and values are float16, which is its default.
 """
 
-import json
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp
 import numpy as np
 import torch
@@ -18,6 +16,7 @@ from safetensors.torch import load_file
 from benchmarks.peers.converted import converted
 from benchmarks.peers.packing import Pack, Pair, packs
 from benchmarks.peers.timing import WARM_UP, timed
+from tests.support.llama_gguf import write_gguf
 
 _SEQUENCES = 64
 _STORED = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
@@ -97,28 +96,5 @@ def _load(model: str, dtype: str, scratch: str) -> Any:
 
 
 def _convert(model: Path, dtype: str, folder: Path) -> None:
-    config = json.loads((model / "config.json").read_text())
-    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    writer = gguf.GGUFWriter(folder / "model.gguf", "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(heads["q_proj"])
-    writer.add_head_count_kv(heads["k_proj"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in load_file(model / "model.safetensors").items():
-        array = tensor.float().numpy()
-        if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbours, not halves.
-            array = array.reshape(count, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
-        stored = gguf.GGMLQuantizationType[_STORED[dtype] if array.ndim == 2 else "F32"]
-        name = names.get_name(name, try_suffixes=[".weight"])
-        writer.add_tensor(name, gguf.quantize(array, stored), raw_dtype=stored)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    weights = {k: v.float().numpy() for k, v in load_file(model / "model.safetensors").items()}
+    write_gguf(model, weights, folder / "model.gguf", _STORED[dtype])

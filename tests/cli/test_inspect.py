@@ -92,9 +92,8 @@ def test_an_export(gpt2, tmp_path, monkeypatch, capsys):
     ("settings", "weights", "cause"),
     [
         ({}, "pytorch_model.bin", "pickled weights such as pytorch_model.bin: convert them"),
-        ({}, "model-q4.gguf", "GGUF files: name the one that they were made from"),
         ({"model_type": "mamba"}, "model.safetensors", "not 'mamba': export"),
-        ({"quantization_config": {"quant_method": "awq"}}, "model.safetensors", "with awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "model.safetensors", "with hqq"),
         ({"mlp_bias": True}, "model.safetensors", "no tensor model.layers.0.mlp.gate_proj.bias"),
     ],
 )

@@ -5,6 +5,7 @@ import shutil
 from fnmatch import fnmatch
 from types import SimpleNamespace
 
+import httpx
 import ml_dtypes
 import numpy as np
 from huggingface_hub import parse_local_safetensors_file_metadata
@@ -95,6 +96,7 @@ class Hub:
         monkeypatch.setattr(hub, "parse_safetensors_file_metadata", self._header)
         monkeypatch.setattr(hub, "hf_hub_url", lambda *at, revision: (*at, revision))
         monkeypatch.setattr(hub, "get_hf_file_metadata", self._metadata)
+        monkeypatch.setattr(hub, "get_session", lambda: SimpleNamespace(get=self._part))
 
     def _folder(self, name, revision):
         return self.repositories[f"{name}@{revision}" if revision else name]
@@ -109,6 +111,12 @@ class Hub:
     def _metadata(self, url):
         name, file, revision = url
         return SimpleNamespace(size=(self._folder(name, revision) / file).stat().st_size)
+
+    def _part(self, url, headers):
+        name, file, revision = url
+        last = int(headers["range"].removeprefix("bytes=0-"))
+        content = (self._folder(name, revision) / file).read_bytes()[: last + 1]
+        return httpx.Response(206, content=content, request=httpx.Request("GET", "/"))
 
     def _download(self, name, revision, allow_patterns):
         (snapshot := self._cache / name / str(revision)).mkdir(parents=True, exist_ok=True)

@@ -18,6 +18,8 @@ _CHECKOUT = Path(__file__).resolve().parents[3]
 _DOCKERFILE = "deploy/Dockerfile"
 _IMAGE = "logitree:gpu"
 
+_FILES = ".onnx", ".gguf"
+
 
 def run(options: ComposeOptions) -> None:
     folder, replicas = options.out, _names(len(options.gpus))
@@ -78,13 +80,13 @@ def _serve(options: ComposeOptions, mounts: dict[str, str]) -> list[str]:
 def _inside(model: str, mounts: dict[str, str]) -> str:
     """As a container sees it. A folder keeps its last name, which is the model's."""
     if not model or not (path := Path(os.path.expanduser(model))).exists():  # noqa: PTH111
-        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@\S+)?", model) or model.endswith(".onnx"):
+        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?([@:]\S+)?", model) or path.suffix in _FILES:
             raise InvalidRequestError(f"{model!r} is not a path here, nor a Hugging Face id")
         return model
     folder = path = path.resolve()
     if path.is_file():  # An export needs the tokenizer beside it, or beside its folder.
         folder = path.parents[path.parent.name == "onnx"]
-    if not any(folder.glob("*.json")):
+    if not any(x.suffix in (".json", ".gguf") for x in folder.iterdir()):
         raise InvalidRequestError(f"{folder} holds no model: name the folder with its config.json")
     _check_links(folder, path)
     target = mounts.setdefault(str(folder), f"/mnt/{len(mounts) + 1}/{folder.name}")

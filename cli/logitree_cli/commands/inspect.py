@@ -24,6 +24,7 @@ def _facts(report: Report) -> dict[str, str | None]:
         "supported": f"yes{path}",
         "family": report.family + within,
         "LoRA of": report.base,
+        "widened from": report.widened,
         "export": report.export,
         "context": f"{report.context:,} tokens",
     } | builds

@@ -45,7 +45,7 @@ class _Context(msgspec.Struct):
 def build(source: Path, target: Path, recipe: Recipe, name: str, fingerprint: str) -> None:
     """Write the graphs, tokenizer and card of the checkpoint in `source`, and their digests."""
     checkpoint = checkpoint_in(source, recipe)
-    export = chosen_export(checkpoint, file_names(checkpoint.base), recipe)
+    export = not checkpoint.gguf and chosen_export(checkpoint, file_names(checkpoint.base), recipe)
     card = replace(write_tokenizer(checkpoint, target), name=name, fingerprint=fingerprint)
     if recipe.chat_template:
         card = replace(card, chat_template=recipe.chat_template, named_templates={})

@@ -10,6 +10,7 @@ from pathlib import Path
 from huggingface_hub import (
     constants,
     get_hf_file_metadata,
+    get_session,
     hf_hub_url,
     is_offline_mode,
     list_repo_files,
@@ -22,6 +23,7 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from logitree_nodes.builds.identity import SETTINGS
 from logitree_nodes.builds.origin import Origin
@@ -30,6 +32,7 @@ from logitree_nodes.models.checkpoint.tensors import Tensor
 from logitree_nodes.runtime.disk import cannot_write
 from logitree_nodes.runtime.node import ModelError
 
+_HEADER_BYTES = 32 << 20  # A GGUF file's has its whole vocabulary.
 _BY_STATUS = {
     403: "accept its terms on huggingface.co, and set HF_TOKEN to a token that may read it",
     429: "it has had too many requests, so wait a few minutes, or set HF_TOKEN for a higher limit",
@@ -55,7 +58,7 @@ class Repository(Origin):
         try:
             self.names = list_repo_files(self._name, revision=self._revision)
         except Exception:  # Whatever keeps the Hub out of reach, what is cached may do.
-            if not any(name.endswith((".safetensors", ".onnx")) for name in self.names):
+            if not any(name.endswith((".safetensors", ".onnx", ".gguf")) for name in self.names):
                 raise _out_of_reach(model) from None
 
     def fetch(self, *names: str) -> None:
@@ -73,6 +76,16 @@ class Repository(Origin):
         with _explained(self._model):
             header = parse_safetensors_file_metadata(self._name, path.name, revision=self._revision)
         return {name: Tensor.unread(x.dtype, tuple(x.shape)) for name, x in header.tensors.items()}
+
+    def outline(self, name: str, scratch: Path) -> Path:
+        if (self.folder / name).exists():
+            return super().outline(name, scratch)
+        with _explained(self._model), (path := scratch / Path(name).name).open("wb") as file:
+            url = hf_hub_url(self._name, name, revision=self._revision)
+            headers = build_hf_headers() | {"range": f"bytes=0-{_HEADER_BYTES - 1}"}
+            file.write(get_session().get(url, headers=headers).raise_for_status().content)
+            file.truncate(self.size(name))
+        return path
 
     def size(self, name: str) -> int:
         if (self.folder / name).exists():

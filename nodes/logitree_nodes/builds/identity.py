@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated
@@ -45,10 +46,12 @@ class Identity(msgspec.Struct, frozen=True):
         return replace(self, fingerprint=both.hexdigest()[:16])
 
 
-def identify(folder: Path, weights: list[str], precision: str) -> Identity:
+def identify(
+    folder: Path, weights: list[str], precision: str, settings: Sequence[str] = SETTINGS
+) -> Identity:
     """Result files keep fingerprints, so one that is computed otherwise ends their resuming."""
     stamps = _stamps(folder, weights)
-    settings = [name for name in SETTINGS if os.path.lexists(folder / name)]
+    settings = [name for name in settings if os.path.lexists(folder / name)]
     with ThreadPoolExecutor() as pool:
         digests = list(pool.map(_sha256, (folder / name for name in (*settings, *weights))))
     whole = hashlib.sha256(" ".join([precision, *settings, *digests]).encode())

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from logitree_nodes.builds.build import described, export_context, graphs_of
 from logitree_nodes.builds.exports import ExportFile
+from logitree_nodes.builds.gguf_files import shards
 from logitree_nodes.builds.origin import Origin
 from logitree_nodes.builds.plan import plan
 from logitree_nodes.builds.recipe import Recipe
@@ -16,6 +17,8 @@ from logitree_nodes.builds.store import located
 from logitree_nodes.builds.tokens import write_tokenizer
 from logitree_nodes.models.checkpoint import Checkpoint, Weights
 from logitree_nodes.models.checkpoint.adapter import ADAPTER_WEIGHTS, Adapter
+from logitree_nodes.models.checkpoint.gguf import Gguf
+from logitree_nodes.models.checkpoint.quantised import quantisation
 from logitree_nodes.models.decoder import Decoder
 from logitree_nodes.runtime.disk import reading
 from logitree_nodes.runtime.node import ModelError
@@ -45,6 +48,7 @@ class Report:
     builds: dict[str, Sizes | ModelError]
     wrapper: str | None = None
     base: str | None = None
+    widened: str | None = None  # Its GGUF file, or its method of quantisation.
     export: str | None = None
     is_checked: bool = True  # Not the graph of an export on the Hub, which may hold its weights.
 
@@ -52,16 +56,18 @@ class Report:
 def inspect(model: str, recipe: Recipe) -> Report:
     """Raises what a build would, unless only the values of the weights can show it."""
     source, recipe = located(model, recipe)
-    with reading(model):
-        origin, export, lora, base = plan(source, recipe)
-        checkpoint = Checkpoint(origin.folder, _adapter(lora) if lora else None)
-        with TemporaryDirectory() as scratch:
-            card = write_tokenizer(checkpoint, Path(scratch))
+    with reading(model), TemporaryDirectory() as scratch:
+        origin, export, lora, base, name = plan(source, recipe)
+        gguf = Gguf([origin.outline(x, Path(scratch)) for x in shards(name)]) if name else None
+        checkpoint = Checkpoint(origin.folder, _adapter(lora) if lora else None, gguf)
+        card = write_tokenizer(checkpoint, Path(scratch))
         if export:
             return _of_export(checkpoint, origin, export, recipe)
         decoder = described(checkpoint, Weights(checkpoint, origin.tensors), recipe, card)
-    builds = {name: _sizes(decoder, build) for name, build in BUILDS.items()}
-    return Report(_family(checkpoint), decoder.context, builds, checkpoint.wrapper, base)
+    builds = {kind: _sizes(decoder, build) for kind, build in BUILDS.items()}
+    how = quantisation(checkpoint.config)
+    stored = how.quant_method if how else name
+    return Report(_family(checkpoint), decoder.context, builds, checkpoint.wrapper, base, stored)
 
 
 def _adapter(origin: Origin) -> Adapter:

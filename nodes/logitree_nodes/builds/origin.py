@@ -31,6 +31,10 @@ class Origin:
     def tensors(self, path: Path) -> dict[str, Tensor]:
         return read_tensors(path)
 
+    def outline(self, name: str, scratch: Path) -> Path:
+        """A file that has at least this one's header and size."""
+        return self.folder / name
+
     def size(self, name: str) -> int:
         return (self.folder / name).stat().st_size
 

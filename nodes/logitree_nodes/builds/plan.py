@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from logitree_nodes.builds.gguf_files import shards
 from logitree_nodes.builds.hub import Repository
 from logitree_nodes.builds.origin import Origin
 from logitree_nodes.builds.recipe import Recipe
-from logitree_nodes.builds.source import chosen_export, export_names
+from logitree_nodes.builds.source import chosen_export, chosen_gguf, export_names
 from logitree_nodes.models.checkpoint import Checkpoint, weight_files
 from logitree_nodes.models.checkpoint.adapter import ADAPTER_WEIGHTS
 from logitree_nodes.models.checkpoint.weights import INDEX_FILE, WHOLE_FILE
@@ -21,11 +22,14 @@ class BuildPlan(NamedTuple):
     export: str | None = None
     adapter: Origin | None = None
     base: str | None = None  # As it is named.
+    gguf: str | None = None
 
 
 def plan(model: Path | str, recipe: Recipe) -> BuildPlan:
     """`model` is a folder, or an id."""
     own = Origin(model) if isinstance(model, Path) else Repository(model)
+    if not recipe.base and (gguf := chosen_gguf(own.names, recipe)):
+        return BuildPlan(own, gguf=gguf)
     if not (name := own.base(recipe)):
         return BuildPlan(own, _chosen(own, recipe))
     with _as_base(name):
@@ -41,7 +45,10 @@ def plan(model: Path | str, recipe: Recipe) -> BuildPlan:
 
 def download(model: Path | str, recipe: Recipe) -> tuple[Path, Recipe]:
     """The recipe comes back naming the weights, of which a folder may hold others, and its base."""
-    origin, export, adapter, base = plan(model, recipe)
+    origin, export, adapter, base, gguf = plan(model, recipe)
+    if gguf:
+        origin.fetch(*shards(gguf))
+        return origin.folder, replace(recipe, weights=gguf)
     with _as_base(base) if base else nullcontext():
         if export:
             origin.fetch(export)

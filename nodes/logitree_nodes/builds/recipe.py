@@ -9,7 +9,7 @@ from logitree_nodes.runtime.node import ModelError
 @dataclass(frozen=True)
 class Recipe:
     precision: str = "float32"
-    weights: str = "auto"  # Or safetensors, onnx, or the path of an ONNX file within the model.
+    weights: str = "auto"  # Or safetensors, onnx, a file's path within the model, or :QUANT.
     context: int | None = None  # In place of the model's own.
     for_gpu: bool = False
     base: str | None = None  # Of a LoRA, in place of the one that it names.
@@ -30,9 +30,10 @@ class Recipe:
 
     def __post_init__(self) -> None:
         path = PurePosixPath(self.weights)
-        is_file = path.suffix == ".onnx" and not path.is_absolute() and ".." not in path.parts
-        if not is_file and self.weights not in ("auto", "safetensors", "onnx"):
+        is_inside = not path.is_absolute() and ".." not in path.parts
+        is_word = self.weights in ("auto", "safetensors", "onnx") or self.weights[:1] == ":"
+        if not (is_word or (is_inside and path.suffix in (".onnx", ".gguf"))):
             raise ModelError(
-                "--weights must be auto, safetensors, onnx, or the path of an .onnx file within "
-                f"the model's folder, not {self.weights!r}"
+                "--weights must be auto, safetensors, onnx, or the path of an .onnx or .gguf file "
+                f"within the model's folder, not {self.weights!r}"
             )

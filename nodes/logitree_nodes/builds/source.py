@@ -6,17 +6,27 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from logitree_nodes.builds.exports import ExportFile, pick_export
+from logitree_nodes.builds.gguf_files import is_gguf, pick_gguf, shards
 from logitree_nodes.builds.identity import Identity, identify
 from logitree_nodes.builds.origin import file_names
 from logitree_nodes.builds.recipe import Recipe
 from logitree_nodes.models.checkpoint import SAFETENSORS, Checkpoint, weight_files
 from logitree_nodes.models.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
+from logitree_nodes.models.checkpoint.gguf import Gguf
 from logitree_nodes.models.checkpoint.tensors import read_tensors
 from logitree_nodes.models.families import FAMILIES, family_of
 from logitree_nodes.runtime.disk import reading
 from logitree_nodes.runtime.node import ModelError
 
 _PICKLE = re.compile(r"(model[^/]*\.bin|\.pth?|\.ckpt)$")
+
+
+def chosen_gguf(names: Collection[str], recipe: Recipe) -> str | None:
+    """If one is named, or the model has no other weights."""
+    if is_gguf(recipe.weights):
+        return pick_gguf(names, recipe.weights)
+    has_others = SAFETENSORS & set(names) or pick_export(names) or recipe.weights != "auto"
+    return None if has_others or not any(map(is_gguf, names)) else pick_gguf(names)
 
 
 def chosen_export(checkpoint: Checkpoint, names: Collection[str], recipe: Recipe) -> str | None:
@@ -48,8 +58,6 @@ def _check_buildable(checkpoint: Checkpoint, names: Collection[str]) -> None:
             f"as {pickles[0]}: convert them with transformers' save_pretrained, or name a revision "
             "that has safetensors"
         )
-    elif any(name.endswith(".gguf") for name in names):
-        raise ModelError("the model is in GGUF files: name the one that they were made from")
     else:
         family_of(checkpoint)
         raise ModelError("the model has no model.safetensors: name one that has its weights")
@@ -57,6 +65,8 @@ def _check_buildable(checkpoint: Checkpoint, names: Collection[str]) -> None:
 
 def checkpoint_in(folder: Path, recipe: Recipe) -> Checkpoint:
     """Once all of it has been fetched."""
+    if is_gguf(recipe.weights):
+        return Checkpoint(folder, gguf=Gguf([folder / name for name in shards(recipe.weights)]))
     if base := recipe.local_base:
         return Checkpoint(base, Adapter(folder, read_tensors(folder / ADAPTER_WEIGHTS)))
     return Checkpoint(folder)
@@ -65,6 +75,8 @@ def checkpoint_in(folder: Path, recipe: Recipe) -> Checkpoint:
 def identity_of(folder: Path, recipe: Recipe) -> Identity:
     if template := recipe.chat_template:
         return identity_of(folder, replace(recipe, chat_template=None)).including(template)
+    if is_gguf(recipe.weights):
+        return identify(folder, shards(recipe.weights), recipe.precision, settings=())
     if base := recipe.local_base:
         own = identify(folder, [ADAPTER_CONFIG, ADAPTER_WEIGHTS], recipe.precision)
         return own.upon(identity_of(base, replace(recipe, base=None)))

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import msgspec
 
+from logitree_nodes.builds.gguf_files import is_gguf
 from logitree_nodes.builds.identity import Identity
 from logitree_nodes.builds.recipe import Recipe
 from logitree_nodes.runtime import digests, locks
@@ -37,12 +38,13 @@ class _Note(msgspec.Struct):
 def built_model(model: str, recipe: Recipe = Recipe()) -> Path:  # noqa: B008  It is frozen.
     """The folder of a model's build, made if it is missing or damaged.
 
-    `model` is a folder, an ONNX file or a Hugging Face id. An id is fetched once: later starts need
-    no network, and their scores do not move when the Hub's copy does. A folder is built again when
-    its files change, be it a LoRA's or its base's.
+    `model` is a folder, an ONNX or GGUF file, or a Hugging Face id. An id is fetched once: later
+    starts need no network, and their scores do not move when the Hub's copy does. A folder is built
+    again when its files change, be it a LoRA's or its base's.
     """
     source, recipe = located(model, recipe)
-    name = os.fsencode(source.name if isinstance(source, Path) else model).decode(errors="replace")
+    own = Path(recipe.weights).stem if is_gguf(recipe.weights) else Path(source).name
+    name = os.fsencode(own if isinstance(source, Path) else model).decode(errors="replace")
     label = re.sub(r"[^\w.-]+", "--", name).encode()[:80].decode(errors="ignore")
     given = filter(None, [recipe.base, recipe.chat_template])
     key = _digest((source, recipe.precision, recipe.weights, recipe.context, *given))
@@ -75,7 +77,19 @@ def located(model: str, recipe: Recipe) -> tuple[Path | str, Recipe]:
         source, recipe = _local_source(model, recipe)
         if recipe.base is not None:
             recipe = replace(recipe, base=_given_base(str(recipe.base)))
-        if source and (recipe.base or (source / "adapter_config.json").exists()):
+        if not source and ":" in model:
+            model, _, quant = model.rpartition(":")
+            recipe = _with_weights(recipe, f"{model}:{quant}", f":{quant}")
+        if source and not recipe.base and (is_gguf(recipe.weights) or any(source.glob("*.gguf"))):
+            from logitree_nodes.builds.source import chosen_gguf
+
+            gguf = chosen_gguf([path.name for path in source.iterdir()], recipe)
+            recipe = replace(recipe, weights=gguf or recipe.weights)
+        if (
+            source
+            and (recipe.base or not is_gguf(recipe.weights))
+            and (recipe.base or (source / "adapter_config.json").exists())
+        ):
             from logitree_nodes.builds.origin import Origin
 
             recipe = replace(recipe, base=Origin(source).base(recipe))
@@ -161,20 +175,24 @@ def _older(home: Path, recipe: Recipe, obstacle: ModelError) -> Path:
 
 def _local_source(model: str, recipe: Recipe) -> tuple[Path | None, Recipe]:
     path = Path(os.path.expanduser(model))  # noqa: PTH111  Path's raises for an unknown user.
-    if path.suffix == ".onnx" and not path.exists():
+    if path.suffix in (".onnx", ".gguf") and not path.exists():
         raise ModelError(f"{model} is missing")
     if not path.is_file():
         return path.resolve() if path.is_dir() else None, recipe
-    if path.suffix != ".onnx":
+    if path.suffix not in (".onnx", ".gguf"):
         raise ModelError(
-            f"{model} is a file: MODEL is a folder, an .onnx file or a Hugging Face id"
+            f"{model} is a file: MODEL is a folder, an .onnx or .gguf file, or a Hugging Face id"
         )
-    if recipe.weights not in ("auto", "onnx"):
-        raise ModelError(f"{model} already names the weights: leave out --weights")
     path = path.parent.resolve() / path.name  # In the Hub's cache, the file itself is a link.
     in_subfolder = path.parent.name == "onnx" and not path.with_name(TOKENIZER_FILE).exists()
     folder = path.parent.parent if in_subfolder else path.parent
-    return folder, replace(recipe, weights=str(path.relative_to(folder)))
+    return folder, _with_weights(recipe, model, str(path.relative_to(folder)))
+
+
+def _with_weights(recipe: Recipe, model: str, weights: str) -> Recipe:
+    if recipe.weights not in ("auto", Path(weights).suffix[1:]):
+        raise ModelError(f"{model} already names the weights: leave out --weights")
+    return replace(recipe, weights=weights)
 
 
 @contextmanager

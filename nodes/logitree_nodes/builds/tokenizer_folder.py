@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers, p
 from tokenizers.models import BPE
 
 from logitree_nodes.models.checkpoint import Checkpoint
+from logitree_nodes.models.checkpoint.gguf.vocabulary import QWEN3_5_WORDS
 from logitree_nodes.runtime.card import TOKENIZER_FILE
 from logitree_nodes.runtime.node import ModelError
 from logitree_nodes.text.tokenizer_file import load_tokenizer
@@ -42,10 +43,6 @@ _ALWAYS = {  # Whatever class the files name.
     **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"], "Qwen3_5"),
     "qwen2": "Qwen2",
 }
-_QWEN3_5_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
-    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 class _Token(msgspec.Struct):
@@ -110,7 +107,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> FolderTokenizer:
 def _class(checkpoint: Checkpoint, settings: _Settings) -> str:
     family = str(checkpoint.config.get("model_type"))
     name = settings.tokenizer_class or checkpoint.config.get("tokenizer_class")
-    if family in _ALWAYS:
+    if family in _ALWAYS and not checkpoint.gguf:
         return _ALWAYS[family]
     if not isinstance(name, str):
         return _CLASS_OF.get(family, "")
@@ -118,6 +115,8 @@ def _class(checkpoint: Checkpoint, settings: _Settings) -> str:
 
 
 def _base(checkpoint: Checkpoint, kind: str) -> Tokenizer:
+    if checkpoint.gguf:
+        return checkpoint.gguf.tokenizer()
     if checkpoint.has(TOKENIZER_FILE):
         return load_tokenizer(checkpoint.folder / TOKENIZER_FILE)
     paths = [checkpoint.folder / name for name in ("vocab.json", "merges.txt")]
@@ -148,7 +147,7 @@ def _apply_class(tokenizer: Tokenizer, kind: str, settings: _Settings) -> None:
     if is_plain and prefix is not None:
         splitter.add_prefix_space = prefix
     if kind == "Qwen3_5" and isinstance(splitter, pre_tokenizers.Sequence):
-        words = pre_tokenizers.Split(Regex(_QWEN3_5_WORDS), "isolated")
+        words = pre_tokenizers.Split(Regex(QWEN3_5_WORDS), "isolated")
         own = [words if isinstance(x, pre_tokenizers.Split) else x for x in iter(splitter)]
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(own)
     if kind == "Llama" and getattr(tokenizer.model, "byte_fallback", False):

@@ -114,6 +114,8 @@ def _longrope(rope: Rope, waves: Floats) -> Rotary:
     original = rope.original_max_position_embeddings
     usual = math.sqrt(1 + math.log(max(rope.factor, 1), max(original, 2)))
     amplitude = rope.attention_factor or usual
+    if rope.short_factor == rope.long_factor:
+        return Rotary(short, amplitude)
     return Rotary(short, amplitude, short_context=original, long_frequencies=long)
 
 

@@ -40,7 +40,7 @@ def default_name(model: str) -> str:
     path = Path(os.path.abspath(os.path.expanduser(model)))  # noqa: PTH100, PTH111
     if path.suffix == ".onnx":
         path = path.parents[1] if path.parent.name == "onnx" else path.parent
-    name = re.sub(r"[^A-Za-z0-9._-]+|\.{2,}", "-", path.name)
+    name = re.sub(r"[^A-Za-z0-9._-]+|\.{2,}", "-", path.name.removesuffix(".gguf"))
     return name[:_LONGEST].strip("._-") or "model"
 
 

@@ -73,7 +73,7 @@ def test_the_type_of_the_text_model(tmp_path, outer, inner, expected):
         ({"text_config": {"model_type": "t5"}}, "not 't5'"),
         ({"text_config": {"use_bidirectional_attention": True}}, "use_bidirectional_attention"),
         ({"architectures": ["LlavaForSequenceClassification"]}, "predicts no text"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
     ],
 )
 def test_what_is_no_plain_decoder_is_refused(llama, tmp_path, outer, cause):

@@ -11,7 +11,7 @@ from logitree_cli.commands.flags import values
 from logitree_cli.options import DEFAULT_MODEL
 from logitree_server.settings import Limits, LogprobsMode
 
-MODEL_HELP = "a Hugging Face id or a folder, of a model or a LoRA, or an .onnx file"
+MODEL_HELP = "a Hugging Face id or a folder, of a model or a LoRA, or an .onnx or .gguf file"
 
 
 def add_build_options(command: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def add_source_options(command: argparse.ArgumentParser) -> None:
     )
     command.add_argument(
         "--weights",
-        metavar="auto|safetensors|onnx|FILE.onnx",
+        metavar="auto|safetensors|onnx|FILE",
         help="which of the model's weights to use (default: safetensors of a known family)",
     )
     command.add_argument(

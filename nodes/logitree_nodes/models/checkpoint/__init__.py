@@ -1,4 +1,4 @@
-"""A model folder as Hugging Face lays it out. Only JSON and safetensors are ever read."""
+"""A model as Hugging Face lays it out. Only JSON, safetensors and GGUF are ever read."""
 
 from logitree_nodes.models.checkpoint.model import Checkpoint
 from logitree_nodes.models.checkpoint.weight import Stack, Weight

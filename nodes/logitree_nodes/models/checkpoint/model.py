@@ -8,6 +8,7 @@ import msgspec
 
 from logitree_nodes.models.checkpoint.adapter import Adapter
 from logitree_nodes.models.checkpoint.files import read_json, typed
+from logitree_nodes.models.checkpoint.gguf import Gguf
 from logitree_nodes.models.checkpoint.merging import resized
 from logitree_nodes.models.checkpoint.wrappers import text_config
 from logitree_nodes.runtime.card import StateTokens
@@ -24,10 +25,15 @@ class _Inputs(msgspec.Struct):
 
 
 class Checkpoint:
-    """With an adapter, it is the merged model. `folder` is where the tokenizer is."""
+    """With an adapter, it is the merged model. `folder` is where the tokenizer is.
 
-    def __init__(self, base: Path, adapter: Adapter | None = None) -> None:
-        self.base, self.adapter, self.folder = base, adapter, base
+    With a GGUF file, nothing else of the folder counts.
+    """
+
+    def __init__(
+        self, base: Path, adapter: Adapter | None = None, gguf: Gguf | None = None
+    ) -> None:
+        self.base, self.adapter, self.gguf, self.folder = base, adapter, gguf, base
         if adapter and any((adapter.folder / name).exists() for name in _OF_A_TOKENIZER):
             self.folder = adapter.folder
         stored = self.read_json(CONFIG_FILE) if self.has(CONFIG_FILE) else {}
@@ -44,10 +50,10 @@ class Checkpoint:
         return (self.base if name in (CONFIG_FILE, _GENERATION) else self.folder) / name
 
     def has(self, name: str) -> bool:
-        return self.path(name).exists()
+        return name in self.gguf.files if self.gguf else self.path(name).exists()
 
     def read_json(self, name: str) -> dict[str, Any]:
-        return read_json(self.path(name))
+        return self.gguf.files[name] if self.gguf else read_json(self.path(name))
 
     def settings(
         self, kind: type[T], name: str = CONFIG_FILE, aliases: Mapping[str, str] | None = None

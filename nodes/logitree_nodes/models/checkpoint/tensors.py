@@ -21,6 +21,8 @@ EIGHT_BITS = {
     "F8_E5M2": "float8_e5m2",
     "F8_E8M0": "float8_e8m0fnu",
 }
+INTEGERS = {"I8": "int8", "U8": "uint8", "I32": "int32", "I64": "int64"}
+_TYPES = FLOATS | EIGHT_BITS | INTEGERS
 _ROOT = re.compile(r"^(model|transformer|gpt_neox)\.")
 
 Part = tuple[slice, ...]
@@ -35,6 +37,10 @@ class Tensor(NamedTuple):
 
     def whole(self) -> Floats:
         return self.read((slice(None),) * len(self.shape))
+
+    def stored(self) -> Array:
+        """In its own type."""
+        return (self.view or self.read)((slice(None),) * len(self.shape))
 
     @staticmethod
     def unread(dtype: str, shape: tuple[int, ...]) -> "Tensor":
@@ -61,7 +67,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     def view(name: str, part: Part) -> Array:
         entry = header[name]
         offset, shape = start + entry["data_offsets"][0], tuple(entry["shape"])
-        mapped = np.memmap(path, (FLOATS | EIGHT_BITS)[entry["dtype"]], "r", offset, shape or (1,))
+        mapped = np.memmap(path, _TYPES[entry["dtype"]], "r", offset, shape or (1,))
         return np.asarray(mapped.reshape(shape)[part])
 
     def tensor(name: str) -> Tensor:

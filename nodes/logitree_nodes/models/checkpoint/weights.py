@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 
 from logitree_nodes.models.checkpoint.files import read_json, typed
-from logitree_nodes.models.checkpoint.fp8 import widened
 from logitree_nodes.models.checkpoint.merging import merged, with_embedding
 from logitree_nodes.models.checkpoint.model import Checkpoint
+from logitree_nodes.models.checkpoint.quantised import widened
 from logitree_nodes.models.checkpoint.tensors import FLOATS, Tensor, read_tensors, stored_name
 from logitree_nodes.models.checkpoint.weight import Weight
 from logitree_nodes.models.checkpoint.wrappers import outermost, text_name, towers
@@ -29,7 +29,10 @@ class Weights:
     def __init__(
         self, checkpoint: Checkpoint, read: Callable[[Path], dict[str, Tensor]] = read_tensors
     ) -> None:
-        stored = {name: x for path in weight_files(checkpoint) for name, x in read(path).items()}
+        if checkpoint.gguf:
+            stored = checkpoint.gguf.tensors()
+        else:
+            stored = {n: x for path in weight_files(checkpoint) for n, x in read(path).items()}
         beside = towers(stored)
         text = {text_name(name): x for name, x in stored.items() if outermost(name) not in beside}
         self._tensors = base = with_embedding(widened(text, checkpoint.config), checkpoint.config)

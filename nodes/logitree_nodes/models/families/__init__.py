@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from logitree_nodes.models.checkpoint import Checkpoint, Weights
-from logitree_nodes.models.checkpoint.fp8 import scale_blocks
+from logitree_nodes.models.checkpoint.quantised import quantisation
 from logitree_nodes.models.checkpoint.wrappers import WRAPPERS
 from logitree_nodes.models.decoder import Decoder
 from logitree_nodes.models.families import (
@@ -74,7 +74,7 @@ def family_of(checkpoint: Checkpoint) -> Family:
             f"logitree builds the model types {', '.join(FAMILIES)}, not {name!r}: export any "
             "other causal language model to ONNX, and serve that folder"
         )
-    scale_blocks(config)
+    quantisation(config)
     if config.get("is_causal") is False:
         raise ModelError("config.json turns is_causal off, and logitree needs a causal model")
     if config.get("use_bidirectional_attention") in (True, "all"):

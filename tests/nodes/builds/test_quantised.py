@@ -1,4 +1,6 @@
+import json
 import tracemalloc
+import zipfile
 
 import ml_dtypes
 import numpy as np
@@ -6,10 +8,13 @@ import pytest
 from safetensors.numpy import load_file
 
 from logitree_nodes import ModelError
+from logitree_nodes.builds.inspection import inspect
+from logitree_nodes.builds.recipe import Recipe
 from logitree_nodes.builds.store import built_model
 from logitree_nodes.models.checkpoint import Checkpoint, Weights
-from tests.support import oracle
+from tests.support import oracle, tokenizers
 from tests.support.engine import Engine
+from tests.support.servers import ROOT
 from tests.support.sources import QUERY, edited, quantised, wrap
 
 PAIR = ([1, 30, 40], [50, 60])
@@ -40,6 +45,24 @@ def test_it_scores_as_its_values_in_float32(llama, tmp_path, caplog, config, blo
     assert "no use for" not in caplog.text
 
 
+@pytest.mark.parametrize("name", ["awq", "gptq2", "gptq3", "gptq4", "gptq8", "gptq4-gpt2"])
+def test_what_its_own_library_packed_scores_as_transformers_did(tmp_path, caplog, name):
+    """tests/reference/pack_checkpoints.py wrote them."""
+    with zipfile.ZipFile(ROOT / "tests/formats/packed.zip") as archive:
+        archive.extractall(tmp_path)
+    tokenizers.wordpiece().save(str((folder := tmp_path / name) / "tokenizer.json"))
+    ids, expected = json.loads((tmp_path / f"{name}.json").read_text())
+    found = Engine(folder).score([(ids[:1], ids[1:])])["logprobs"][0]
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert "no use for" not in caplog.text
+    assert inspect(str(folder), Recipe()).widened in name
+
+    weights = load_file(folder / "model.safetensors")
+    del weights[lost := next(x for x in weights if x.endswith("qzeros"))]
+    with pytest.raises(ModelError, match=f"no tensor .*{lost[-20:]}"):
+        built_model(str(edited(folder, tmp_path / "damaged", weights)))
+
+
 def test_a_wrappers_quantization_config_is_its_text_models(llama, tmp_path):
     narrow, wide = quantised(llama, tmp_path, None, (32, 20))
     with pytest.raises(ModelError, match="stored as F8_E4M3"):
@@ -67,11 +90,10 @@ def test_a_part_of_stacked_experts_is_read_alone(llama, tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"quant_method": "gptq"}, "with gptq"),
+        ({"quant_method": "bitsandbytes"}, "with bitsandbytes"),
+        ({"quant_method": "awq", "version": "GEMV"}, "awq in the layout gemv"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "gptq in the layout marlin"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "experts in fp4"),
-        (compressed(type="int", num_bits=4), "in int4"),
-        (compressed(num_bits=4), "in float4"),
-        (compressed(symmetric=False), "zero points"),
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (BLOCKS | {"weight_block_size": [128, 128]}, r"scale_inv has shape \(2, \d\)"),
     ],
