@@ -71,7 +71,7 @@ class JobOptions(Options):
 class CompareOptions(Options):
     module = "commands.compare.run"
     a: Path
-    b: Path
+    others: Sequence[Path]
     output: Path | None = None
     overwrite: bool = False
     summary: Path | None = None
@@ -136,6 +136,13 @@ class InspectOptions(Options):
     module = "commands.inspect"
     model: str
     model_options: ModelOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheOptions(Options):
+    module = "commands.cache"
+    action: str
+    days: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

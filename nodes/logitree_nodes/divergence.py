@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, pairwise
 
 import numpy as np
@@ -50,7 +50,7 @@ class Divergence(Node):
         self.own_models = [setup.parameters.get(f"{x}_model", x) for x in ("logits", "tokenizer")]
         self._threads, callers = (ThreadPoolExecutor(x * _ROUNDS_AT_ONCE) for x in (1, 2))
         self.start = setup.start or (lambda *call: callers.submit(setup.call, *call))
-        self._couple = lru_cache(_COUPLES_KEPT)(self._new_couple)
+        self._couple = lru_cache(_COUPLES_KEPT)(partial(_new_couple, setup, self.fingerprint))
         self._running: dict[Future[bool], tuple[Steps[None], Reply]] = {}
 
     def submit(self, request: Request, reply: Reply) -> None:
@@ -77,11 +77,11 @@ class Divergence(Node):
         turn = self._threads.submit(lambda: not reply.done() and next(steps, False) is None)
         self._running[turn] = steps, reply
 
-    def _new_couple(self, ours: Served, theirs: Served) -> Couple:
-        logits = self.setup.of_node(ours.logits_model)
-        couple = Couple(ours, theirs, logits or self.setup)
-        same_build.check(self.fingerprint, same_build.mark(couple.card.fingerprint, 1))
-        return couple
+
+def _new_couple(setup: Setup, fingerprint: str, ours: Served, theirs: Served) -> Couple:
+    couple = Couple(ours, theirs, setup.of_node(ours.logits_model) or setup)
+    same_build.check(fingerprint, same_build.mark(couple.card.fingerprint, 1))
+    return couple
 
 
 class _Call:

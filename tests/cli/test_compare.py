@@ -1,12 +1,17 @@
 """`logitree compare`"""
 
+import json
 import math
 import random
+import re
+import shutil
 import statistics
 
+import numpy as np
 import pytest
 
 from logitree_cli.commands.compare.distributions import sign_test, t_bound, t_tails
+from logitree_cli.commands.compare.matches import letter
 from tests.support.commands import read_csv
 
 # Student's t at 97.5%, as printed tables have it.
@@ -47,6 +52,9 @@ def test_the_paired_difference_its_interval_and_the_rows_that_changed(folder):
     assert found.pop("interval") == pytest.approx(
         [0.4 - T[9] * error, 0.4 + T[9] * error], abs=1e-4
     )
+    # Wilson's, as printed tables have them.
+    assert found.pop("interval_a") == pytest.approx([0.1682, 0.6873], abs=1e-4)
+    assert found.pop("interval_b") == pytest.approx([0.4902, 0.9433], abs=1e-4)
     means = {"a": 0.4, "b": 0.8, "difference": 0.4, "stderr": error, "p_value": 2 * 7 / 64}
     assert found == pytest.approx(means | {"rows": 10, "higher": 5, "lower": 1})
     groups = {
@@ -56,6 +64,65 @@ def test_the_paired_difference_its_interval_and_the_rows_that_changed(folder):
     changed = [(x["i"], x["choice_a"], x["choice_b"], x["correct_b"]) for x in ran.rows]
     assert changed == [(i, "AB"[A[i]], "AB"[B[i]], bool(B[i])) for i in range(10) if A[i] != B[i]]
     assert "Rows that changed: 6 of 10" in ran.said and "-0.1002 to +0.9002" in ran.said
+
+
+def test_three_runs_by_groups_on_the_rows_that_all_have(folder):
+    runs = choices(A), choices(B), choices([1] * 10, over_ctx=[True] + [False] * 9)
+    files = [folder.file(f"{at}.jsonl", rows) for at, rows in enumerate(runs)]
+    ran = folder.run("compare", *files, "--group-by=part")
+    b, [c] = ran.summary, ran.summary["others"]
+    assert [x["measures"]["accuracy"]["b"] for x in (b, c)] == pytest.approx([7 / 9, 1])
+    assert c["groups"]["1"]["measures"]["accuracy"]["difference"] == pytest.approx(0.6)
+    assert (b["changed"], c["changed"], c["b"], b["over_ctx"]) == (6, 7, str(files[2]), 1)
+    assert [x["i"] for x in ran.rows] == [0, 1, 2, 3, 4, 6, 7, 8]
+    assert [ran.rows[3][f"choice_{x}"] for x in "abc"] == ["A", "A", "B"]
+    [line] = (x for x in ran.said.splitlines() if x.startswith("1 "))
+    assert re.findall(r"(\S+) \(", line) == ["0.4000", "1.0000", "1.0000"]
+    assert "0.4000 (0.1176 to 0.7693)" in line and "C - A" in ran.said
+    assert [letter(x) for x in (0, 25, 26, 701, 702)] == ["A", "Z", "AA", "ZZ", "AAA"]
+
+
+def test_folders_and_their_perplexity(folder):
+    (inputs := folder.path / "in").mkdir()
+    texts = {"x.jsonl": ["Hi", "I like basketball", "The capital"], "y.jsonl": ["It is", "yes B"]}
+    for name, own in texts.items():
+        folder.file(f"in/{name}", [{"text": text} for text in own])
+    runs, rows = [folder.path / x for x in "ab"], []
+    for path, window in zip(runs, (64, 1), strict=True):
+        folder.run("perplexity", inputs, "-o", f"{path}/", "--window", window)
+        shutil.copy(folder.path / "summary.json", path)
+        rows += [[json.loads(x) for name in texts for x in (path / name).read_text().splitlines()]]
+    sums, counts = (np.array([[x[k] for x in own] for own in rows]) for k in ("sum", "token_count"))
+
+    def perplexities(weights):
+        return np.exp(-(sums @ weights) / (counts @ weights))
+
+    ran = folder.run("compare", *runs, "--group-by=shard")
+    found = ran.summary["measures"]["perplexity"]
+    assert [found["a"], found["b"]] == pytest.approx(perplexities(np.ones(5)))
+    nudged = [np.diff(perplexities(1 + 1e-6 * x) - perplexities(np.ones(5))) for x in np.eye(5)]
+    assert found["stderr"] == pytest.approx(np.std(nudged, ddof=1) * 1e6 * 5**0.5, rel=1e-3)
+    assert np.prod(found["interval_a"]) == pytest.approx(found["a"] ** 2)
+    second = ran.summary["groups"]["y.jsonl"]["measures"]["perplexity"]
+    assert second["b"] == pytest.approx(perplexities(np.array([0, 0, 0, 1, 1]))[1])
+    assert (ran.rows[-1]["shard"], ran.rows[-1]["i"]) == ("y.jsonl", 1)
+
+    assert "among the results" in folder.refusal("compare", *runs, "-o", runs[0] / "z.jsonl")
+    (runs[1] / "x.jsonl").unlink()
+    assert "only one of A and B has rows of x.jsonl" in folder.refusal("compare", *runs)
+
+
+def test_divergences_count_by_their_tokens(folder):
+    rows = [
+        [
+            {"i": i, "over_ctx": False, "token_count": n, "mean_kl": kl / n}
+            for i, n in enumerate((1, 3))
+        ]
+        for kl in (1, 2)
+    ]
+    ran = folder.run("compare", folder.file("a.jsonl", rows[0]), folder.file("b.jsonl", rows[1]))
+    assert [ran.summary["measures"]["mean_kl"][x] for x in "ab"] == pytest.approx([0.5, 1])
+    assert [x["difference"] for x in ran.rows] == pytest.approx([1, 1 / 3])
 
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "xlsx", "parquet"])
@@ -84,7 +151,7 @@ def test_each_format_that_a_run_writes_is_read_back(folder, suffix):
 @pytest.mark.parametrize(
     ("command", "row", "measures"),
     [
-        ("perplexity", {"text": "Hi"}, {"sum", "bits_per_byte"}),
+        ("perplexity", {"text": "Hi"}, {"perplexity", "sum", "bits_per_byte"}),
         ("generate", {"prompt": "Hi", "gold": "x"}, {"accuracy"}),
         ("choose", {"prompt": "Hi", "choices": [" a", " b"], "correct": "b"}, set()),
         (

@@ -92,7 +92,6 @@ def test_a_mask_and_spans_on_every_interface(folder, server, llama):
     ("row", "cause"),
     [
         (IDS | {"continuation_mask": [1]}, "1 numbers, for 4"),
-        (IDS | {"continuation_mask": [0] * 4}, "as some must be"),
         (IDS | {"continuation_lengths": 2}, "send the ids unpadded"),
         ({"prompt": "a", "continuation": "b", "continuation_mask": [1]}, "is for ids"),
         ({"prompt": "a", "continuation": "b", "isolate": False}, "is for tensors"),

@@ -45,6 +45,7 @@ def test_one_run_gives_both_accuracies_for_each_group(folder, llama, method):
     groups = ran.summary["groups"]
     for found, part in (ran.summary, slice(None)), (groups["b"], slice(1, None, 2)):
         expected = {f"accuracy_{name}": mean(own[part]) for name, own in right.items()}
+        assert found["measures"].pop("calibration_error")["rows"] == len(right[method][part])
         assert found["measures"] == expected | {"accuracy": mean(right[method][part])}
     assert (ran.summary["format_version"], groups["a"]["rows"], groups["a"]["over_ctx"]) == (
         1,
@@ -54,6 +55,19 @@ def test_one_run_gives_both_accuracies_for_each_group(folder, llama, method):
     error = statistics.stdev(right["per_char"]) / math.sqrt(8)
     assert f"({sum(right['per_char'])} of 8), standard error {error:.4f}" in ran.said
     assert ran.said.splitlines()[-1].split()[:2] == ["b", "4"] and "not used" not in ran.said
+
+
+def test_the_calibration_error_is_over_tenths_of_confidence(folder):
+    rows = [
+        row | {"prompt": f"{n} {row['prompt']}", "gold": n % 3} for row in QUIZ for n in range(9)
+    ]
+    ran, gaps = folder.run("choose", rows=rows), [0.0] * 10
+    for row in ran.rows:
+        sure = max(row["probabilities"])
+        gaps[int(10 * sure)] += row["correct"] - sure
+    assert min(gaps) < 0 < max(gaps)
+    found = ran.summary["measures"]["calibration_error"]["value"]
+    assert found == pytest.approx(sum(map(abs, gaps)) / len(rows))
 
 
 def test_groups_that_look_alike_are_joined_or_named(folder):
@@ -77,7 +91,9 @@ def test_a_perplexitys_error_is_over_rows(folder):
 
 def test_one_row_has_no_error_and_no_rows_have_no_measures(folder):
     ran = folder.run("choose", rows=QUIZ[:1])
-    assert ran.summary["measures"]["accuracy"]["stderr"] is None and "error" not in ran.said
+    assert (
+        ran.summary["measures"]["accuracy"]["stderr"] is None and "standard error" not in ran.said
+    )
     assert folder.run("choose", "--group-by=x").summary["measures"] == {}
 
 
@@ -143,7 +159,11 @@ def test_the_sums_of_a_record_of_format_1_still_count(folder, command):
     del record["lines"], record["has_first_layout"]
     path.write_text(json.dumps(record | {"format_version": 1, "tally": tally}))
     found = folder.run(command, "-o", out, rows=rows).summary["measures"]
-    assert found.keys() == whole.summary["measures"].keys() - {"accuracy_sum", "accuracy_per_char"}
+    assert found.keys() == whole.summary["measures"].keys() - {
+        "accuracy_sum",
+        "accuracy_per_char",
+        "calibration_error",
+    }
     for name, measure in found.items():
         unknown = {} if "accuracy" in name else {"stderr": None}
         assert measure == pytest.approx(whole.summary["measures"][name] | unknown)

@@ -33,12 +33,17 @@ def just_outside(kind):
             yield name, "another"
 
 
+def post(server, model, route, *requests):
+    other = {"against": model.name} if route.model == "divergence" else {}
+    return server.post(route.path, json={"requests": requests} | other)
+
+
 @each_route
-def test_every_declared_bound_is_enforced(front, route):
+def test_every_declared_bound_is_enforced(front, llama, route):
     example = json.loads(route.example)
-    assert front.post(route.path, json={"requests": [example]}).status_code == 200
+    assert post(front, llama, route, example).status_code == 200
     for name, value in (cases := list(just_outside(route.request))):
-        reply = front.post(route.path, json={"requests": [example, example | {name: value}]})
+        reply = post(front, llama, route, example, example | {name: value})
         assert reply.status_code == 400 and reply.json()["error"].startswith(f"request 1: {name}")
     assert cases
 
@@ -52,14 +57,14 @@ def test_every_declared_bound_of_a_generation_is_enforced(server):
 
 
 @each_route
-def test_an_option_may_be_null_as_the_description_says(server, route):
+def test_an_option_may_be_null_as_the_description_says(server, llama, route):
     schemas = httpx.get(f"{server.url()}/openapi.json").json()["components"]["schemas"]
     schema, example = schemas[route.request.__name__], json.loads(route.example)
     options = schema["properties"].keys() - example
     for name in options:
         own = schema["properties"][name]
         assert {"type": "null"} in own.get("anyOf", ()) or own.keys() <= {"description", "default"}
-    plain, nulls = server.score(example, dict.fromkeys(options) | example, path=route.path)[
+    plain, nulls = post(server, llama, route, example, dict.fromkeys(options) | example).json()[
         "results"
     ]
     assert nulls == plain | {"i": 1, "key": None}
@@ -76,7 +81,11 @@ def test_an_option_may_be_null_as_the_description_says(server, route):
 )
 def test_type_checkers_know_every_option(kind, keywords):
     positional = {"key", *sum(kind.required(), ())}
-    of_ids = {"continuation_mask", "prompt_spans"} if kind is TextRequest else set()
+    of_ids = (
+        declared(IdsRequest).keys() - {*positional, "prompt_ids", "continuation_ids"}
+        if kind is TextRequest
+        else set()
+    )
     assert keywords.__annotations__.keys() == declared(kind).keys() - positional | of_ids
 
 

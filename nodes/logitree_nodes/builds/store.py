@@ -17,6 +17,7 @@ import msgspec
 from logitree_nodes.builds.gguf_files import is_gguf
 from logitree_nodes.builds.identity import Identity
 from logitree_nodes.builds.recipe import Recipe
+from logitree_nodes.builds.shelf import Note, beside, mark_used, note_of
 from logitree_nodes.runtime import digests, locks
 from logitree_nodes.runtime.card import CARD_FILE, FORMAT_VERSION, TOKENIZER_FILE
 from logitree_nodes.runtime.disk import cache_root, reading, writing
@@ -25,14 +26,6 @@ from logitree_nodes.runtime.node import ModelError
 _log = logging.getLogger(__name__)
 
 _ELSEWHERE = "set LOGITREE_CACHE to another folder"
-
-
-class _Note(msgspec.Struct):
-    """What a build was made from. Of a LoRA and its base, one may be in the Hub's cache."""
-
-    identity: Identity
-    folder: bytes
-    base: bytes
 
 
 def built_model(model: str, recipe: Recipe = Recipe()) -> Path:  # noqa: B008  It is frozen.
@@ -55,9 +48,10 @@ def built_model(model: str, recipe: Recipe = Recipe()) -> Path:  # noqa: B008  I
             source, recipe, identity = _remembered(source, recipe, home)
         target = home / (identity.fingerprint if identity else "hub")
         if target.exists() and not _damage(target):
+            mark_used(home)
             return target
         home.parent.mkdir(parents=True, exist_ok=True)
-        with _lock(home.with_name(f"{home.name}.lock")):
+        with _lock(beside(home, "lock")):
             if target.exists():
                 if not (damage := _damage(target)):
                     return target
@@ -85,11 +79,10 @@ def located(model: str, recipe: Recipe) -> tuple[Path | str, Recipe]:
 
             gguf = chosen_gguf([path.name for path in source.iterdir()], recipe)
             recipe = replace(recipe, weights=gguf or recipe.weights)
-        if (
-            source
-            and (recipe.base or not is_gguf(recipe.weights))
-            and (recipe.base or (source / "adapter_config.json").exists())
-        ):
+        is_lora = (
+            source and not is_gguf(recipe.weights) and (source / "adapter_config.json").exists()
+        )
+        if source and (recipe.base or is_lora):
             from logitree_nodes.builds.origin import Origin
 
             recipe = replace(recipe, base=Origin(source).base(recipe))
@@ -139,19 +132,18 @@ def _identify(source: Path, recipe: Recipe) -> Identity:
 
 def _remembered(source: Path | str, recipe: Recipe, home: Path) -> tuple[Path, Recipe, Identity]:
     """Files are read, and the Hub is asked, only if they may have changed since their build."""
-    path = home.with_name(f"{home.name}.source")
-    with suppress(OSError, UnicodeError, msgspec.DecodeError):
-        note = msgspec.json.decode(path.read_bytes(), type=_Note)
+    if note := note_of(home):
         folder, known = Path(os.fsdecode(note.folder)), note.identity
         then = replace(recipe, base=os.fsdecode(note.base) or None)
-        if (home / known.fingerprint).exists() and known.holds(folder, then.local_base):
-            return folder, then, known
+        with suppress(OSError, UnicodeError):
+            if (home / known.fingerprint).exists() and known.holds(folder, then.local_base):
+                return folder, then, known
     folder, recipe = _fetched(source, recipe)
     identity = _identify(folder, recipe)
-    note = _Note(identity, os.fsencode(folder), os.fsencode(recipe.base or ""))
+    note = Note(identity, os.fsencode(folder), os.fsencode(recipe.base or ""))
     with suppress(OSError, UnicodeError):  # A cache that is read-only still serves.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(msgspec.json.encode(note))
+        home.parent.mkdir(parents=True, exist_ok=True)
+        beside(home, "source").write_bytes(msgspec.json.encode(note))
     return folder, recipe, identity
 
 

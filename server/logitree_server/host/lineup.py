@@ -1,9 +1,11 @@
 """The language models of a command line, laid out as `logitree build` would store them."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from logitree_nodes import ModelError
+from logitree_nodes.builds.shelf import in_use
 from logitree_server.host.config import read_config
 from logitree_server.host.layout import renamed, second_name
 from logitree_server.host.names import language_models, owner_of, qualified
@@ -13,12 +15,16 @@ from logitree_server.host.sources import Folder, Source, latest_version
 class Lineup:
     """`wiring` has the configs. `builders` are by name, which a lone model may leave empty."""
 
-    def __init__(self, wiring: Folder, builders: Mapping[str, Callable[[], Path]]) -> None:
+    def __init__(
+        self, wiring: Folder, builders: Mapping[str, Callable[[], Path]], uses: ExitStack
+    ) -> None:
         if language_models(wiring.names()):
             raise ModelError(f"{wiring.folder} has named models of its own: leave out MODEL")
         self.folder, self._wiring, self._builders = wiring.folder, wiring, builders
         self._first = next(iter(builders))
         self._builds = {owner: build() for owner, build in builders.items()}
+        for build in self._builds.values():
+            uses.enter_context(in_use(build))
 
     def names(self) -> list[str]:
         owners = dict.fromkeys(["", *self._builders])

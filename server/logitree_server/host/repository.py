@@ -44,8 +44,8 @@ class Repository(Catalog):
         super().__init__()
         if control:
             share_arenas()
-        stored = Folder(folder, overrides or {})
-        self._sources: Sources = Lineup(stored, builders) if builders else stored
+        stored, self._uses = Folder(folder, overrides or {}), ExitStack()
+        self._sources: Sources = Lineup(stored, builders, self._uses) if builders else stored
         self._control = ThreadPoolExecutor(1, "control") if control else None
         self._workshop = Workshop(self.find, swappable=control, processes=text_processes)
         self._retirement = Retirement(lambda name: cast(Hosted, self.find(name)))
@@ -101,6 +101,7 @@ class Repository(Catalog):
             model.close()
         self._retirement.close()
         self._workshop.close()
+        self._uses.close()
 
     @property
     def _hosted(self) -> dict[str, Hosted]:

@@ -55,6 +55,5 @@ def test_an_id_that_is_only_read_is_not_reduced(gpt2, tmp_path, exported):
         return reply.result(timeout=0)["row_max"][0]
 
     np.testing.assert_array_equal(maxima([2, 0, 0]), maxima([1]) * [1, np.nan, np.nan, 1, 1])
-    for wrong in [0] * 5, [-1]:
-        with pytest.raises(InputError, match="request 0: continuation_mask must be"):
-            maxima(wrong)
+    with pytest.raises(InputError, match="request 0: continuation_mask must be"):
+        maxima([-1])

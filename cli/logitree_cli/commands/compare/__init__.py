@@ -1,1 +1,1 @@
-"""`logitree compare`: two result files for the same rows."""
+"""`logitree compare`: the results of several runs for the same rows."""

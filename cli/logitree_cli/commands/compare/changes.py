@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from logitree_cli.commands.compare.pairs import Pair
+from logitree_cli.commands.compare.matches import Match, inputs_of, letter, shared_values
+from logitree_cli.commands.compare.results import Result, Value
 from logitree_cli.jobs.requests.groups import as_text
 from logitree_cli.jobs.writers import tables
 from logitree_cli.jobs.writers.drafts import ELSEWHERE, WriteError, is_stream, write_whole
@@ -17,40 +18,44 @@ from logitree_cli.jobs.writers.layout import FORMAT_VERSION
 from logitree_cli.terminal import shown_json
 from logitree_nodes.runtime.disk import writing
 
+_NUMBERS = "margin", "sum", "mean_kl"
 
-def change(pair: Pair) -> dict[str, Any] | None:
+
+def change(match: Match) -> dict[str, Any] | None:
     """A row has changed if its answer has, or its sum where it has no answer."""
-    if not _has_changed(pair):
+    if not any(has_changed(match[0], x) for x in match[1:]):
         return None
-    a, b = (x.answer | _findings(x.values) | {"over_ctx": x.over_ctx} for x in pair)
-    row = {"i": pair.a.i} | ({} if pair.a.key is None else {"key": pair.a.key})
-    for name in (name for name in a | b if name != "over_ctx" or a[name] or b[name]):
-        row |= {f"{name}_a": a.get(name), f"{name}_b": b.get(name)}
-        if name in ("sum", "margin") and name in a and name in b:
-            row["difference"] = b[name] - a[name]
-    for name, value in (pair.b.copied | pair.a.copied).items():
+    runs = [x.answer | _findings(x.values) | {"over_ctx": x.over_ctx} for x in match]
+    a, ends = runs[0], [f"_{letter(at).lower()}" for at in range(len(runs))]
+    row = {"i": match[0].i} | ({} if match[0].key is None else {"key": match[0].key})
+    for name in {name: None for own in runs for name in own if name != "over_ctx" or own[name]}:
+        row |= {name + end: own.get(name) for end, own in zip(ends, runs, strict=True)}
+        for end, own in zip(["", *ends[2:]], runs[1:], strict=True):
+            if name in _NUMBERS and name in a and name in own:
+                row[f"difference{end}"] = own[name] - a[name]
+    for name, value in inputs_of(match).items():
         while name in row or name == "difference":
             name = f"input_{name}"
         row[name] = value
     return row | {"format_version": FORMAT_VERSION}
 
 
-def _has_changed(pair: Pair) -> bool:
-    a, b = pair
+def has_changed(a: Result, b: Result) -> bool:
     if a.over_ctx or b.over_ctx:
         return a.over_ctx != b.over_ctx
     if "index" in a.answer:
         return bool(a.answer["index"] != b.answer["index"])
     if "text" in a.answer:  # A CSV guards some texts with a quote.
-        return len({as_text(x.answer["text"]).removeprefix("'") for x in pair}) > 1
-    if sums := pair.values().get("sum"):
-        return sums[0] != sums[1]
+        return len({as_text(x.answer["text"]).removeprefix("'") for x in (a, b)}) > 1
+    values = shared_values((a, b))
+    if both := values.get("sum") or values.get("mean_kl"):
+        return both[0].x != both[1].x
     return a.values.keys() != b.values.keys()
 
 
-def _findings(values: Mapping[str, float]) -> dict[str, Any]:
-    names = {"accuracy": "correct", "win_rate": "correct", "margin": "margin", "sum": "sum"}
-    return {own: values[name] for name, own in names.items() if name in values}
+def _findings(values: Mapping[str, Value]) -> dict[str, Any]:
+    names = {"accuracy": "correct", "win_rate": "correct"} | {x: x for x in _NUMBERS}
+    return {own: values[name].x for name, own in names.items() if name in values}
 
 
 def write_changes(rows: Sequence[Mapping[str, Any]], path: Path | None) -> None:

@@ -1,6 +1,7 @@
 """Student's t and the sign test, which both come from the incomplete beta function."""
 
 import math
+from functools import cache
 from itertools import count
 
 _TINY = 1e-300
@@ -11,6 +12,7 @@ def t_tails(t: float, freedom: int) -> float:
     return _beta(freedom / (freedom + t * t), freedom / 2, 0.5)
 
 
+@cache
 def t_bound(tails: float, freedom: int) -> float:
     """The value that has those tails."""
     low, high = 0.0, 1e3

@@ -1,4 +1,4 @@
-"""Reads a file of results back, in any format that a run writes."""
+"""Reads a file or a folder of results back, in any format that a run writes."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -7,24 +7,28 @@ from typing import Any, NamedTuple, cast
 
 import msgspec
 
-from logitree import Choice, InvalidRequestError, Perplexity, Score
+from logitree import Choice, Divergence, InvalidRequestError, Perplexity, Score
 from logitree.core.fields import IDS, plain
 from logitree_cli.jobs.commands import COMMANDS, Generated
+from logitree_cli.jobs.locations import Location
 from logitree_cli.jobs.readers import read_rows
 from logitree_cli.jobs.readers.compression import suffixes
 from logitree_cli.jobs.readers.numbers import read_number
 from logitree_cli.jobs.readers.rows import Reading, Row, plain_name
-from logitree_cli.jobs.writers.layout import FORMAT_VERSION, JUDGEMENTS
+from logitree_cli.jobs.requests.shards import files_with_rows
+from logitree_cli.jobs.writers.layout import FOR_TRAINERS, FORMAT_VERSION, JUDGEMENTS
+from logitree_cli.jobs.writers.summary_file import is_summary
 
 _READING = Reading(
     required=[],
     known=frozenset(),
     text_field="text",
     wanted=["i"],
-    advice="give a file that score, choose, perplexity or generate wrote",
+    advice="give a file that score, choose, perplexity, divergence or generate wrote",
 )
 # The first of these that a row has all of says which command wrote it.
 _SIGNS = {
+    "divergence": {"over_ctx", "token_count", "mean_kl"},
     "score": {"over_ctx", "prompt_tokens", "continuation_ids"},
     "choose": {"over_ctx", "prompt_overlap"},
     "perplexity": {"sum", "token_count", "bits_per_byte"},
@@ -32,50 +36,74 @@ _SIGNS = {
 }
 _FIELDS: dict[str, tuple[str, ...]] = {
     "score": (*Score.__struct_fields__, "token_count", "perplexity"),
-    "choose": (*Choice.__struct_fields__, *JUDGEMENTS, "margin"),
+    "choose": (*Choice.__struct_fields__, *JUDGEMENTS, "margin", *FOR_TRAINERS),
+    "divergence": Divergence.__struct_fields__,
     "perplexity": Perplexity.__struct_fields__,
     "generate": (*Generated.__struct_fields__, "correct"),
 }
-_NUMBERS = "margin", "sum", "bits_per_byte"
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 
 
+class Value(NamedTuple):
+    """A row's part in a mean. A right answer is True, and a perplexity is its logarithm."""
+
+    x: float
+    weight: float = 1
+
+
 class Result(NamedTuple):
+    shard: str  # Its file within a folder.
     i: int
     key: Any
     command: str
     over_ctx: bool
-    values: dict[str, float]  # What can be averaged. A right answer is True.
-    text_bytes: int  # By which its bits per byte count.
+    values: dict[str, Value]
     answer: dict[str, Any]  # What the model chose or wrote.
     copied: dict[str, Any]  # From the input row.
 
+    @property
+    def place(self) -> str:
+        return f"{self.i} of {self.shard}" if self.shard else str(self.i)
+
 
 def read_results(path: Path) -> list[Result]:
+    if path.is_dir():
+        shards = (x for x in files_with_rows(Location.local(path)) if not is_summary(path / x))
+        results = [result for x in shards for result in _of_file(path / x, x)]
+    else:
+        results = _of_file(path, "")
+    if not results:
+        raise InvalidRequestError(f"{path} has no rows")
+    if other := next((x for x in results if x.command != results[0].command), None):
+        raise InvalidRequestError(
+            f"{path} has results of both `{results[0].command}` and `{other.command}`: give one run"
+        )
+    return results
+
+
+def _of_file(path: Path, shard: str) -> list[Result]:
     if path.with_name(f"{path.name}.resume").exists():
         raise InvalidRequestError(f"{path} is unfinished: run its command again to finish it")
     try:
         with path.open("rb") as file:
-            rows = read_rows(file, suffixes(path).format, _READING)
-            results = list(map(_named_result, rows))
+            return [
+                _named_result(x, shard) for x in read_rows(file, suffixes(path).format, _READING)
+            ]
     except InvalidRequestError as error:
         raise InvalidRequestError(f"{path}: {error}") from None
-    if not results:
-        raise InvalidRequestError(f"{path} has no rows")
-    return results
 
 
-def _named_result(row: Row) -> Result:
+def _named_result(row: Row, shard: str) -> Result:
     # Exact names where they are intact, since a copied column may be `Sum`.
     is_intact = any({"i", *signs} <= row.columns.keys() for signs in _SIGNS.values())
     cells = {name if is_intact else plain_name(name): x for name, x in row.columns.items()}
     try:
-        return _result(cells)
+        return _result(cells, shard)
     except InvalidRequestError as error:
         raise InvalidRequestError(f"{row.place}: {error}") from None
 
 
-def _result(cells: Mapping[str, Any]) -> Result:
+def _result(cells: Mapping[str, Any], shard: str) -> Result:
     if (i := _number(cells, "i")) is None or i % 1:
         raise InvalidRequestError(f"it has no whole number `i`: {_READING.advice}")
     if (version := _number(cells, "format_version") or 0) > FORMAT_VERSION:
@@ -93,10 +121,8 @@ def _result(cells: Mapping[str, Any]) -> Result:
     }
     over_ctx = "over_ctx" in own and bool(_truth(cells, "over_ctx"))
     values = {} if over_ctx else dict(_values(cells, own))
-    bits, per_byte = -values.get("sum", 0) / math.log(2), values.get("bits_per_byte")
-    size = max(round(bits / per_byte), 1) if per_byte else 1
     key = None if cells.get("key") == "" else plain("key", cells.get("key"))  # An empty cell.
-    return Result(int(i), key, command, over_ctx, values, size, answer, copied)
+    return Result(shard, int(i), key, command, over_ctx, values, answer, copied)
 
 
 def _command(cells: Mapping[str, Any]) -> str:
@@ -107,17 +133,31 @@ def _command(cells: Mapping[str, Any]) -> str:
     raise InvalidRequestError(f"it is not a result: {_READING.advice}")
 
 
-def _values(cells: Mapping[str, Any], own: tuple[str, ...]) -> Iterator[tuple[str, float]]:
+def _values(cells: Mapping[str, Any], own: tuple[str, ...]) -> Iterator[tuple[str, Value]]:
+    def finite(name: str) -> float | None:
+        number = _number(cells, name) if name in own else None
+        return number if number is not None and math.isfinite(number) else None
+
     is_preference = "margin" in own and _has_margin(cells)
     for name in JUDGEMENTS:
         if name in own and (right := _truth(cells, name)) is not None:
-            yield name.replace("correct", "win_rate" if is_preference else "accuracy"), right
-    if "argmax" in own and _cell(cells, "argmax") and not _cell(cells, "turns"):
-        yield "greedy_accuracy", _ids(cells, "argmax") == _ids(cells, "continuation_ids")
-    for name in _NUMBERS:
-        is_own = name in own and (name != "margin" or is_preference)
-        if is_own and (number := _number(cells, name)) is not None and math.isfinite(number):
-            yield name, number
+            yield name.replace("correct", "win_rate" if is_preference else "accuracy"), Value(right)
+    if is_preference and (margin := finite("margin")) is not None:
+        yield "margin", Value(margin)
+    count = finite("token_count")
+    if "argmax" in own and _cell(cells, "argmax"):
+        count = len(ids := _ids(cells, "continuation_ids"))
+        if not _cell(cells, "turns"):
+            yield "greedy_accuracy", Value(_ids(cells, "argmax") == ids)
+    if count and (kl := finite("mean_kl")) is not None:
+        yield "mean_kl", Value(kl, count)
+    if (total := finite("sum")) is not None:
+        if count:
+            yield "perplexity", Value(-total / count, count)
+        yield "sum", Value(total)
+        if (per_byte := finite("bits_per_byte")) is not None:
+            size = round(-total / math.log(2) / per_byte) if per_byte else 1
+            yield "bits_per_byte", Value(per_byte, max(size, 1))
 
 
 def _has_margin(cells: Mapping[str, Any]) -> bool:

@@ -1,76 +1,61 @@
-"""`logitree compare A B`"""
+"""`logitree compare A B ...`"""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from logitree_cli.commands.compare.changes import change, write_changes
-from logitree_cli.commands.compare.differences import CONFIDENCE, Difference, differences
-from logitree_cli.commands.compare.pairs import Pair, paired
+from logitree_cli.commands.compare import report
+from logitree_cli.commands.compare.changes import change, has_changed, write_changes
+from logitree_cli.commands.compare.differences import CONFIDENCE, differences
+from logitree_cli.commands.compare.matches import Match, inputs_of, letter, matched
+from logitree_cli.commands.compare.report import Found
 from logitree_cli.commands.compare.results import read_results
 from logitree_cli.jobs.notices import Notices
 from logitree_cli.jobs.readers.rows import Row
 from logitree_cli.jobs.requests.groups import Groups
-from logitree_cli.jobs.summary.report import aligned
 from logitree_cli.jobs.writers.drafts import check_target
 from logitree_cli.jobs.writers.summary_file import SummaryFile
 from logitree_cli.options import CompareOptions
 from logitree_cli.terminal import say
 
-_HEADER = "rows", "A", "B", "B - A", f"{CONFIDENCE:.0%} interval", "p", "B higher", "B lower"
-
 
 def run(options: CompareOptions) -> None:
-    a, b, out, notices = options.a, options.b, options.output, Notices()
+    paths, out, notices = [options.a, *options.others], options.output, Notices()
+    for folder in paths:
+        for target in filter(None, [out, options.summary]):
+            if folder.resolve() in target.resolve().parents:
+                raise FileExistsError(f"{target} is among the results of {folder}: write elsewhere")
     if out:
-        check_target(out, "-o", a, b, overwrite=options.overwrite)
-    summary = SummaryFile(options.summary, a, b, out, overwrite=options.overwrite)
-    pairs = paired(read_results(a), read_results(b), notices)
-    groups = _grouped(pairs, Groups(column, notices)) if (column := options.group_by) else {}
-    write_changes(changed := list(filter(None, map(change, pairs))), out)
-    counts = {"rows": len(pairs), "changed": len(changed)}
-    counts["over_ctx"] = sum(x.over_ctx or y.over_ctx for x, y in pairs)
-    whole = differences(pairs)
+        check_target(out, "-o", *paths, overwrite=options.overwrite)
+    summary = SummaryFile(options.summary, *paths, out, overwrite=options.overwrite)
+    matches = matched(list(map(read_results, paths)), notices)
+    groups = _grouped(matches, Groups(column, notices)) if (column := options.group_by) else {}
+    write_changes(changed := list(filter(None, map(change, matches))), out)
+    whole, over_ctx = differences(matches), sum(any(x.over_ctx for x in own) for own in matches)
     for name, found in whole.items():
-        if lacking := len(pairs) - counts["over_ctx"] - found.rows:
-            notices(f"Rows left out of {name}, since A or B has no finite one: {lacking}")
-    lines = [f"A: {a}", f"B: {b}", *_counted(counts), *_table("measure", whole)]
-    if groups and (main := next(iter(whole), None)):
-        own = {name or "(empty)": found[main] for name, found in groups.items() if main in found}
-        lines += _table(f"{main} by {column}", own)
-    say(*lines)
-    about = {"command": "compare", "a": str(a), "b": str(b), "confidence": CONFIDENCE}
-    grouped = {"group_by": column, "groups": {x: _json(own) for x, own in groups.items()}}
-    summary.write(
-        about | counts | _json(whole) | (grouped if column else {}) | {"notices": notices.said}
-    )
+        if lacking := len(matches) - over_ctx - found[0].rows:
+            notices(f"Rows left out of {name}, since a run has no finite one: {lacking}")
+    lines = [f"{letter(at)}: {path}" for at, path in enumerate(paths)]
+    lines += [f"Rows that changed: {len(changed)} of {len(matches)}"]
+    lines += [f"Rows left out, since they are over_ctx in a run: {over_ctx}"] * bool(over_ctx)
+    say(*lines, *report.tables(whole, groups, column))
+
+    def against_a(at: int) -> dict[str, Any]:
+        own = {"b": str(paths[at]), "changed": sum(has_changed(x[0], x[at]) for x in matches)}
+        grouped = {name: _measures(found, at) for name, found in groups.items()}
+        return own | _measures(whole, at) | ({"groups": grouped} if column else {})
+
+    about = {"command": "compare", "a": str(options.a), "confidence": CONFIDENCE}
+    about |= {"rows": len(matches), "over_ctx": over_ctx} | ({"group_by": column} if column else {})
+    b, *others = map(against_a, range(1, len(paths)))
+    summary.write(about | b | {"others": others, "notices": notices.said})
 
 
-def _grouped(pairs: Sequence[Pair], groups: Groups) -> dict[str, dict[str, Difference]]:
-    members = dict[str, list[Pair]]()
-    for pair in pairs:
-        row = Row("", {}, pair.b.copied | pair.a.copied)
-        members.setdefault(groups.of(row) or "", []).append(pair)
+def _grouped(matches: Sequence[Match], groups: Groups) -> dict[str, Found]:
+    members = dict[str, list[Match]]()
+    for match in matches:
+        members.setdefault(groups.of(Row("", {}, inputs_of(match))) or "", []).append(match)
     return {name: differences(members[name]) for name in sorted(members)}
 
 
-def _counted(counts: Mapping[str, int]) -> Iterator[str]:
-    yield f"Rows that changed: {counts['changed']} of {counts['rows']}"
-    if counts["over_ctx"]:
-        yield f"Rows left out, since they are over_ctx in A or B: {counts['over_ctx']}"
-
-
-def _table(title: str, found: Mapping[str, Difference]) -> list[str]:
-    rows = [[name, *_cells(difference)] for name, difference in found.items()]
-    return list(aligned([[title, *_HEADER], *rows])) if rows else []
-
-
-def _cells(x: Difference) -> list[str]:
-    interval = "-" if math.isnan(x.stderr) else "{:+.4f} to {:+.4f}".format(*x.interval)
-    p_value = "-" if math.isnan(x.p_value) else f"{x.p_value:.2g}"
-    means = f"{x.a:.4f}", f"{x.b:.4f}", f"{x.difference:+.4f}"
-    return [str(x.rows), *means, interval, p_value, str(x.higher), str(x.lower)]
-
-
-def _json(found: Mapping[str, Difference]) -> dict[str, Any]:
-    return {"measures": {name: difference._asdict() for name, difference in found.items()}}
+def _measures(found: Found, run: int) -> dict[str, Any]:
+    return {"measures": {name: own[run - 1]._asdict() for name, own in found.items()}}

@@ -106,9 +106,10 @@ def _parser() -> argparse.ArgumentParser:
     models.add_build(command("build", options.BuildOptions, about))
     about = "say whether a model is supported, and what it takes"
     models.add_inspect(command("inspect", options.InspectOptions, about))
+    models.add_cache(command("cache", options.CacheOptions, "list or prune the stored builds"))
     for name, own in COMMANDS.items():
         jobs.add_job(command(name, JobOptions, own.about), name)
-    about = "compare two result files for the same rows"
+    about = "compare the results of several runs for the same rows"
     jobs.add_compare(command("compare", CompareOptions, about))
     about = "run lm-evaluation-harness, with --model logitree among its models"
     command("eval", options.EvalOptions, about)

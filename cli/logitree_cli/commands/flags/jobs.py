@@ -41,8 +41,8 @@ def add_job(command: argparse.ArgumentParser, name: str) -> None:
 
 
 def add_compare(command: argparse.ArgumentParser) -> None:
-    command.add_argument("a", type=Path, metavar="A", help="the results to compare against")
-    command.add_argument("b", type=Path, metavar="B", help="the difference is B less A")
+    command.add_argument("a", type=Path, metavar="A", help="a file or a folder of results")
+    command.add_argument("others", type=Path, nargs="+", metavar="B", help="each is set against A")
     _add_output_options(command, f"for the rows that changed: {_TABLES}", Path)
 
 

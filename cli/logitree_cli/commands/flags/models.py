@@ -150,6 +150,13 @@ def add_inspect(command: argparse.ArgumentParser) -> None:
     add_source_options(command)
 
 
+def add_cache(command: argparse.ArgumentParser) -> None:
+    actions = command.add_subparsers(dest="action", required=True)
+    actions.add_parser("list", help="show each build's size, last use and source")
+    prune = actions.add_parser("prune", help="remove the builds whose source is gone")
+    prune.add_argument("--days", type=values.count, help="and those not used for so many days")
+
+
 def _add_models(command: argparse.ArgumentParser, count: str, default: str = "") -> None:
     about = f"{MODEL_HELP}{default}. With several, NAME is by default the last part of MODEL"
     command.add_argument("models", nargs=count, metavar="[NAME=]MODEL", help=about)

@@ -84,6 +84,10 @@ def typed_prompt(options: JobOptions) -> str | None:
     return None if is_file else str(word)
 
 
+def files_with_rows(folder: Location) -> list[str]:
+    return sorted(x for x in folder.files() if _has_rows(x) and not _BOOKKEEPING.search(x))
+
+
 def _root(location: Location) -> Location:
     if location.exists():
         return location if location.is_folder() else location.up()

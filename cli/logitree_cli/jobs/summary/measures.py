@@ -41,8 +41,9 @@ def _estimates(sums: dict[str, Sums]) -> Iterator[tuple[str, Estimate, Sums]]:
             yield name, own.estimate(), own
     # Each bin's rows count towards the side on which that bin errs.
     bins = [replace(own, x=abs(own.x), xy=abs(own.xy)) for own in map(sums.get, BINS) if own]
-    if "accuracy" in sums and (own := sum(bins, Sums())).rows:
-        yield "calibration_error", own.estimate(), own
+    binned = sum(bins, Sums())
+    if "accuracy" in sums and binned.rows == sums["accuracy"].rows:  # An older record has no bins.
+        yield "calibration_error", binned.estimate(), binned
     for name, source in _PERPLEXITIES.items():
         if (own := sums.get(source)) and own.y:
             yield name, _perplexity(own.estimate()), own

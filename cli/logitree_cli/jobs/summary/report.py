@@ -99,7 +99,7 @@ def _findings(figures: Figures) -> Iterator[str]:
     if figures.ties:
         yield f"Ties, which are not wins: {figures.ties}"
     if kl := found.get("mean_kl"):
-        yield f"Mean KL of {figures.sums['mean_kl'].y:.0f} tokens: {_number(kl.value)}{_errors(kl)}"
+        yield f"Mean KL of {figures.sums['mean_kl'].y:.0f} tokens: {number(kl.value)}{_errors(kl)}"
         yield f"Same best token: {found['same_top'].value:.4f}{_errors(found['same_top'])}"
     if own := {name: found[name] for name in _UNITS if name in found}:
         values = ", ".join(_UNITS[name].format(x.value) for name, x in own.items())
@@ -107,7 +107,7 @@ def _findings(figures: Figures) -> Iterator[str]:
 
 
 def _errors(*own: Measure) -> str:
-    known = [_number(x.stderr) for x in own if math.isfinite(x.stderr)]
+    known = [number(x.stderr) for x in own if math.isfinite(x.stderr)]
     return f", standard error{'s' * (len(known) > 1)} {' and '.join(known)}" if known else ""
 
 
@@ -130,11 +130,11 @@ def _groups(tally: Tally, column: str) -> Iterator[str]:
 def _cell(measure: Measure | None) -> str:
     if not measure:
         return "-"
-    error = f" ± {_number(measure.stderr)}" if math.isfinite(measure.stderr) else ""
-    return _number(measure.value) + error
+    error = f" ± {number(measure.stderr)}" if math.isfinite(measure.stderr) else ""
+    return number(measure.value) + error
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     if 0 < abs(value) < 1e-3:
         return f"{value:.2g}"
     return f"{value:.4f}" if abs(value) < 10 else f"{value:.5g}"

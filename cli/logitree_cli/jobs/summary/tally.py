@@ -1,6 +1,5 @@
 """The sums behind a summary. They are stored with the run, so a resumed one counts every row."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from heapq import nsmallest
@@ -9,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from logitree import Divergence, Perplexity, Score, Stats
+from logitree import Choice, Divergence, Perplexity, Score, Stats
 from logitree_cli.jobs.outcomes import Outcome
 from logitree_cli.jobs.requests.items import Item
 from logitree_cli.jobs.summary import moved
@@ -125,11 +124,9 @@ def _terms(item: Item, outcome: Outcome) -> Iterator[tuple[str, float, float]]:
         own = {question.method: outcome.correct} if outcome.by_method else {}
         for method, correct in (own | outcome.by_method).items():
             yield f"{name}_{method}", correct, 1
-    if outcome.correct is not None and getattr(result, "index", None) is not None:
-        confidence = result.probabilities[result.index]
-        if not math.isnan(confidence):
-            share = min(int(confidence * len(BINS)), len(BINS) - 1)
-            yield BINS[share], outcome.correct - confidence, 1
+    if outcome.correct is not None and isinstance(result, Choice):
+        confidence = max((x for x in result.probabilities or () if x > 0), default=0)
+        yield BINS[min(int(confidence * len(BINS)), len(BINS) - 1)], outcome.correct - confidence, 1
     if outcome.margin is not None:
         yield "margin", outcome.margin, 1
 

@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 """Of the rows, which may gain fields within it."""
 
 JUDGEMENTS = "correct", "correct_sum", "correct_per_char"
-_FOR_TRAINERS = "prompt", *SIDES, *(f"ref_{side}_logps" for side in SIDES)
+FOR_TRAINERS = "prompt", *SIDES, *(f"ref_{side}_logps" for side in SIDES)
 
 
 class _Ranked(msgspec.Struct):
@@ -97,7 +97,7 @@ class Layout:
         for own, reserved in self._results(item, outcome):
             row = {"i": index} | key | {name: x for name, x in own.items() if x is not None}
             for name, value in copied.items():
-                if name in _FOR_TRAINERS and name in own and own[name] == plain(name, value):
+                if name in FOR_TRAINERS and name in own and own[name] == plain(name, value):
                     continue
                 row[self.free_name(name, row, reserved)] = value
             yield row | self._labels(item) | {"format_version": FORMAT_VERSION}
@@ -137,7 +137,7 @@ class Layout:
         own |= {"margin": outcome.margin} | self._to_rank_by(outcome)
         if pair := item.question.to_train_on:  # As TRL's DPOTrainer reads a row.
             own |= dict(
-                zip(_FOR_TRAINERS, [pair.prompt, *pair.answers, *outcome.sums], strict=False)
+                zip(FOR_TRAINERS, [pair.prompt, *pair.answers, *outcome.sums], strict=False)
             )
         judgements = JUDGEMENTS if item.question.labels or "text" in own else ()
         margin = ["margin"] * item.question.is_preference

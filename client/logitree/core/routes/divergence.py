@@ -35,6 +35,8 @@ class DivergenceRequest(Prompted, kw_only=True):
             if self.add_eos or self.add_bos is not None:
                 raise InvalidRequestError("add_bos and add_eos are for a continuation, not a text")
             return
+        if self.text is not None:
+            raise InvalidRequestError("continuation needs a prompt, and a text has none")
         super().__post_init__()
         check_continuation(self.continuation, self.messages)
         if self.continuation == "":
@@ -52,7 +54,10 @@ class DivergenceRequest(Prompted, kw_only=True):
     def standard(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """A data set may have a `text` beside its chat, or a `prompt` beside its text."""
         given = super().standard(with_completion(given))
-        is_pair = any(plain(x, given.get(x)) is not None for x in ("continuation", "messages"))
+        has = {
+            x for x in ("prompt", "continuation", "messages") if plain(x, given.get(x)) is not None
+        }
+        is_pair = "messages" in has or has == {"prompt", "continuation"}
         spare = "text" if is_pair else "prompt" if "text" in given else None
         return {f"input_{name}" if name == spare else name: x for name, x in given.items()}
 
