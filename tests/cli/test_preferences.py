@@ -8,6 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from tests.support import oracle, tokenizers
 from tests.support.commands import logprob, read_csv
 
 
@@ -137,3 +138,19 @@ def test_beside_choices_they_are_columns_like_any_other(folder):
 def test_what_is_no_preference_is_refused(folder, row, cause):
     said = folder.refusal("choose", *["--column=method=method"] * ("method" in row), rows=[row])
     assert "line 1: " in said and cause in said
+
+
+def test_with_eos_the_rows_are_a_trainers(folder, llama):
+    rows = [{x: f"{HH} {text}" for x, text in SIDES.items()}, WHOLE]
+    rows += [{"chosen": chat("Hi", "yes", "Hi", "yes"), "rejected": chat("Hi", "B")}]
+    (texts, chats, turns), _, said = folder.run("choose", "--add-eos", rows=rows)
+    assert (texts["prompt"], texts["chosen"]) == (HH, " It is Paris")
+    assert (chats["prompt"], chats["rejected"]) == (chat(*HISTORY), LAST["rejected"])
+    for name, text in SIDES.items():
+        expected = logprob(llama, RENDERED, f"{text}</s>")
+        assert chats[f"ref_{name}_logps"] == pytest.approx(expected, abs=1e-4)
+    ids = tokenizers.sentencepiece().encode(f"{HH} It is B").ids
+    expected = oracle.score_pair(llama, ids[:-3], [*ids[-3:], 2])["sum"]
+    assert texts["ref_rejected_logps"] == pytest.approx(expected, abs=1e-4)
+    assert "ref_chosen_logps" not in turns and "a side has several messages" in said
+    assert "ref_chosen_logps" not in folder.run("choose", rows=rows).rows[0]

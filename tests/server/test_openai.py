@@ -93,6 +93,25 @@ def test_prompt_logprobs_have_vllms_shape(complete, llama, tokenizer, top):
     assert [x.logprobs for x in reply.choices] == [x.logprobs for x in plain.choices]
 
 
+def test_processed_prompt_logprobs_follow_the_temperature(complete, repository, llama):
+    def scores(complete, **more):
+        asked = {"max_tokens": 1, "temperature": 0.5, "extra_body": {"prompt_logprobs": 0} | more}
+        found = complete(IDS, **asked).choices[0].prompt_logprobs[1:]
+        return [x[str(token)]["logprob"] for x, token in zip(found, IDS[1:], strict=True)]
+
+    rows = oracle.forward(llama, IDS[:-1])
+    raw, cooled = (
+        pytest.approx(oracle.score(rows / t, IDS[1:])["logprobs"], abs=1e-4) for t in (1, 0.5)
+    )
+    assert (scores(complete), scores(complete, logprobs_mode="processed_logprobs")) == (raw, cooled)
+    flags = "--model-repository", repository, "--logprobs-mode=processed_logprobs"
+    with servers.embedded(*flags) as server:
+        own = completer(server)
+        assert (scores(own), scores(own, logprobs_mode="raw_logprobs")) == (cooled, raw)
+        with pytest.raises(openai.BadRequestError, match="prompt_logprobs in place of logprobs"):
+            own(IDS, max_tokens=1, temperature=0.5, logprobs=1)
+
+
 def test_prompt_logprobs_need_no_echo_and_no_stream(complete):
     asked = {"extra_body": {"prompt_logprobs": 1}}
     choices = complete(IDS, max_tokens=0, n=2, **asked).choices

@@ -88,7 +88,7 @@ class Divergences(Reply[Divergence], frozen=True):
 class DivergenceCall(Call[DivergenceRequest]):
     """Compare two models"""
 
-    path, model, example = "/divergence", "divergence", '{"text": "Hi"}'
+    path, model, example = "/divergence", "divergence", '{"prompt": "Hi", "continuation": " there"}'
     request, result, reply = DivergenceRequest, Divergence, Divergences
     outputs = "over_ctx", "token_count", "mean_kl", *_PER_TOKEN
 
