@@ -17,6 +17,7 @@ from functools import cache
 import pytest
 import yaml
 from google.protobuf import text_format
+from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 from tritonclient.grpc import model_config_pb2
 
@@ -27,9 +28,12 @@ from logitree_cli.main import main
 from logitree_cli.options import DEFAULT_MODEL
 from logitree_server.host import launch
 from tests.support import checkpoints, pages, servers
+from tests.support.llama_gguf import write_gguf
 from tests.support.servers import ROOT
 
-MODELS = re.compile(f"{DEFAULT_MODEL}|openai-community/gpt2|meta-llama/Llama-3.1-8B")
+MODELS = re.compile(
+    f"{DEFAULT_MODEL}|HuggingFaceTB/SmolLM2-135M|openai-community/gpt2|meta-llama/Llama-3.1-8B"
+)
 ADDRESSES = re.compile(r"(?<=://)[\w\[][^/\s\"'`,]*|\b(?:localhost|[\d.]{7,}):\d+")
 MAKEFILE = (ROOT / "Makefile").read_text()
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
@@ -67,6 +71,10 @@ class Reader:
 
     def block_python_ray(self, text):
         """`tests/corpus` runs it, on a cluster."""
+        compile(text, "block", "exec")
+
+    def block_python_trl(self, text):
+        """`tests/reference` runs it."""
         compile(text, "block", "exec")
 
     def block_json(self, text):
@@ -112,6 +120,10 @@ class Reader:
                 self.logitree(words[1:])
             elif words[:3] == ["optimum-cli", "export", "onnx"]:  # Needs torch, and a download.
                 self.exported.add(words[-1])
+            elif words[0] == "llama-quantize":  # `tests/reference` runs the real one.
+                weights = load_file(self.model / "model.safetensors")
+                for name, stored in zip(words[1:3], ("F32", "F16"), strict=True):
+                    self.exported.add(write_gguf(self.model, weights, name, stored, "default"))
             else:
                 assert words[0] in CHECKS, f"no test knows the program {words[0]}"
                 CHECKS[words[0]](words[1:])
@@ -119,7 +131,7 @@ class Reader:
     def logitree(self, words):
         arguments = parse(words)
         model = next(iter(getattr(arguments, "models", ())), getattr(arguments, "model", None))
-        assert model in (None, str(self.model), *self.exported)
+        assert (model and model.rpartition("=")[2]) in (None, str(self.model), *self.exported)
         if words[0] == "eval":
             check_lm_eval(arguments.words)
         elif words[0] == "serve":

@@ -1,4 +1,4 @@
-"""The example of docs/custom-nodes.md, on both hosts. Its model is an export, to try that too."""
+"""The examples of docs/custom-nodes.md, on both hosts. One has an export, to try that too."""
 
 import shutil
 
@@ -10,6 +10,7 @@ from tests.support import exports, oracle, servers, tokenizers
 from tests.support.kserve import connect, strings
 
 EXAMPLE = servers.ROOT / "examples/calibrated"
+CONTRAST = EXAMPLE.with_name("contrast")
 TOKENIZER = tokenizers.byte_level()
 
 
@@ -58,3 +59,25 @@ def test_the_guide_shows_the_code_that_is_tested():
     guide = (servers.ROOT / "docs/custom-nodes.md").read_text()
     for name in "calibrator/1/model.py", "calibrator/config.pbtxt":
         assert (EXAMPLE / name).read_text() in guide
+    assert (CONTRAST / "1/model.py").read_text() in guide
+
+
+@pytest.mark.parametrize("on_triton", [False, pytest.param(True, marks=pytest.mark.triton)])
+def test_a_node_asks_two_models(llama, gpt2, tmp_path, on_triton):
+    servers.logitree(
+        "build", f"base={gpt2}", f"tuned={llama}", "--out", tmp_path
+    ).check_returncode()
+    needed = "logits", "scorer", "score_ids", "perplexity"
+    for model in tmp_path.iterdir():  # On Triton, each is a process.
+        if model.name.rpartition(".")[2] not in needed:
+            shutil.rmtree(model)
+    shutil.copytree(CONTRAST, tmp_path / "contrast")
+    host = (
+        servers.triton(tmp_path) if on_triton else servers.embedded("--model-repository", tmp_path)
+    )
+    with host as server, connect(server) as kserve:
+        found = kserve.infer("contrast", {"text": np.array([[text := "The capital is"]], object)})
+    start, ids = TOKENIZER.token_to_id("<|endoftext|>"), TOKENIZER.encode(text).ids
+    gain = oracle.score_pair(llama, [1], tokenizers.sentencepiece().encode(text).ids[1:])["sum"]
+    gain -= oracle.score_pair(gpt2, [start], ids)["sum"]
+    assert found["bits_saved"].item() == pytest.approx(gain / np.log(2) / len(text), abs=1e-4)

@@ -1,7 +1,6 @@
 """Checkpoints that llama.cpp and compressed-tensors quantise, against transformers."""
 
 import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +10,10 @@ from huggingface_hub import snapshot_download
 from logitree import Client
 from tests.reference.test_sources import assert_agrees, saved, tiny
 from tests.reference.test_transformers import PROSE, SMOL, TEXTS, reported
-from tests.support import oracle
+from tests.support import oracle, pages
 from tests.support.llama_gguf import write_gguf
 from tests.support.reference import reference_logits
+from tests.support.servers import ROOT
 
 pytestmark = [pytest.mark.reference, pytest.mark.timeout(900)]
 
@@ -30,8 +30,12 @@ def smol(tmp_path_factory):
 
 @pytest.mark.parametrize("quant", ["Q8_0", "Q4_K_M"])
 def test_smollm2_and_its_divergence(transformers, smol, tmp_path, quant):
-    path = tmp_path / f"{quant}.gguf"
-    subprocess.run(["llama-quantize", smol, path, quant], check=True, capture_output=True)
+    (tmp_path / "model.gguf").symlink_to(smol)
+    (tmp_path / "sample.txt").write_text(PROSE)
+    [recipe] = (x for _, x, _ in pages.blocks(ROOT / "docs/divergence.md") if "llama-quantize" in x)
+    said = pages.run(recipe.replace("Q4_K_M", quant), tmp_path)
+    assert "Mean KL of 4" in said
+    path = tmp_path / f"model-{quant}.gguf"
     load, text = (
         transformers.AutoModelForCausalLM.from_pretrained,
         PROSE + "".join(map("".join, TEXTS[:-1])),

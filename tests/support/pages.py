@@ -1,12 +1,15 @@
 """The manual's pages, as their fenced blocks, shell commands, links and anchors."""
 
+import os
 import re
 import shlex
+import subprocess
 from functools import cache
+from pathlib import Path
 
 from markdown_it import MarkdownIt
 
-from tests.support.servers import ROOT
+from tests.support.servers import LOGITREE, ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -39,6 +42,15 @@ def commands(block):
             yield command, words
         command = ""
     assert not command, f"a quote is never closed in: {command}"
+
+
+def run(block, folder):
+    """As a reader would, in a shell. Gives its standard error."""
+    path = {"PATH": f"{Path(LOGITREE).parent}:{os.environ['PATH']}"}
+    own = {"cwd": folder, "env": os.environ | path, "capture_output": True, "text": True}
+    done = subprocess.run(["bash", "-ec", block], check=False, **own)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
 
 
 def code_spans(page):

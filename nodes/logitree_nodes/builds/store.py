@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from logitree_nodes.builds.gguf_files import is_gguf
+from logitree_nodes.builds.gguf_files import is_gguf, pick_gguf
 from logitree_nodes.builds.identity import Identity
 from logitree_nodes.builds.recipe import Recipe
 from logitree_nodes.builds.shelf import Note, beside, mark_used, note_of
@@ -74,11 +74,8 @@ def located(model: str, recipe: Recipe) -> tuple[Path | str, Recipe]:
         if not source and ":" in model:
             model, _, quant = model.rpartition(":")
             recipe = _with_weights(recipe, f"{model}:{quant}", f":{quant}")
-        if source and not recipe.base and (is_gguf(recipe.weights) or any(source.glob("*.gguf"))):
-            from logitree_nodes.builds.source import chosen_gguf
-
-            gguf = chosen_gguf([path.name for path in source.iterdir()], recipe)
-            recipe = replace(recipe, weights=gguf or recipe.weights)
+        if source and not recipe.base:
+            recipe = replace(recipe, weights=_local_gguf(source, recipe) or recipe.weights)
         is_lora = (
             source and not is_gguf(recipe.weights) and (source / "adapter_config.json").exists()
         )
@@ -87,6 +84,16 @@ def located(model: str, recipe: Recipe) -> tuple[Path | str, Recipe]:
 
             recipe = replace(recipe, base=Origin(source).base(recipe))
     return source or model, recipe
+
+
+def _local_gguf(folder: Path, recipe: Recipe) -> str | None:
+    if is_gguf(recipe.weights):
+        return pick_gguf([path.name for path in folder.iterdir()], recipe.weights)
+    if not any(folder.glob("*.gguf")):
+        return None
+    from logitree_nodes.builds.source import chosen_gguf  # It takes a second to import.
+
+    return chosen_gguf([path.name for path in folder.iterdir()], recipe)
 
 
 def _given_base(name: str) -> str:

@@ -58,7 +58,7 @@ def _quantiles(tally: Tally) -> dict[float, float]:
 
 
 def _moved(x: Moved) -> str:
-    odds = f"{math.exp(x.logprob):.3f} -> {math.exp(x.against_logprob):.3f}"
+    odds = f"{math.exp(x.logprob):.2g} -> {math.exp(x.against_logprob):.2g}"
     return (
         f"  KL {x.kl:.3g}, {odds}: {x.token!r} after {x.context!r} ({x.place}, token {x.position})"
     )
