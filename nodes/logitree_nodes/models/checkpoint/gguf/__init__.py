@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from gguf import GGUFReader
 from tokenizers import Tokenizer
 
@@ -36,9 +37,15 @@ class Gguf:
         return tensors.as_in_transformers(self._stored, self.files["config.json"])
 
 
+class _Reader(GGUFReader):
+    def __setattr__(self, name: str, value: object) -> None:
+        """It slices its file for each token, which takes far longer as a `memmap`."""
+        super().__setattr__(name, np.asarray(value) if name == "data" else value)
+
+
 def _opened(path: Path) -> GGUFReader:
     try:
-        reader = GGUFReader(path)
+        reader = _Reader(path)
     except (LookupError, ValueError) as error:
         raise ModelError(
             f"cannot read {path} ({error}): download it again, or upgrade the gguf package"
