@@ -86,6 +86,15 @@ def remove(home: Path) -> bool:
     return True
 
 
+def _is_gone(path: Path) -> bool:
+    """What this user may not see is not."""
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
+
+
 def _stored(home: Path) -> Stored:
     size = sum(path.stat().st_size for path in home.rglob("*") if path.is_file())
     days = (time.time() - home.stat().st_mtime) / 86_400
@@ -94,5 +103,5 @@ def _stored(home: Path) -> Stored:
         source, base = (Path(os.fsdecode(x)) for x in (note.folder, note.base))
         files = [source / name for name in note.identity.weights]
         files += [base / name for name in note.identity.base.weights] if note.identity.base else []
-        is_orphan |= not all(map(os.path.exists, files))
+        is_orphan |= any(map(_is_gone, files))
     return Stored(home, size, days, source, is_orphan)

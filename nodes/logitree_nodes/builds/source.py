@@ -25,8 +25,10 @@ def chosen_gguf(names: Collection[str], recipe: Recipe) -> str | None:
     """If one is named, or the model has no other weights."""
     if is_gguf(recipe.weights):
         return pick_gguf(names, recipe.weights)
-    has_others = SAFETENSORS & set(names) or pick_export(names) or recipe.weights != "auto"
-    return None if has_others or not any(map(is_gguf, names)) else pick_gguf(names)
+    if recipe.weights != "auto" or not any(map(is_gguf, names)):
+        return None
+    has_others = {*SAFETENSORS, ADAPTER_CONFIG} & set(names) or pick_export(names)
+    return None if has_others else pick_gguf(names)
 
 
 def chosen_export(checkpoint: Checkpoint, names: Collection[str], recipe: Recipe) -> str | None:

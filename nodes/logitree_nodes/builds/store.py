@@ -88,12 +88,14 @@ def located(model: str, recipe: Recipe) -> tuple[Path | str, Recipe]:
 
 def _local_gguf(folder: Path, recipe: Recipe) -> str | None:
     if is_gguf(recipe.weights):
-        return pick_gguf([path.name for path in folder.iterdir()], recipe.weights)
+        found = Path(folder, recipe.weights).parent.glob("*.gguf")
+        return pick_gguf([str(x.relative_to(folder)) for x in found], recipe.weights)
     if not any(folder.glob("*.gguf")):
         return None
-    from logitree_nodes.builds.source import chosen_gguf  # It takes a second to import.
+    from logitree_nodes.builds.origin import file_names  # These take a second to import.
+    from logitree_nodes.builds.source import chosen_gguf
 
-    return chosen_gguf([path.name for path in folder.iterdir()], recipe)
+    return chosen_gguf(file_names(folder), recipe)
 
 
 def _given_base(name: str) -> str:

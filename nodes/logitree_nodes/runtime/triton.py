@@ -26,6 +26,10 @@ from logitree_nodes.runtime.runner import Runner
 from logitree_nodes.runtime.sequences import Sequences
 from logitree_nodes.runtime.sharing import Share, SharedByProcesses
 
+# Triton 2.51 tells a node that whatever call of its has failed did so with INTERNAL.
+_OUR_ERROR = re.compile(
+    r"(?s)(?:in ensemble '[^']*', )*(?:(request \d+: .*)|the server is busy: (.*))"
+)
 # Triton's own environment need not have protobuf.
 _PARAMETER = re.compile(r'key:\s*"(\w+)"[\s,]*value:?\s*{\s*string_value:\s*"([^"]*)"')
 _STEP = re.compile(r'model_name:\s*"([^"]*)"')
@@ -104,6 +108,8 @@ class TritonModel:
         if response.has_error():
             error, codes = response.error(), self._backend.TritonError
             kinds = {codes.INVALID_ARG: InputError, codes.UNAVAILABLE: BusyError}
+            if own := _OUR_ERROR.fullmatch(error.message()):
+                raise InputError(own[1]) if own[1] else BusyError(own[2])
             raise kinds.get(error.code(), RuntimeError)(error.message())
         # Copied, since they lie in shared memory that is given back with the response.
         return {tensor.name(): tensor.as_numpy().copy() for tensor in response.output_tensors()}

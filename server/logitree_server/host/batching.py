@@ -23,6 +23,7 @@ _PADDED = {"prompt_ids": -1, "continuation_ids": -1, "choices": b""}
 _OF_ROWS = {"prompt_lengths", "continuation_lengths", "prompt", "parts", "continuation", "messages"}
 _OF_ROWS |= {"method", "boundary", "add_bos", "add_eos", "temperature", "cache_salt"}
 _BY_TOKEN = {"logprobs", "argmax", "top_ids", "top_logprobs", "tokens", "top_tokens"}
+_BY_TOKEN |= {"candidate_logprobs"}
 _CUT = {*_BY_TOKEN, "continuation_ids", "scores", "probabilities"}  # To a call's own width.
 _WIDTHS = "continuation_lengths"
 

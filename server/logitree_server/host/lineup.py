@@ -22,9 +22,10 @@ class Lineup:
             raise ModelError(f"{wiring.folder} has named models of its own: leave out MODEL")
         self.folder, self._wiring, self._builders = wiring.folder, wiring, builders
         self._first = next(iter(builders))
-        self._builds = {owner: build() for owner, build in builders.items()}
-        for build in self._builds.values():
-            uses.enter_context(in_use(build))
+        self._builds = dict[str, Path]()
+        for owner, build in builders.items():
+            self._builds[owner] = build()
+            uses.enter_context(in_use(self._builds[owner]))
 
     def names(self) -> list[str]:
         owners = dict.fromkeys(["", *self._builders])

@@ -13,12 +13,13 @@ from logitree_nodes.builds import hub
 from logitree_nodes.builds.inspection import inspect
 from logitree_nodes.builds.recipe import Recipe
 from logitree_nodes.builds.store import built_model
+from logitree_nodes.models.checkpoint.gguf import vocabulary
 from logitree_nodes.models.checkpoint.gguf.settings import MODEL_TYPES
 from tests.support import checkpoints, oracle
 from tests.support.engine import Engine
 from tests.support.llama_gguf import write_gguf
 from tests.support.servers import ROOT
-from tests.support.sources import Hub, edited
+from tests.support.sources import Hub, edited, write_lora
 
 CONVERTED = zipfile.Path(ROOT / "tests/formats/gguf.zip")  # By tests/reference/convert_gguf.py.
 PAIR = [1, 30, 40], [50, 60]
@@ -136,3 +137,35 @@ def test_a_missing_shard_is_named(model, tmp_path):
     (tmp_path / "x-00002-of-00002.gguf").unlink()
     with pytest.raises(ModelError, match="x-00002-of-00002"):
         built_model(str(tmp_path))
+
+
+def test_other_weights_beside_it_come_first_unless_it_is_named(model, llama, tmp_path):
+    write_lora(lora := tmp_path / "lora", llama)
+    merged, own = logprobs(lora), logprobs(convert(model, lora / "sub/x.gguf"))
+    shutil.copy(lora / "sub/x.gguf", lora)
+    assert logprobs(lora).tolist() == merged.tolist() != own.tolist()
+    (lora / "x.gguf").unlink()
+    named = built_model(str(lora), Recipe(weights="sub/x.gguf"))
+    assert named.name == built_model(str(lora / "sub/x.gguf")).name
+
+
+def sentencepiece(architecture, pieces, prefix):
+    """From each piece's score and type. Spaces are as llama.cpp's converter stores them."""
+    pieces = {"<unk>": (0, 2), **dict.fromkeys("▁ab\n", (-9, 1)), "▁a": (-1, 1)} | pieces
+    own = {"model": "llama", "tokens": list(pieces), "add_space_prefix": prefix}
+    own["scores"], own["token_type"] = zip(*pieces.values(), strict=True)
+    keys = {f"tokenizer.ggml.{name}": x for name, x in own.items()}
+    return keys | {"general.architecture": architecture}
+
+
+def test_gemmas_runs_of_spaces_are_whole():
+    runs = {" " * n: (-1000, 4) for n in (2, 3, 4)}
+    tokenizer = vocabulary.tokenizer(sentencepiece("gemma3", runs, prefix=False))
+    assert tokenizer.encode("b\n    a a").tokens == ["b", "\n", "▁▁▁▁", "a", "▁a"]
+
+
+def test_phi3s_markers_take_the_white_space_after_them_and_end_a_turn():
+    keys = sentencepiece("phi3", dict.fromkeys(["<|user|>", "<|end|>"], (0, 3)), prefix=True)
+    found = vocabulary.tokenizer(keys).encode("<|user|>\na<|end|>").tokens
+    assert [x.strip() for x in found] == ["<|user|>", "▁a", "<|end|>"]
+    assert vocabulary.special_ids(keys) == {"eos_token_id": [7]}

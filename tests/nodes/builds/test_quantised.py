@@ -12,7 +12,7 @@ from logitree_nodes.builds.inspection import inspect
 from logitree_nodes.builds.recipe import Recipe
 from logitree_nodes.builds.store import built_model
 from logitree_nodes.models.checkpoint import Checkpoint, Weights
-from tests.support import oracle, tokenizers
+from tests.support import checkpoints, oracle, tokenizers
 from tests.support.engine import Engine
 from tests.support.servers import ROOT
 from tests.support.sources import QUERY, edited, quantised, wrap
@@ -61,6 +61,29 @@ def test_what_its_own_library_packed_scores_as_transformers_did(tmp_path, caplog
     del weights[lost := next(x for x in weights if x.endswith("qzeros"))]
     with pytest.raises(ModelError, match=f"no tensor .*{lost[-20:]}"):
         built_model(str(edited(folder, tmp_path / "damaged", weights)))
+
+
+@pytest.mark.parametrize(("family", "down"), [("gpt_neox", "dense_4h_to_h"), ("gptj", "fc_out")])
+def test_awqs_scaled_activations_change_nothing(tmp_path, family, down):
+    weights = load_file((plain := checkpoints.write(family, tmp_path / "x")) / "model.safetensors")
+    for name in [name for name in weights if name.endswith(f"{down}.weight")]:
+        scales = np.linspace(0.5, 2, weights[name].shape[1], dtype="f")
+        weights |= {
+            name: weights[name] * scales,
+            name.replace(f"{down}.weight", "act.scales"): scales,
+        }
+    scaled = edited(plain, tmp_path / "awq", weights, quantization_config={"quant_method": "awq"})
+    ours, expected = (Engine(x).score([PAIR])["logprobs"] for x in (scaled, plain))
+    np.testing.assert_allclose(ours, expected, atol=1e-4)
+
+
+def test_a_gptq_zero_point_of_0_has_borrowed_from_the_next(llama, tmp_path):
+    points = [8, 0, 7, 1, 2, 3, 4, 5]
+    word = sum(x << 4 * at for at, x in enumerate(points)) - 0x11111111  # As GPTQModel writes it.
+    stored = {"x.qzeros": np.int32([[word]]), "x.qweight": np.zeros((1, 8), "i4")}
+    stored["x.scales"], how = np.ones((1, 8), "f"), {"quant_method": "gptq"}
+    weights = Weights(Checkpoint(edited(llama, tmp_path / "x", stored, quantization_config=how)))
+    assert (-weights.get("x.weight", 8, 8).load()[:, 0]).tolist() == points
 
 
 def test_a_wrappers_quantization_config_is_its_text_models(llama, tmp_path):

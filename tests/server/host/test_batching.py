@@ -23,9 +23,14 @@ def models(repository):
 
 @pytest.fixture
 def joined(monkeypatch):
-    """How many calls each batch had."""
-    counts, join = [], batching._joined
-    monkeypatch.setattr(batching, "_joined", lambda x: counts.append(len(x)) or join(x))
+    """How many calls each batch answered."""
+    counts, part = [], batching._parted
+
+    def counting(*arguments):
+        counts.append(len(parts := part(*arguments)))
+        return parts
+
+    monkeypatch.setattr(batching, "_parted", counting)
     monkeypatch.setattr(batching, "_QUICK_SECONDS", math.inf)
     return counts
 

@@ -44,6 +44,9 @@ def gptq(module: str, tensors: dict[str, Tensor], *, less_one: bool) -> Codes:
     codes = _lazy((outputs, inputs), lambda: _unpacked(words.stored().T, bits, inputs))
 
     def points() -> Array:
+        if less_one and not 32 % bits:  # From the whole word at once, so a 0 has borrowed.
+            ones = np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
+            return _unpacked(zeros.stored().view(np.uint32) + ones, bits, outputs).T
         return np.asarray((_unpacked(zeros.stored(), bits, outputs).T + less_one) % (1 << bits))
 
     order = tensors.pop(f"{module}g_idx", None)

@@ -61,7 +61,8 @@ class Quantisation(msgspec.Struct):
 
     @property
     def layout(self) -> str | None:
-        own = self.version if self.quant_method == "awq" else self.checkpoint_format or self.format
+        own = self.version if self.quant_method == "awq" else None
+        own = own or self.checkpoint_format or self.format
         return str(own).lower() if own else None
 
     @property
@@ -117,7 +118,17 @@ def widened(tensors: dict[str, Tensor], config: dict[str, Any]) -> dict[str, Ten
         result[stem] = _scaled(codes, how.blocks)
         if config.get("model_type") == "gpt2" and name.endswith(".qweight"):
             result[stem] = packing.transposed(result[stem])
+    for name in [name for name in result if name.endswith(".mlp.act.scales")]:
+        downs = (name.replace("act.scales", f"{x}.weight") for x in ("dense_4h_to_h", "fc_out"))
+        if not (down := next(filter(result.__contains__, downs), None)):
+            raise ModelError(f"logitree does not know which weight {name} belongs to")
+        result[down] = _divided(result[down], result.pop(name))
     return result
+
+
+def _divided(weight: Tensor, scales: Tensor) -> Tensor:
+    """AWQ divides some families' activations by what it has multiplied the next weight with."""
+    return Tensor("F32", weight.shape, lambda part: weight.read(part) / scales.read(part[-1:]))
 
 
 def _of_module(name: str, tensors: dict[str, Tensor], how: Quantisation) -> packing.Codes:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, processors
 from tokenizers import pre_tokenizers as splitters
@@ -41,13 +42,17 @@ _WORDS = {  # and these a pattern of their own.
     for name in names
 }
 _COMPOSING = "qwen2", "deepseek-r1-qwen", "qwen35", "mpt", "olmo"
-_WHOLE_WORDS = *_LLAMA3, "tekken", "pixtral"  # These also add BOS, unless the file says.
+_ADDING_BOS = *_LLAMA3, "tekken", "pixtral"  # Unless the file says.
+_WHOLE_WORDS = *_ADDING_BOS, "smaug-bpe", "gpt-4o"  # SmolLM3's is named smaug-bpe.
+_ENDS = "<|end|>", "<end_of_turn>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"  # A file names few.
+_PHI3_KEEPS_SPACES = "<unk>", "<s>", "<|endoftext|>"  # Its other added tokens take those after.
 _SPECIAL = TokenType.CONTROL, TokenType.UNKNOWN
 
 
 def special_ids(keys: _Keys) -> dict[str, Any]:
-    ends = (keys.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom"))
-    return {"eos_token_id": [token for token in ends if token is not None]}
+    ends = [keys.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")]
+    ends += [at for at, name in enumerate(keys.get("tokenizer.ggml.tokens", ())) if name in _ENDS]
+    return {"eos_token_id": [token for token in dict.fromkeys(ends) if token is not None]}
 
 
 def tokenizer_config(keys: _Keys) -> dict[str, Any]:
@@ -78,13 +83,22 @@ def tokenizer(keys: _Keys) -> Tokenizer:
     except Exception as error:  # The library raises nothing more specific.
         raise ModelError(f"the GGUF file's tokenizer is damaged ({error})") from None
     added = (name for name in ids if types.get(name) in (*_SPECIAL, TokenType.USER_DEFINED))
-    own.add_tokens([AddedToken(x, special=types[x] in _SPECIAL, normalized=False) for x in added])
-    adds_bos = keys.get("tokenizer.ggml.add_bos_token", model == "llama" or kind in _WHOLE_WORDS)
+    tokens = []
+    for name in added:
+        strips = _is_phi3(keys) and name not in _PHI3_KEEPS_SPACES
+        special = types[name] in _SPECIAL
+        tokens.append(AddedToken(name, rstrip=strips, special=special, normalized=False))
+    own.add_tokens(tokens)
+    adds_bos = keys.get("tokenizer.ggml.add_bos_token", model == "llama" or kind in _ADDING_BOS)
     if adds_bos and (bos := _named(keys, "bos")) in ids:
         own.post_processor = processors.TemplateProcessing(
             ["BOS", "$A"], special_tokens=[{"id": "BOS", "ids": [ids[bos]], "tokens": [bos]}]
         )
     return own
+
+
+def _is_phi3(keys: _Keys) -> bool:
+    return (keys["general.architecture"], keys["tokenizer.ggml.model"]) == ("phi3", "llama")
 
 
 def _named(keys: _Keys, role: str) -> Any:
@@ -104,13 +118,19 @@ def _byte_level(keys: _Keys, ids: dict[str, int], kind: str) -> Tokenizer:
 
 
 def _sentencepiece(keys: _Keys, ids: dict[str, int]) -> Tokenizer:
-    merges = _merges(ids, keys["tokenizer.ggml.scores"])
+    scores = np.array(keys["tokenizer.ggml.scores"], float)
+    # Gemma's runs of spaces are such pieces, which SentencePiece finds before any other.
+    scores[np.equal(keys["tokenizer.ggml.token_type"], TokenType.USER_DEFINED)] = np.inf
+    merges = _merges(ids, scores.tolist())
     unknown = _named(keys, "unknown")
     own = Tokenizer(BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     prefix = keys.get("tokenizer.ggml.add_space_prefix", True)
-    own.pre_tokenizer = splitters.Metaspace(
-        prepend_scheme="first" if prefix else "never", split=False
-    )
+    if _is_phi3(keys):  # As its tokenizer.json, which transformers keeps.
+        spaces = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        own.normalizer = normalizers.Sequence(spaces)
+    else:
+        scheme = "first" if prefix else "never"
+        own.pre_tokenizer = splitters.Metaspace(prepend_scheme=scheme, split=False)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     own.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", 1)] * prefix])
     return own
