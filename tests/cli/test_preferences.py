@@ -153,4 +153,7 @@ def test_with_eos_the_rows_are_a_trainers(folder, llama):
     expected = oracle.score_pair(llama, ids[:-3], [*ids[-3:], 2])["sum"]
     assert texts["ref_rejected_logps"] == pytest.approx(expected, abs=1e-4)
     assert "ref_chosen_logps" not in turns and "a side has several messages" in said
+    folder.run("choose", "--add-eos", "-o", path := folder.path / "x.parquet", rows=[WHOLE])
+    [typed] = pyarrow.parquet.read_table(path).to_pylist()
+    assert all(typed[x] == chats[x] for x in ("prompt", *SIDES, "ref_chosen_logps"))
     assert "ref_chosen_logps" not in folder.run("choose", rows=rows).rows[0]

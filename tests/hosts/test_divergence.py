@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from pyarrow import parquet
 
 from logitree import Client, InvalidRequestError
 from logitree_nodes.comparison import rounds
@@ -143,7 +144,7 @@ def test_a_lone_model_does_not_answer_to_a_wrong_name(server, llama):
     ("row", "cause"),
     [
         ({"text": "Hi", "window": 201}, "window must be from 1 to this model's 200"),
-        ({"prompt": "Hi"}, "text is missing"),
+        ({"prompt": "Hi"}, "continuation is missing"),
         ({"text": "Hi", "temperature": 0}, "temperature must be"),
         ({"messages": CHAT[:1]}, "no turn of the assistant"),
     ],
@@ -178,6 +179,7 @@ def test_the_commands_summary(front, models, tmp_path):
     assert found == pytest.approx(
         {
             "mean_kl": kl.mean(),
+            "mean_kl_in_context": (later := np.concatenate([x["kl"][1:] for x in parts])).mean(),
             "same_top": same.mean(),
             "perplexity": math.exp(-ours.mean()),
             "against_perplexity": math.exp(-theirs.mean()),
@@ -192,7 +194,9 @@ def test_the_commands_summary(front, models, tmp_path):
         assert value == pytest.approx(
             np.quantile(kl, float(share), method="inverted_cdf"), rel=0.01
         )
-    assert [x["kl"] for x in summary["most_moved"]] == pytest.approx(np.sort(kl)[:-11:-1], abs=1e-4)
+    assert [x["kl"] for x in summary["most_moved"]] == pytest.approx(
+        np.sort(later)[:-11:-1], abs=1e-4
+    )
     first = summary["most_moved"][0]
     assert first["context"] + first["token"] in TEXT and repr(first["context"]) in said
 
@@ -203,4 +207,26 @@ def test_the_commands_summary(front, models, tmp_path):
     written = (tmp_path / "out/texts.jsonl").read_text().splitlines()
     assert list(map(json.loads, written)) == rows
     status, said = run("divergence", shards, *flags, "--against", models["narrow"])
-    assert status == 1 and "was begun by" in said
+    assert status == 1 and all(f"against {models[x]}" in said for x in ("blurred", "narrow"))
+
+
+def test_runs_are_typed_and_can_be_ranked(front, models, tmp_path):
+    folder, long = Folder(tmp_path, front), {"prompt": "Hi", "continuation": "é" * 200}
+    path, outputs = folder.file("x.jsonl", [long, {"text": "Hi é"}]), []
+    for name, flags in {
+        "a.jsonl": ["--against=blurred"],
+        "b.parquet": ["--against=narrow"],
+        "c.csv": ["--model=blurred", "--against=a"],
+    }.items():
+        folder.run("divergence", path, "-o", tmp_path / name, *flags)
+        outputs.append(tmp_path / name)
+    right = expected(models["a"], models["narrow"], [1], encode("Hi é")[1:])
+    assert parquet.read_table(outputs[1])["kl"][1].as_py() == pytest.approx(right["kl"], abs=1e-4)
+    summary = folder.run("compare", *outputs[:2]).summary
+    found = [summary["measures"][x]["b"] for x in ("mean_kl", "same_top", "against_perplexity")]
+    means = [right[x].mean() for x in ("kl", "same_top", "against_logprobs")]
+    assert found == pytest.approx([*means[:2], math.exp(-means[2])], rel=1e-4)
+    assert summary["over_ctx"] == 1 and "references differ" not in str(summary)
+    assert "references differ" in folder.run("compare", *outputs).said
+    [row] = folder.run("divergence", "--prompt=Hi", "--continuation= é", "--against=narrow").rows
+    assert row["kl"] == pytest.approx(right["kl"][1:], abs=1e-4)

@@ -66,7 +66,7 @@ def test_candidates_have_the_teachers_logprobs(client, llama):
         ([[5]] * 3, "but has them for 3"),
         ([[5], [400]], "has 400, outside"),
         ([[5], []], r"candidate_ids\[1\] must have some ids"),
-        ([[5], [-1]], r"candidate_ids\[1\] must have some ids"),
+        ([[5], [-1]], r"candidate_ids\[1\] must have some ids from 0, and has -1"),
         ([5, 6], r"candidate_ids\[0\] must be a list of integers"),
     ],
 )

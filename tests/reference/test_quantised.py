@@ -34,7 +34,7 @@ def test_smollm2_and_its_divergence(transformers, smol, tmp_path, quant):
     (tmp_path / "sample.txt").write_text(PROSE)
     [recipe] = (x for _, x, _ in pages.blocks(ROOT / "docs/divergence.md") if "llama-quantize" in x)
     said = pages.run(recipe.replace("Q4_K_M", quant), tmp_path)
-    assert "Mean KL of 4" in said
+    assert "Tokens compared: 4" in said
     path = tmp_path / f"model-{quant}.gguf"
     load, text = (
         transformers.AutoModelForCausalLM.from_pretrained,

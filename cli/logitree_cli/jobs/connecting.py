@@ -1,5 +1,6 @@
 """The host that a command talks to: a model in this process, or a server."""
 
+import os
 from collections.abc import Sequence
 
 from logitree.core.errors import InvalidRequestError
@@ -19,6 +20,7 @@ class Against:
 
     def __init__(self, host: Host, options: JobOptions) -> None:
         self.stream, self.close = host.stream, host.close
+        self.name = os.fsencode(str(options.against)).decode(errors="replace")
         self._infer = against(host.infer, _OTHER if options.url is None else str(options.against))
 
     async def infer(self, model: str, inputs: Tensors, outputs: Sequence[str], **_: int) -> Tensors:

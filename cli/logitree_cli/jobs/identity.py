@@ -30,8 +30,6 @@ class Identity(NamedTuple):
     @classmethod
     async def of(cls, host: Host, options: JobOptions | None = None) -> Self:
         typed = options.model if options and options.url is None else None
-        if typed and options and options.against:
-            typed += f" --against {options.against}"
         source, both = os.fsencode(typed or "").decode(errors="replace"), ""
         if isinstance(host, Against):  # This also refuses two that cannot be compared.
             outputs = await host.infer(
@@ -41,6 +39,7 @@ class Identity(NamedTuple):
         with suppress(NotFoundError):
             info = await vocabulary.model_info(host.infer)
             words = f"{info.name} in {info.precision}, with a context of {info.context}"
+            words += f", against {host.name}" if isinstance(host, Against) else ""
             return cls(words, info.context, both or info.fingerprint, source)
         return cls(source=source)
 

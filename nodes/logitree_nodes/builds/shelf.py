@@ -104,4 +104,5 @@ def _stored(home: Path) -> Stored:
         files = [source / name for name in note.identity.weights]
         files += [base / name for name in note.identity.base.weights] if note.identity.base else []
         is_orphan |= any(map(_is_gone, files))
+        source = files[0] if files and files[0].suffix == ".gguf" else source
     return Stored(home, size, days, source, is_orphan)

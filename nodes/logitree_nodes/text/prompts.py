@@ -30,8 +30,8 @@ class PromptReader:
         self._has_no_template = (
             "this model was built before chat templates: build it again"
             if card.lacks(Feature.CHATS_AND_PARTS)
-            else "this model has no chat template: send a prompt in place of messages, or give "
-            "it one with --chat-template"
+            else f"{card.name or 'this model'} has no chat template: send a prompt in place of "
+            "messages, or give it one with --chat-template"
         )
 
     def row(self, inputs: Tensors, row: int) -> Steps[list[Part]]:

@@ -60,7 +60,7 @@ def _mean(name: str, each: Array, weights: Array) -> _Mean:
     _, interval = _around(value, terms)
     if name in SHARES:
         interval = _wilson(value, len(each))
-    if name == "perplexity":
+    if name.endswith("perplexity"):
         value, low, high = np.exp(np.minimum([value, *interval], 300)).tolist()
         return _Mean(value, (low, high), each, value * terms)
     return _Mean(value, interval, each, terms)

@@ -9,7 +9,8 @@ from logitree_cli.jobs.summary.report import aligned, number
 
 Found = Mapping[str, Sequence[Difference]]
 
-_HEADLINES = "accuracy", "win_rate", "greedy_accuracy", "mean_kl", "perplexity"
+_HEADLINES = "accuracy", "win_rate", "greedy_accuracy", "perplexity"
+_OF_DIVERGENCES = "mean_kl", "same_top", "against_perplexity"
 _INTERVAL = f"{CONFIDENCE:.0%} interval"
 
 
@@ -18,7 +19,7 @@ def tables(whole: Found, groups: Mapping[str, Found], column: str | None) -> Ite
     if not (main := next(iter(whole), None)):
         return
     groups, runs = {name or "(empty)": x for name, x in groups.items()}, len(whole[main]) + 1
-    for name in filter(whole.__contains__, _HEADLINES):
+    for name in filter(whole.__contains__, _OF_DIVERGENCES if "mean_kl" in whole else _HEADLINES):
         parts = [("(all)", whole), *groups.items()]
         rows = [[part, *_side_by_side(own[name])] for part, own in parts if name in own]
         yield ""

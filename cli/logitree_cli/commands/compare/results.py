@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import msgspec
+import numpy as np
 
 from logitree import Choice, Divergence, InvalidRequestError, Perplexity, Score
 from logitree.core.fields import IDS, plain
@@ -28,11 +29,11 @@ _READING = Reading(
 )
 # The first of these that a row has all of says which command wrote it.
 _SIGNS = {
-    "divergence": {"over_ctx", "token_count", "mean_kl"},
     "score": {"over_ctx", "prompt_tokens", "continuation_ids"},
     "choose": {"over_ctx", "prompt_overlap"},
     "perplexity": {"sum", "token_count", "bits_per_byte"},
     "generate": {"text", "token_count", "prompt_tokens"},
+    "divergence": {"over_ctx", "token_count"},
 }
 _FIELDS: dict[str, tuple[str, ...]] = {
     "score": (*Score.__struct_fields__, "token_count", "perplexity"),
@@ -41,6 +42,11 @@ _FIELDS: dict[str, tuple[str, ...]] = {
     "perplexity": Perplexity.__struct_fields__,
     "generate": (*Generated.__struct_fields__, "correct"),
 }
+_OF_TOKENS = (  # Of a divergence.
+    ("same_top", "same_top", 1),
+    ("against_perplexity", "against_logprobs", -1),
+    ("perplexity", "logprobs", -1),
+)
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 
 
@@ -151,6 +157,9 @@ def _values(cells: Mapping[str, Any], own: tuple[str, ...]) -> Iterator[tuple[st
             yield "greedy_accuracy", Value(_ids(cells, "argmax") == ids)
     if count and (kl := finite("mean_kl")) is not None:
         yield "mean_kl", Value(kl, count)
+        for name, field, sign in _OF_TOKENS:
+            if (mean := _mean(cells, field)) is not None:
+                yield name, Value(sign * mean, count)
     if (total := finite("sum")) is not None:
         if count:
             yield "perplexity", Value(-total / count, count)
@@ -182,6 +191,18 @@ def _truth(cells: Mapping[str, Any], name: str) -> bool | None:
     if (truth := _TRUTHS.get(str(value).strip().lower())) is None:
         raise InvalidRequestError(f"{name} is {str(value)[:100]!r}, and must be true or false")
     return truth
+
+
+def _mean(cells: Mapping[str, Any], name: str) -> float | None:
+    if not (value := _cell(cells, name)):
+        return None
+    try:
+        mean = np.array(
+            msgspec.json.decode(value) if isinstance(value, str) else value, float
+        ).mean()
+    except (TypeError, ValueError):
+        raise InvalidRequestError(f"{name} must be a list of numbers") from None
+    return float(mean) if math.isfinite(mean) else None
 
 
 def _ids(cells: Mapping[str, Any], name: str) -> Any:

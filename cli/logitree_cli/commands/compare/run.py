@@ -34,6 +34,8 @@ def run(options: CompareOptions) -> None:
     for name, found in whole.items():
         if lacking := len(matches) - over_ctx - found[0].rows:
             notices(f"Rows left out of {name}, since a run has no finite one: {lacking}")
+    if "mean_kl" in whole and any(x.higher or x.lower for x in whole.get("perplexity", ())):
+        notices("The runs' references differ, since their `perplexity` does")
     lines = [f"{letter(at)}: {path}" for at, path in enumerate(paths)]
     lines += [f"Rows that changed: {len(changed)} of {len(matches)}"]
     lines += [f"Rows left out, since they are over_ctx in a run: {over_ctx}"] * bool(over_ctx)

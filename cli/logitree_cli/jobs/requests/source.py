@@ -45,7 +45,8 @@ class Source:
                 notice("--prompt is ignored, since a prompt is given in place of FILE")
             self.given["prompt"] = prompt
         has_no_file = bool(prompt) or not options.files
-        self._flags_alone = has_no_file and command.text_field in self.given and not templates.reads
+        is_given = command.text_field in self.given or "continuation" in self.given
+        self._flags_alone = has_no_file and is_given and not templates.reads
         if not (self.shards or self._flags_alone or sys.stdin):
             raise InvalidRequestError("standard input is closed: give a FILE")
         if has_no_file:

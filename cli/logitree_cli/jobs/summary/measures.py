@@ -36,7 +36,7 @@ def measures(figures: Figures) -> dict[str, Measure]:
 
 
 def _estimates(sums: dict[str, Sums]) -> Iterator[tuple[str, Estimate, Sums]]:
-    for name in (*SHARES, "margin", "sum", "mean_kl", "same_top"):
+    for name in (*SHARES, "margin", "sum", "mean_kl", "mean_kl_in_context", "same_top"):
         if own := sums.get(name):
             yield name, own.estimate(), own
     # Each bin's rows count towards the side on which that bin errs.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from heapq import nlargest
-from itertools import pairwise
+from itertools import pairwise, repeat
 
 import msgspec
 import numpy as np
@@ -24,7 +24,7 @@ class Moved(msgspec.Struct, frozen=True):
     against_logprob: float
 
 
-def terms(result: Divergence) -> Iterator[tuple[str, float, float]]:
+def terms(item: Item, result: Divergence) -> Iterator[tuple[str, float, float]]:
     """Of each measure, what each block adds above and below the line."""
     if not (count := result.token_count):
         return
@@ -35,6 +35,15 @@ def terms(result: Divergence) -> Iterator[tuple[str, float, float]]:
     for name, values in (sums | {"lost_per_token": theirs - ours}).items():
         for value, (start, stop) in zip(values.tolist(), pairwise(edges.tolist()), strict=True):
             yield name, value, stop - start
+    if result.kl and _starts_bare(item):
+        kl[0] -= result.kl[0]
+        edges[0] = 1
+    yield from zip(repeat("mean_kl_in_context"), kl.tolist(), np.diff(edges).tolist())
+
+
+def _starts_bare(item: Item) -> bool:
+    """Then its first token has the same KL in every row, and often by far the largest."""
+    return not item.question.requests[0].form[1]
 
 
 def of_row(item: Item, result: Divergence) -> Iterator[Moved]:
@@ -44,6 +53,7 @@ def of_row(item: Item, result: Divergence) -> Iterator[Moved]:
     prompt = prompt if isinstance(prompt := item.question.requests[0].prompt, str) else ""
     columns = np.array([result.kl, result.logprobs, result.against_logprobs])
     kl = np.where(np.isfinite(columns).all(axis=0), columns[0], 0)
+    kl[0] *= not _starts_bare(item)
     for at in np.argsort(-kl, kind="stable")[: min(_MOST_MOVED, np.count_nonzero(kl))].tolist():
         before = "".join(result.tokens[max(at - _CONTEXT_CHARACTERS, 0) : at])
         context = (prompt[-_CONTEXT_CHARACTERS:] + before)[-_CONTEXT_CHARACTERS:]

@@ -12,10 +12,14 @@ from logitree_cli.terminal import shown
 
 _UNITS = {
     "perplexity": "{:.3f} per token",
-    "against_perplexity": "{:.3f} for --against",
-    "perplexity_ratio": "which is {:.4f} times as much",
     "perplexity_per_row": "{:.5g} per row",
     "bits_per_byte": "{:.4f} bits per byte",
+}
+_OF_TWO = {
+    "same_top": "Same best token",
+    "perplexity": "Perplexity of --model",
+    "against_perplexity": "Perplexity of --against",
+    "perplexity_ratio": "The second over the first",
 }
 _FEWEST_FOR_QUANTILES = 20
 
@@ -99,9 +103,14 @@ def _findings(figures: Figures) -> Iterator[str]:
     if figures.ties:
         yield f"Ties, which are not wins: {figures.ties}"
     if kl := found.get("mean_kl"):
-        yield f"Mean KL of {figures.sums['mean_kl'].y:.0f} tokens: {number(kl.value)}{_errors(kl)}"
-        yield f"Same best token: {found['same_top'].value:.4f}{_errors(found['same_top'])}"
-    if own := {name: found[name] for name in _UNITS if name in found}:
+        yield f"Tokens compared: {figures.sums['mean_kl'].y:.0f}"
+        yield f"Mean KL: {number(kl.value)}{_errors(kl)}"
+        if figures.sums["mean_kl"].y > figures.sums["mean_kl_in_context"].y > 0:
+            later = found["mean_kl_in_context"]
+            yield f"Without each text's first token: {number(later.value)}{_errors(later)}"
+        for name in filter(found.__contains__, _OF_TWO):
+            yield f"{_OF_TWO[name]}: {number(found[name].value)}{_errors(found[name])}"
+    elif own := {name: found[name] for name in _UNITS if name in found}:
         values = ", ".join(_UNITS[name].format(x.value) for name, x in own.items())
         yield f"Perplexity: {values}{_errors(*own.values())}"
 

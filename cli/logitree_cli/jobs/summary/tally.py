@@ -115,7 +115,7 @@ def _terms(item: Item, outcome: Outcome) -> Iterator[tuple[str, float, float]]:
         if not getattr(result, "turns", None):
             yield "greedy_accuracy", result.argmax == result.continuation_ids, 1
     if isinstance(result, Divergence):
-        yield from moved.terms(result)
+        yield from moved.terms(item, result)
     if isinstance(result, Perplexity):
         yield "per_token", result.sum, result.token_count
         yield "per_byte", result.sum, len(question.requests[0].text.encode())

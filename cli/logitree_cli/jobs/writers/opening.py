@@ -75,4 +75,7 @@ def _remote(target: Location, options: JobOptions, corpus: Corpus) -> Output:
 
 
 def _layout(path: PurePath, options: JobOptions) -> Layout:
-    return Layout.of(options, Format.of(path, keep_types=options.keep_input))
+    # A trainer would take a chat that is JSON text for a plain text.
+    for_trainer = options.command == "choose" and bool(options.fields.get("add_eos"))
+    keep_types = options.keep_input or for_trainer or options.command == "divergence"
+    return Layout.of(options, Format.of(path, keep_types=keep_types))

@@ -33,7 +33,8 @@ class DivergenceRequest(Prompted, kw_only=True):
         if self.continuation is None and self.messages is None:
             TEXT.read("text", self.text)
             if self.add_eos or self.add_bos is not None:
-                raise InvalidRequestError("add_bos and add_eos are for a continuation, not a text")
+                name = "add_eos" if self.add_eos else "add_bos"
+                raise InvalidRequestError(f"{name} is for a continuation, and the row has a text")
             return
         if self.text is not None:
             raise InvalidRequestError("continuation needs a prompt, and a text has none")
@@ -48,7 +49,7 @@ class DivergenceRequest(Prompted, kw_only=True):
 
     @classmethod
     def required(cls) -> list[tuple[str, ...]]:
-        return [("text", "prompt", "messages"), ("text", "continuation", "messages")]
+        return [("text", "prompt", "messages"), ("continuation", "text", "messages")]
 
     @classmethod
     def standard(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:

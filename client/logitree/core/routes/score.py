@@ -131,7 +131,10 @@ def _read_candidates(given: object) -> list[Sequence[int]] | None:
     lists = [IDS.read(f"candidate_ids[{at}]", ids) for at, ids in enumerate(while_awaited(given))]
     for at, ids in enumerate(lists):  # A tensor could not tell these from its padding.
         if not ids or min(ids) < 0:
-            raise InvalidRequestError(f"candidate_ids[{at}] must have some ids, each from 0")
+            has = min(ids) if ids else "none"
+            raise InvalidRequestError(
+                f"candidate_ids[{at}] must have some ids from 0, and has {has}"
+            )
     return [array("q", ids) for ids in lists]
 
 

@@ -48,7 +48,8 @@ def _opened(path: Path) -> GGUFReader:
         reader = _Reader(path)
     except (LookupError, ValueError) as error:
         raise ModelError(
-            f"cannot read {path} ({error}): download it again, or upgrade the gguf package"
+            f"cannot read {path}, which is cut short, damaged or of a newer kind ({error}): "
+            "download it again, or upgrade the gguf package"
         ) from None
     if reader.byte_order != "I":
         raise ModelError(f"{path} is big-endian: convert it with gguf-convert-endian")
