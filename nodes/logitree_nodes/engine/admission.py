@@ -52,7 +52,8 @@ class Admission:
         for group in self._line:
             if group.reply.done():
                 continue
-            if (not waiting or group.longest <= short_room) and self._enter(group):
+            has_room = group.longest <= short_room
+            if (has_room or not waiting) and self._enter(group, has_room):
                 admitted.append(group)
                 short_room -= group.longest if group.longest <= self._short else 0
             else:
@@ -123,9 +124,10 @@ class Admission:
         elif paths:
             self._tree.release(*paths)
 
-    def _enter(self, group: SeqGroup) -> bool:
+    def _enter(self, group: SeqGroup, has_room: bool) -> bool:
+        """Every long group has left room for the short ones, which therefore need no check."""
         spare = self._reserved + group.branch + (self._short if group.longest > self._short else 0)
-        if stem := self._acquire(group.stem, group.seqs[0].scope, spare):
+        if stem := self._acquire(group.stem, group.seqs[0].scope, 0 if has_room else spare):
             self._stems[group] = stem
             self._reserved += group.branch
             self.start(group.seqs[0])

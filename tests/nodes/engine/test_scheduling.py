@@ -99,13 +99,28 @@ def test_the_cache_keeps_to_its_size(llama):
     assert computed(engine.score(LONG[:1])) == CONTEXT
 
 
-def test_a_short_call_is_served_between_the_passes_of_a_long_one(llama):
-    engine = Engine(llama, pass_tokens=64)
+@pytest.mark.parametrize("cache_mb", [0, 1, 100])
+def test_a_short_call_is_served_between_the_passes_of_a_long_one(llama, cache_mb):
+    engine = Engine(llama, cache_mb=cache_mb, pass_tokens=64)
     long, _ = engine.submit(LONG)
     engine.logits.step()
     short, _ = engine.submit([PAIR])
     engine.logits.step()
     assert (short.done(), long.done()) == (True, False)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_crowd_of_long_calls_shuts_out_a_short_one(llama, seed):
+    random, engine = np.random.default_rng(seed), Engine(llama, cache_mb=seed % 2, pass_tokens=32)
+    for turn in range(6):
+        stem = [7] * random.choice([40, 200])
+        pairs = random_pairs(random, 4, longest=CONTEXT - len(stem))
+        engine.submit([(stem + prompt, continuation) for prompt, continuation in pairs])
+        engine.logits.step()
+        short, _ = engine.submit([([turn, 1], [2])])
+        for _ in range(turn + 2):  # A pass for each of those before it.
+            engine.logits.step()
+        assert short.done()
 
 
 def test_a_short_call_goes_past_long_ones_that_wait_for_room(llama):
