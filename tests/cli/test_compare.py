@@ -76,7 +76,8 @@ def test_three_runs_by_groups_on_the_rows_that_all_have(folder):
     assert (b["changed"], c["changed"], c["b"], b["over_ctx"]) == (6, 7, str(files[2]), 1)
     assert [x["i"] for x in ran.rows] == [0, 1, 2, 3, 4, 6, 7, 8]
     assert [ran.rows[3][f"choice_{x}"] for x in "abc"] == ["A", "A", "B"]
-    [line] = (x for x in ran.said.splitlines() if x.startswith("1 "))
+    line, _, of_c = (x for x in ran.said.splitlines() if x.startswith("1 "))
+    assert of_c.split()[2:5] == ["0.4000", "1.0000", "+0.6000"]
     assert re.findall(r"(\S+) \(", line) == ["0.4000", "1.0000", "1.0000"]
     assert "0.4000 (0.1176 to 0.7693)" in line and "C - A" in ran.said
     assert [letter(x) for x in (0, 25, 26, 701, 702)] == ["A", "Z", "AA", "ZZ", "AAA"]

@@ -145,6 +145,7 @@ def test_a_lone_model_does_not_answer_to_a_wrong_name(server, llama):
     [
         ({"text": "Hi", "window": 201}, "window must be from 1 to this model's 200"),
         ({"prompt": "Hi"}, "continuation is missing"),
+        ({"prompt": ["Hi", " there"], "continuation": None}, "continuation is missing"),
         ({"text": "Hi", "temperature": 0}, "temperature must be"),
         ({"messages": CHAT[:1]}, "no turn of the assistant"),
     ],

@@ -1,12 +1,15 @@
 """What all results have. As JSON, results are the replies of the routes, field for field."""
 
 from collections.abc import Iterator
+from itertools import repeat
 from typing import Annotated, Any, Generic, SupportsIndex, TypeVar, overload
 
 from msgspec import UNSET, Struct
+from numpy.typing import NDArray
 
 from logitree.core import arrow, display
 from logitree.core.fields import about
+from logitree.core.offload import while_awaited
 
 T = TypeVar("T")
 
@@ -24,10 +27,25 @@ class Result(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return display.coloured(self)
 
 
-class Candidate(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Candidate(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     id: Annotated[int, about("One of the likeliest tokens.")]
     token: Annotated[str | None, about("Its text, unless the request was of ids.")] = None
     logprob: Annotated[float, about("Its natural log-probability.")]
+
+
+def alternatives(
+    ids: NDArray[Any], logprobs: NDArray[Any], tokens: NDArray[Any] | None = None
+) -> list[list[Candidate]]:
+    """Of [positions, top] arrays. In pieces, since one `tolist` would keep other threads out."""
+    found, arrays = [], (ids, logprobs) if tokens is None else (ids, logprobs, tokens)
+    for start in while_awaited(range(0, len(ids), 64)):
+        piece = (array[start : start + 64].tolist() for array in arrays)
+        for own, values, *raw in zip(*piece, strict=True):
+            each = zip(
+                own, map(bytes.decode, raw[0]) if raw else repeat(None), values, strict=False
+            )
+            found.append([Candidate(id=x, token=text, logprob=y) for x, text, y in each if x >= 0])
+    return found
 
 
 class Verification(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -100,11 +100,11 @@ class Scheduler:
             group.finish()
 
     def _line_up(self) -> tuple[deque[SeqGroup], deque[SeqGroup]]:
-        """The orders that the next pass is filled from, and those that go before the others."""
-        arrived = self._admission.admit()
-        brief = deque(filter(self._goes_first, arrived))
+        """The groups that the next pass is filled from, and those that go before the others."""
+        waiting = [*self._turns, *self._admission.admit()]
+        brief = deque(filter(self._goes_first, waiting))
         # The last pass's groups queue behind those that arrived while it ran.
-        self._turns.extend([*filterfalse(self._goes_first, arrived), *self._served])
+        self._turns = deque([*filterfalse(self._goes_first, waiting), *self._served])
         self._served = []
         return brief or self._turns, brief
 

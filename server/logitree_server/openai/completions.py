@@ -12,7 +12,7 @@ from logitree.core import vocabulary
 from logitree.core.errors import InvalidRequestError
 from logitree.core.generation import Token
 from logitree.core.host import Host
-from logitree.core.offload import offload
+from logitree.core.offload import offload, while_awaited
 from logitree.core.vocabulary import Encoded, ModelInfo
 from logitree_server.openai.answer import Answer, finish_reason
 from logitree_server.openai.echo import Echo, echoes, prompt_logprobs
@@ -59,7 +59,8 @@ class CompletionAnswer(Answer[CompletionRequest, CompletionChoice]):
         (at, number), offset = divmod(index, self._request.n or 1), 0
         async with aclosing(self._choice(prompt := self._prompts[at], number)) as pieces:
             async for text, tokens, reason in pieces:
-                logprobs = self._logprobs(tokens, offset)
+                size = len(tokens) * (1 + (self._request.logprobs or 0))
+                logprobs = await offload(size, partial(self._logprobs, tokens, offset))
                 yield CompletionChoice(index, text, logprobs, reason, prompt.ranked)
                 offset += len(text)
 
@@ -144,7 +145,7 @@ class CompletionAnswer(Answer[CompletionRequest, CompletionChoice]):
         return Logprobs(
             texts,
             [token.logprob for token in tokens],
-            [_by_text(token, top) for token in tokens],
+            [_by_text(token, top) for token in while_awaited(tokens)],
             list(accumulate(map(len, texts), initial=offset))[:-1],
         )
 

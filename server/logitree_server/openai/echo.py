@@ -10,8 +10,8 @@ import numpy as np
 from logitree.core.call import to_column
 from logitree.core.generation import Token
 from logitree.core.host import Infer, Tensors
-from logitree.core.offload import offload
-from logitree.core.results import Candidate
+from logitree.core.offload import offload, while_awaited
+from logitree.core.results import alternatives
 from logitree.core.routes import cut
 from logitree.core.routes.score import IdsRequest
 from logitree_server.openai.messages import PromptLogprobs, RankedLogprob
@@ -88,15 +88,8 @@ def _echo(ids: list[int], known: Echo | None, scores: Tensors, spelt: Tensors, t
     texts[-1] += cut_short
     known = known or Echo([Token(ids[0], texts[0], None, False, [])], None, [])
     start = len(known.tokens)
-    columns = scores["top_ids"], spelt["top_tokens"][0, start:, 1:], scores["top_logprobs"]
-    *rows, last = (
-        [
-            Candidate(id=i, token=t.decode(), logprob=p)
-            for i, t, p in zip(*row, strict=True)
-            if i >= 0
-        ]
-        for row in zip(*(array.tolist() for array in columns), strict=True)
-    )
+    others = spelt["top_tokens"][0, start:, 1:]
+    *rows, last = alternatives(scores["top_ids"], scores["top_logprobs"], others)
     logprobs, labels = scores["logprobs"][:-1].tolist(), spelt["top_tokens"][0, start:-1, 0]
     fields = zip(ids[start:], texts[start:], logprobs, rows, labels, strict=True)
     own = [Token(i, t, p, False, row[:top], x.decode()) for i, t, p, row, x in fields]
@@ -111,7 +104,7 @@ def _echo(ids: list[int], known: Echo | None, scores: Tensors, spelt: Tensors, t
 def prompt_logprobs(echo: Echo, top: int) -> PromptLogprobs:
     """As vLLM's: by id, each token and then the likeliest others at its place."""
     found: PromptLogprobs = [None]
-    for token, rank in zip(echo.tokens[1:], echo.ranks, strict=True):
+    for token, rank in while_awaited(zip(echo.tokens[1:], echo.ranks, strict=True)):
         entries = {token.id: RankedLogprob(token.logprob, rank, token.text)}
         for place, other in enumerate((token.top_logprobs or [])[:top], 1):
             entries.setdefault(other.id, RankedLogprob(other.logprob, place, other.token))

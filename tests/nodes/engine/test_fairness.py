@@ -78,12 +78,15 @@ def test_the_largest_call_leaves_room_in_the_queue_for_small_ones_only(deep):
     assert isinstance(queued(engine, 2100, 8000).exception(0), BusyError)
 
 
-def test_behind_a_large_call_brief_ones_get_every_second_pass_to_themselves(llama):
+@pytest.mark.parametrize("passes_before", [0, 1])
+def test_behind_a_large_call_brief_ones_get_every_second_pass_to_themselves(llama, passes_before):
     engine = Engine(llama, cache_mb=0, pass_tokens=64)
     large, _ = engine.submit([([1], [5] * 320)])
-    engine.logits.step()
+    for _ in range(passes_before):
+        engine.logits.step()
     brief = [engine.submit([([row, 2], [3])])[0] for row in (7, 8)]
-    engine.logits.step()
+    for _ in range(2 - passes_before):
+        engine.logits.step()
     assert all(reply.done() for reply in brief)
     large.cancel()
     assert engine.logits.readings()["tokens_computed_total"] == 64 + 4

@@ -26,9 +26,8 @@ def tables(whole: Found, groups: Mapping[str, Found], column: str | None) -> Ite
         yield from aligned([[f"{name} ({_INTERVAL})", "rows", *map(letter, range(runs))], *rows])
     for at in range(1, runs):
         yield from _against_a("measure", letter(at), {x: own[at - 1] for x, own in whole.items()})
-    if groups and runs == 2:
-        by_group = {name: own[main][0] for name, own in groups.items() if main in own}
-        yield from _against_a(f"{main} by {column}", "B", by_group)
+        if by_group := {name: own[main][at - 1] for name, own in groups.items() if main in own}:
+            yield from _against_a(f"{main} by {column}", letter(at), by_group)
 
 
 def _side_by_side(found: Sequence[Difference]) -> list[str]:

@@ -31,6 +31,8 @@ class DivergenceRequest(Prompted, kw_only=True):
     def __post_init__(self) -> None:
         check_sizes(window=self.window, stride=self.stride)
         if self.continuation is None and self.messages is None:
+            if self.prompt is not None:
+                raise InvalidRequestError("continuation is missing, which only a text may lack")
             TEXT.read("text", self.text)
             if self.add_eos or self.add_bos is not None:
                 name = "add_eos" if self.add_eos else "add_bos"

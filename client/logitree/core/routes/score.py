@@ -2,8 +2,8 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, compress, repeat
+from collections.abc import Mapping, Sequence
+from itertools import chain, compress
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from logitree.core.fields import IDS, TEXT, about, plain
 from logitree.core.host import Tensors
 from logitree.core.offload import while_awaited
 from logitree.core.requests import Continued, ContinuedOptions, Count, Request, Text, fields_of
-from logitree.core.results import Candidate, Floats, Reply, Result, Verification
+from logitree.core.results import Candidate, Floats, Reply, Result, Verification, alternatives
 
 _Ids = Annotated[Sequence[Count], Meta(min_length=1)]
 Temperature = Annotated[float, Meta(gt=0), about("Divides the logits.", flag=True)]
@@ -239,10 +239,11 @@ class _ScoreCall(Call[R]):
         if fields["over_ctx"]:
             return fields | dict.fromkeys(["logprobs", "argmax", "sum", "argmax_text"])
         if self.requests[row].top_k:
-            fields["top_logprobs"] = list(while_awaited(_candidates(outputs, row, length)))
+            own = (outputs[name][row, :length] for name in self.top_outputs)
+            fields["top_logprobs"] = alternatives(*own)
         if lists := self.requests[row].candidate_ids:
-            own = zip(lists, outputs["candidate_logprobs"][row], strict=False)
-            fields["candidate_logprobs"] = [values[: len(ids)].tolist() for ids, values in own]
+            each = zip(lists, outputs["candidate_logprobs"][row], strict=False)
+            fields["candidate_logprobs"] = [values[: len(ids)].tolist() for ids, values in each]
         for name, output in _OF_POSITIONS.items():
             if getattr(self.requests[row], name):
                 fields[name] = outputs[output][row, :length].tolist()
@@ -322,14 +323,3 @@ def _words(outputs: Tensors, row: int) -> list[Word]:
         for text, start, end, logprob in while_awaited(list(columns))
         if start >= 0
     ]
-
-
-def _candidates(outputs: Tensors, row: int, length: int) -> Iterator[list[Candidate]]:
-    """Those of each position."""
-    names = [name for name in ("top_ids", "top_logprobs", "top_tokens") if name in outputs]
-    for start in range(0, length, 64):
-        own = (outputs[name][row, start : min(start + 64, length)].tolist() for name in names)
-        for ids, logprobs, *texts in zip(*own, strict=True):
-            tokens = map(bytes.decode, texts[0]) if texts else repeat(None)
-            each = zip(ids, tokens, logprobs, strict=False)
-            yield [Candidate(id=x, token=token, logprob=y) for x, token, y in each if x >= 0]
