@@ -12,20 +12,14 @@ from logitree.core.answers import answer
 from logitree.core.call import Call
 from logitree.core.errors import InvalidRequestError, NotFoundError
 from logitree.core.host import Infer
-from logitree.core.offload import offload
+from logitree.core.offload import offload, while_awaited
 from logitree.core.results import Candidate, Reply, Stats
 from logitree.core.routes import ROUTES
 from logitree.core.routes.divergence import DivergenceCall, against
 from logitree.core.vocabulary import model_info
 from logitree_server.host.catalog import Catalog
 from logitree_server.model_holds import hold, hold_other
-from logitree_server.protocol.bodies import (
-    decode_json,
-    limits_of,
-    read_body,
-    respond,
-    unless_abandoned,
-)
+from logitree_server.protocol.bodies import decode_json, limits_of, post, respond
 from logitree_server.settings import Limits
 
 _body_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
@@ -35,8 +29,7 @@ _name_decoder = msgspec.json.Decoder(str | None)
 
 def json_routes(catalog: Catalog) -> list[Route]:
     def route(call: type[Call[Any]]) -> Route:
-        async def endpoint(request: Request) -> Response:
-            body = await read_body(request)
+        async def endpoint(request: Request, body: bytes) -> Response:
             items, fields = await offload(len(body), lambda: _read(body, limits_of(request)))
             held = await hold(request, catalog, name := _name(fields, "model"))
             beside = fields.keys() - (
@@ -46,8 +39,7 @@ def json_routes(catalog: Catalog) -> list[Route]:
             if call is DivergenceCall:
                 other = await hold_other(request, catalog, _name(fields, "against"))
                 infer, beside = against(infer, other), beside - {"against"}
-            work = answer(infer, items, call.request.parse, call.reply)
-            reply = await unless_abandoned(request, work)
+            reply = await answer(infer, items, call.request.parse, call.reply)
             if not items:
                 reply = msgspec.structs.replace(reply, stats=await _no_work(held.infer))
             if beside:
@@ -56,7 +48,7 @@ def json_routes(catalog: Catalog) -> list[Route]:
             size = len(body) + sum(len(x) * len(x[0]) for x in map(_top, reply.results) if x)
             return await respond(request, await offload(size, lambda: _encode(reply)))
 
-        return Route(call.path, endpoint, methods=["POST"])
+        return post(call.path, endpoint)
 
     return list(map(route, ROUTES))
 
@@ -70,10 +62,10 @@ def _encode(reply: Reply[Any]) -> bytes:
 
     def raw(value: Any) -> msgspec.Raw:
         if top := _top(value):
-            value = msgspec.structs.replace(value, top_logprobs=[raw(place) for place in top])
+            value = msgspec.structs.replace(value, top_logprobs=list(map(raw, while_awaited(top))))
         return msgspec.Raw(msgspec.json.encode(value))
 
-    results = [raw(result) for result in reply.results]
+    results = list(map(raw, while_awaited(reply.results)))
     return msgspec.json.encode(msgspec.structs.replace(reply, results=results))
 
 

@@ -17,13 +17,7 @@ from logitree.core.ranking import Ranked, Ranking, RerankRequest, rank
 from logitree.core.results import Stats
 from logitree_server.host.catalog import Catalog
 from logitree_server.model_holds import hold
-from logitree_server.protocol.bodies import (
-    decode_json,
-    limits_of,
-    read_body,
-    respond,
-    unless_abandoned,
-)
+from logitree_server.protocol.bodies import decode_json, limits_of, post, respond
 from logitree_server.settings import Limits
 
 PATHS = "/rerank", "/v1/rerank", "/v2/rerank"
@@ -98,20 +92,18 @@ def error_reply(message: str, status: int) -> bytes:
 
 
 def rerank_routes(catalog: Catalog) -> list[Route]:
-    async def endpoint(request: Request) -> Response:
-        body = await read_body(request)
+    async def endpoint(request: Request, body: bytes) -> Response:
         asked = await offload(len(body), lambda: _read(body, limits_of(request)))
         name = "documents" if asked.texts is None else "texts"
         held = await hold(request, catalog, asked.model)
-        work = rank(held.infer, asked, getattr(asked, name), name)
-        ranking = await unless_abandoned(request, work)
+        ranking = await rank(held.infer, asked, getattr(asked, name), name)
         model = (await held.info()).name if asked.texts is None else None
         reply = await offload(len(body), lambda: _written(asked, ranking, model))
         if model is None and asked.ignored:  # A list has no room for them.
             return await respond(request, reply, {"x-ignored-fields": _header(asked.ignored)})
         return await respond(request, reply)
 
-    return [Route(path, endpoint, methods=["POST"]) for path in PATHS]
+    return [post(path, endpoint) for path in PATHS]
 
 
 def _read(body: bytes, limits: Limits) -> RerankBody:

@@ -28,9 +28,8 @@ from logitree_server.protocol.bodies import (
     event_stream,
     json_response,
     limits_of,
-    read_body,
+    post,
     respond,
-    unless_abandoned,
 )
 from logitree_server.settings import Limits, LogprobsMode
 
@@ -47,11 +46,11 @@ class OpenAIRoutes:
         self.routes = [
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
-            Route("/v1/completions", self._completions, methods=["POST"]),
-            Route("/v1/chat/completions", self._chat, methods=["POST"]),
+            post("/v1/completions", self._completions),
+            post("/v1/chat/completions", self._chat),
             Route("/tokenizer_info", self._tokenizer_info),
-            Route("/tokenize", self._tokenize, methods=["POST"]),
-            Route("/detokenize", self._detokenize, methods=["POST"]),
+            post("/tokenize", self._tokenize),
+            post("/detokenize", self._detokenize),
         ]
 
     async def _models(self, request: Request) -> Response:
@@ -62,25 +61,24 @@ class OpenAIRoutes:
         held = await hold(request, self._catalog, request.path_params["name"])
         return json_response(await self._card(held))
 
-    async def _completions(self, request: Request) -> Response:
-        asked = await _read(request, messages.CompletionRequest)
+    async def _completions(self, request: Request, body: bytes) -> Response:
+        asked = await _read(request, body, messages.CompletionRequest)
         return await self._answer(request, asked, CompletionAnswer)
 
-    async def _chat(self, request: Request) -> Response:
-        asked = await _read(request, chat_messages.ChatRequest, chat_messages.RULES)
+    async def _chat(self, request: Request, body: bytes) -> Response:
+        asked = await _read(request, body, chat_messages.ChatRequest, chat_messages.RULES)
         return await self._answer(request, asked, ChatAnswer)
 
     async def _answer(self, request: Request, asked: R, kind: type[Answer[R, Any]]) -> Response:
         asked.logprobs_mode = asked.logprobs_mode or self._mode
         asked.check_mode()
         held = await hold(request, self._catalog, asked.model)
-        info = await unless_abandoned(request, held.info())
+        info = await held.info()
         answer, limits = kind(held.host.only(info.fingerprint), info, asked), limits_of(request)
         limits.check_requests(asked.choices())
         if asked.stream:
-            return event_stream(await unless_abandoned(request, answer.events(limits.max_streams)))
-        body = await unless_abandoned(request, answer.whole(limits.max_streams))
-        return await respond(request, body)
+            return event_stream(await answer.events(limits.max_streams))
+        return await respond(request, await answer.whole(limits.max_streams))
 
     async def _tokenizer_info(self, request: Request) -> Response:
         held = await hold(request, self._catalog, request.query_params.get("model"))
@@ -91,19 +89,17 @@ class OpenAIRoutes:
             messages.TokenizerInfo(bos, eos, pad, info.chat_template, info.context)
         )
 
-    async def _tokenize(self, request: Request) -> Response:
-        asked = await _read(request, messages.TokenizeRequest)
+    async def _tokenize(self, request: Request, body: bytes) -> Response:
+        asked = await _read(request, body, messages.TokenizeRequest)
         text, add_start = asked.prompt.encode(), asked.add_special_tokens
         held = await hold(request, self._catalog, asked.model)
-        call = vocabulary.tokenize(held.infer, text, add_start=add_start)
-        ids = (await unless_abandoned(request, call)).ids
+        ids = (await vocabulary.tokenize(held.infer, text, add_start=add_start)).ids
         return json_response(messages.Tokenized(ids, len(ids), (await held.info()).context))
 
-    async def _detokenize(self, request: Request) -> Response:
-        body = await read_body(request)
+    async def _detokenize(self, request: Request, body: bytes) -> Response:
         ids, name = await offload(len(body), lambda: _tokens(body, limits_of(request)))
         held = await hold(request, self._catalog, name)
-        text = await unless_abandoned(request, vocabulary.detokenize(held.infer, ids))
+        text = await vocabulary.detokenize(held.infer, ids)
         return json_response(messages.Detokenized(text))
 
     async def _card(self, held: HeldModel) -> messages.ModelCard:
@@ -111,9 +107,11 @@ class OpenAIRoutes:
         return messages.ModelCard(id=info.name, created=self._started, max_model_len=info.context)
 
 
-async def _read(request: Request, kind: type[T], rules: Mapping[str, str] = messages.RULES) -> T:
+async def _read(
+    request: Request, body: bytes, kind: type[T], rules: Mapping[str, str] = messages.RULES
+) -> T:
     """A null is the same as leaving a field out, even one that is unknown here."""
-    body, decoder, limits = await read_body(request), msgspec.json.Decoder(kind), limits_of(request)
+    decoder, limits = msgspec.json.Decoder(kind), limits_of(request)
 
     def read() -> T:
         if kind is messages.CompletionRequest and len(body) > LONG_BYTES:

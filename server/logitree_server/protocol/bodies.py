@@ -4,13 +4,14 @@ import asyncio
 import re
 import sys
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import TypeVar, cast
 
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
 
 from logitree.core.errors import InvalidRequestError
 from logitree.core.json_errors import explain
@@ -96,17 +97,22 @@ def event_stream(events: AsyncIterator[bytes]) -> Response:
     return StreamingResponse(events, media_type="text/event-stream", headers=headers)
 
 
-async def unless_abandoned(request: Request, work: Awaitable[T]) -> T:
-    """Cancel the work if the caller hangs up, which is all that it can do once its body is read."""
-    task, hang_up = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([task, hang_up], return_when=asyncio.FIRST_COMPLETED)
-        if not task.done():
-            raise ClientDisconnect
-        return task.result()
-    finally:
-        task.cancel()
-        hang_up.cancel()
+def post(path: str, answer: Callable[[Request, bytes], Awaitable[Response]]) -> Route:
+    """Its work is cancelled if the caller hangs up, which is all that it can do after its body."""
+
+    async def endpoint(request: Request) -> Response:
+        work = asyncio.ensure_future(answer(request, await read_body(request)))
+        hang_up = asyncio.ensure_future(request.receive())
+        try:
+            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            if not work.done():
+                raise ClientDisconnect
+            return work.result()
+        finally:
+            work.cancel()
+            hang_up.cancel()
+
+    return Route(path, endpoint, methods=["POST"])
 
 
 def _decompress(body: bytes, encoding: str, limits: Limits) -> bytes:

@@ -18,9 +18,9 @@ from logitree_server.protocol.bodies import (
     event_stream,
     json_response,
     limits_of,
+    post,
     read_body,
     respond,
-    unless_abandoned,
 )
 
 
@@ -63,35 +63,31 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
         name, version = (request.path_params.get(key, "") for key in ("name", "version"))
         return json_response(_plain(await metadata.statistics(catalog, name, version)))
 
-    async def infer(request: Request) -> Response:
-        model, body = find(request), await read_body(request)
-        json_length = request.headers.get(rest_messages.JSON_LENGTH_HEADER)
+    async def infer(request: Request, body: bytes) -> Response:
+        model, json_length = find(request), request.headers.get(rest_messages.JSON_LENGTH_HEADER)
         message, inputs = await offload(
             len(body), lambda: rest_messages.decode(body, json_length, limits_of(request))
         )
         wanted = [output.name for output in message.outputs]
-        work = model.infer(logitree_nodes.Request(inputs, message.parameters, wanted))
-        outputs = await unless_abandoned(request, work)
+        outputs = await model.infer(logitree_nodes.Request(inputs, message.parameters, wanted))
         size = sum(array.size for array in outputs.values())
         reply = await offload(size, lambda: rest_messages.encode(model, message, outputs))
         return await respond(request, *reply)
 
-    async def generation(request: Request) -> Response:
-        model, body = find(request), await read_body(request)
-        stream = request.scope["path"].endswith("_stream")
+    async def generation(request: Request, body: bytes) -> Response:
+        model, stream = find(request), request.scope["path"].endswith("_stream")
         call, head = await offload(
             len(body), lambda: generate.decode(model, body, limits_of(request), stream=stream)
         )
         if not stream:
-            outputs = await unless_abandoned(request, model.infer(call))
-            return await respond(request, generate.encode(head, outputs))
+            return await respond(request, generate.encode(head, await model.infer(call)))
         responses = model.stream(call)
-        first, _ = await unless_abandoned(request, anext(responses))  # A refusal gets its status.
+        first, _ = await anext(responses)  # A refusal gets its status.
         return event_stream(generate.events(head, first, responses))
 
     paths = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
     routes = [  # They are tried in turn.
-        *(Route(f"{path}/infer", infer, methods=["POST"]) for path in paths),
+        *(post(f"{path}/infer", infer) for path in paths),
         Route("/v2", server),
         Route("/v2/", server),
         Route("/health", ready),
@@ -106,8 +102,8 @@ def kserve_routes(catalog: Catalog) -> list[Route]:
             Route(f"{path}/ready", model_ready),
             Route(f"{path}/config", model_config),
             Route(f"{path}/stats", statistics),
-            Route(f"{path}/generate", generation, methods=["POST"]),
-            Route(f"{path}/generate_stream", generation, methods=["POST"]),
+            post(f"{path}/generate", generation),
+            post(f"{path}/generate_stream", generation),
         ]
     return routes
 
