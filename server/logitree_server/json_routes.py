@@ -1,5 +1,6 @@
 """The JSON routes. They reach the ensembles through `Infer` alone, so any host will do."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +14,7 @@ from logitree.core.call import Call
 from logitree.core.errors import InvalidRequestError, NotFoundError
 from logitree.core.host import Infer
 from logitree.core.offload import offload, while_awaited
-from logitree.core.results import Candidate, Reply, Stats
+from logitree.core.results import Candidate, Stats
 from logitree.core.routes import ROUTES
 from logitree.core.routes.divergence import DivergenceCall, against
 from logitree.core.vocabulary import model_info
@@ -25,6 +26,7 @@ from logitree_server.settings import Limits
 _body_decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _list_decoder = msgspec.json.Decoder(list[msgspec.Raw])
 _name_decoder = msgspec.json.Decoder(str | None)
+_GAP = b"\xff"  # No UTF-8 has it.
 
 
 def json_routes(catalog: Catalog) -> list[Route]:
@@ -46,7 +48,8 @@ def json_routes(catalog: Catalog) -> list[Route]:
                 ignored = tuple(sorted(beside.union(reply.ignored_fields)))
                 reply = msgspec.structs.replace(reply, ignored_fields=ignored)
             size = len(body) + sum(len(x) * len(x[0]) for x in map(_top, reply.results) if x)
-            return await respond(request, await offload(size, lambda: _encode(reply)))
+            encoded = await offload(size, lambda: b"".join(_pieces(reply, "results")))
+            return await respond(request, encoded)
 
         return post(call.path, endpoint)
 
@@ -57,16 +60,16 @@ def _top(result: object) -> list[list[Candidate]]:
     return getattr(result, "top_logprobs", None) or []
 
 
-def _encode(reply: Reply[Any]) -> bytes:
-    """In pieces, since one call would keep other threads out for seconds."""
-
-    def raw(value: Any) -> msgspec.Raw:
-        if top := _top(value):
-            value = msgspec.structs.replace(value, top_logprobs=list(map(raw, while_awaited(top))))
-        return msgspec.Raw(msgspec.json.encode(value))
-
-    results = list(map(raw, while_awaited(reply.results)))
-    return msgspec.json.encode(msgspec.structs.replace(reply, results=results))
+def _pieces(value: msgspec.Struct, listed: str) -> Iterator[bytes]:
+    """As JSON. One call would keep other threads out for seconds, but joining these does not."""
+    hollow = msgspec.structs.replace(value, **{listed: [msgspec.Raw(_GAP)]})
+    head, tail = msgspec.json.encode(hollow).split(_GAP)
+    yield head
+    for at, item in enumerate(while_awaited(getattr(value, listed))):
+        if at:
+            yield b","
+        yield from _pieces(item, "top_logprobs") if _top(item) else [msgspec.json.encode(item)]
+    yield tail
 
 
 async def _no_work(infer: Infer) -> Stats:
@@ -80,7 +83,7 @@ def _read(body: bytes, limits: Limits) -> tuple[list[msgspec.Raw], dict[str, msg
     """The requests, and the fields beside them."""
     fields = decode_json(body, _body_decoder, limits)
     try:
-        limits.check_list(listed := bytes(fields.pop("requests")))
+        limits.check_list(listed := fields.pop("requests"))
         items = _list_decoder.decode(listed)
     except (KeyError, msgspec.ValidationError):
         raise InvalidRequestError('the body must be {"requests": [...]}') from None

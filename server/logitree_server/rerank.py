@@ -109,7 +109,7 @@ def rerank_routes(catalog: Catalog) -> list[Route]:
 def _read(body: bytes, limits: Limits) -> RerankBody:
     fields = decode_json(body, _decoder, limits)
     for name in fields.keys() & {"documents", "texts", "rank_fields"}:
-        limits.check_list(bytes(fields[name]))
+        limits.check_list(fields[name])
     if ((asked := RerankBody.parse(fields)).documents is None) == (asked.texts is None):
         raise InvalidRequestError("send either documents or texts, as a list of strings")
     return asked

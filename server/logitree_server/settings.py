@@ -1,17 +1,20 @@
 """What an operator may set. The command line makes a flag of each limit."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from msgspec import Raw
 
 from logitree.core.errors import TooLargeError
 from logitree_nodes.runtime.arrays import Array
 
 _PIECE = 1 << 20
+_ESCAPES_WHOLE = re.compile(rb"(?s).{1,%d}+\\*+.?" % _PIECE)  # A piece that cuts none in two.
 
 
 def _limit(default: int, about: str) -> Any:
@@ -51,7 +54,7 @@ class Limits:
             if depths.max() > self.max_json_depth:
                 raise _over("the JSON's nesting is", self.max_json_depth, "max-json-depth")
 
-    def check_list(self, json: bytes) -> None:
+    def check_list(self, json: bytes | Raw) -> None:
         """Before it is parsed, since tiny items then take thirty times their size."""
         count = 1
         for marks, depths in _structure(json, b",", least=self.max_requests):
@@ -59,7 +62,7 @@ class Limits:
                 raise _over("the requests are", self.max_requests, "max-requests")
 
 
-def _structure(json: bytes, extra: bytes, least: int) -> Iterator[tuple[Array, Array]]:
+def _structure(json: bytes | Raw, extra: bytes, least: int) -> Iterator[tuple[Array, Array]]:
     """In pieces, the brackets and `extra` marks outside strings, and the depth after each.
 
     Nothing, unless there are more than `least`.
@@ -67,7 +70,10 @@ def _structure(json: bytes, extra: bytes, least: int) -> Iterator[tuple[Array, A
     if len(json) <= least:
         return
     others = bytes(range(256)).translate(None, b'"[]{}' + extra)
-    marks = json.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, others)
+    pieces = (
+        x[0].replace(b"\\\\", b"").replace(b'\\"', b"") for x in _ESCAPES_WHOLE.finditer(json)
+    )
+    marks = b"".join([piece.translate(None, others) for piece in pieces])
     if len(marks) <= least:
         return
     depth = quotes = 0

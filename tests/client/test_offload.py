@@ -4,6 +4,7 @@ import threading
 import numpy as np
 import pytest
 
+from logitree.core.call import utf8_size
 from logitree.core.offload import offload, while_awaited
 from logitree.core.results import alternatives
 
@@ -34,3 +35,8 @@ def test_alternatives_in_pieces_keep_their_places_and_lose_their_padding(positio
     texts = np.char.encode(ids.astype(str)).astype(object)
     found = [[(x.id, x.token, x.logprob) for x in row] for row in alternatives(ids, -ids, texts)]
     assert found == [[(x, str(x), -x) for x in row if x >= 0] for row in ids.tolist()]
+
+
+@pytest.mark.parametrize("text", ["", "a", "aé€😀"])
+def test_a_long_text_is_measured_in_bytes(text):
+    assert utf8_size(text * 700_001) == len(text.encode()) * 700_001

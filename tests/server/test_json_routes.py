@@ -210,3 +210,9 @@ def test_a_column_with_an_options_name_is_ignored_as_the_description_says(front,
     assert front.post("/choose", json={"requests": [row]}).json()["ignored_fields"] == [name]
     schemas = front.get("/openapi.json").json()["components"]["schemas"]
     assert not {"type", "anyOf"} & schemas["ChoiceRequest"]["properties"][name].keys()
+
+
+@pytest.mark.parametrize("text", ["\ud800 and more", "\udc00", "\udc00\ud800"])
+def test_a_lone_surrogate_is_refused(server, text):
+    reply = server.post("/perplexity", content=json.dumps({"requests": [{"text": text}]}))
+    assert reply.status_code == 400 and "half of a character" in reply.text

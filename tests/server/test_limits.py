@@ -4,6 +4,7 @@ import json
 import random
 import socket
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -65,6 +66,16 @@ def test_depth_and_length_are_counted_outside_strings(seed):
     Limits(max_requests=depth).check_list(body := json.dumps([[value, ","]] * depth).encode())
     with pytest.raises(TooLargeError):
         Limits(max_requests=depth - 1).check_list(body)
+
+
+@pytest.mark.parametrize("escapes", ['"', "\\", '\\"', '\\\\"'])
+@pytest.mark.parametrize("before", range(8))
+def test_an_escape_counts_where_a_long_body_is_cut(escapes, before):
+    text = "a" * ((1 << 20) - before) + escapes
+    body = msgspec.Raw(json.dumps([text, ",,", 1]))
+    Limits(max_requests=3).check_list(body)
+    with pytest.raises(TooLargeError):
+        Limits(max_requests=2).check_list(body)
 
 
 @pytest.mark.parametrize("scheme", ["http", "grpc"])

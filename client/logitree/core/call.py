@@ -24,6 +24,7 @@ from logitree.core.results import Reply, Result, Stats
 R = TypeVar("R", bound=Request)
 
 _DEEPER = "top_logprobs", "candidate_logprobs"  # These have a dimension more.
+_PIECE = 1 << 20
 
 
 class Extent(NamedTuple):
@@ -116,6 +117,13 @@ def read_stats(outputs: Tensors) -> Stats:
         float(outputs["seconds"][0, 0]),
         model_fingerprint=outputs[FINGERPRINT][0, 0].decode() if FINGERPRINT in outputs else "",
     )
+
+
+def utf8_size(text: str) -> int:
+    """With no copy of the whole, which for the longest would hold up other callers."""
+    if text.isascii():
+        return len(text)
+    return sum(len(text[at : at + _PIECE].encode()) for at in range(0, len(text), _PIECE))
 
 
 def to_column(values: Sequence[object], dtype: DTypeLike) -> NDArray[Any]:

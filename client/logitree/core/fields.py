@@ -31,9 +31,9 @@ class Kind(NamedTuple):
 
     def read(self, name: str, value: object) -> Any:
         """From a Python value, or from JSON that is still raw."""
-        if self is TEXT and type(value) is str and value.isascii():
-            return value
-        value = plain(name, value)
+        is_json, value = isinstance(value, msgspec.Raw), plain(name, value)
+        if self is TEXT and type(value) is str and (is_json or value.isascii()):
+            return value  # The decoder refuses a lone surrogate.
         try:
             found = self._converted(value)
             if self is TEXT:

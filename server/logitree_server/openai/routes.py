@@ -131,7 +131,7 @@ async def _read(
 def _in_pieces(body: bytes, limits: Limits) -> messages.CompletionRequest:
     """Many prompts of ids, which as lists would keep other threads out for seconds."""
     fields = decode_json(body, _FIELDS, limits)
-    limits.check_list(listed := bytes(fields["prompt"]))
+    limits.check_list(listed := fields["prompt"])
     prompts = [array("q", _IDS.decode(x)) for x in while_awaited(_ITEMS.decode(listed))]
     rest = msgspec.json.encode(fields | {"prompt": list(map(list, prompts[:1]))})
     return replace(msgspec.json.decode(rest, type=messages.CompletionRequest), prompt=prompts)

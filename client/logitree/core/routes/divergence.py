@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from logitree.core.call import Call, Extent, to_column
+from logitree.core.call import Call, Extent, to_column, utf8_size
 from logitree.core.dialects import with_completion
 from logitree.core.errors import InvalidRequestError
 from logitree.core.fields import TEXT, about, plain
@@ -98,7 +98,7 @@ class DivergenceCall(Call[DivergenceRequest]):
     @staticmethod
     def extent(request: DivergenceRequest) -> Extent:
         prompt, scored = request.form[1], request.text or request.continuation
-        return Extent(1, len(prompt), len(prompt if scored is None else scored.encode()), 1)
+        return Extent(1, len(prompt), len(prompt) if scored is None else utf8_size(scored), 1)
 
     def output_names(self) -> list[str]:
         return [name for name in super().output_names() if name != "isolated"]

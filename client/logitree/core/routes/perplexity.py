@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from logitree.core.call import Call, Extent
+from logitree.core.call import Call, Extent, utf8_size
 from logitree.core.errors import InvalidRequestError
 from logitree.core.fields import about
 from logitree.core.requests import CacheOptions, Request
@@ -55,4 +55,4 @@ class PerplexityCall(Call[PerplexityRequest]):
 
     @staticmethod
     def extent(request: PerplexityRequest) -> Extent:
-        return Extent(1, len(request.text.encode()) // 8, 0, 0)  # Nothing is padded.
+        return Extent(1, utf8_size(request.text) // 8, 0, 0)  # Nothing is padded.

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 import numpy as np
 from msgspec import Meta, Struct
 
-from logitree.core.call import Call, Extent
+from logitree.core.call import Call, Extent, utf8_size
 from logitree.core.dialects import with_completion
 from logitree.core.errors import InvalidRequestError
 from logitree.core.fields import IDS, TEXT, about, plain
@@ -293,8 +293,8 @@ class TextCall(_ScoreCall[TextRequest]):
     @staticmethod
     def extent(request: TextRequest) -> Extent:
         prompt, text = request.form[1], request.continuation
-        scored = prompt if text is None else text.encode()
-        return Extent(1, len(prompt), len(scored), _widest(request))
+        scored = len(prompt) if text is None else utf8_size(text)
+        return Extent(1, len(prompt), scored, _widest(request))
 
     def output_names(self) -> list[str]:
         """Turns come first, so that a dry run too finds a repository that lacks them."""
