@@ -26,7 +26,7 @@ def label(server, name):
 def test_results_keep_their_model_through_a_switch(page, both):
     page.goto(both.url())
     sections = [submit(page, name, "Hi") for name in PANELS]
-    page.get_by_label("Model").select_option("b")
+    page.get_by_label("Model", exact=True).select_option("b")
     for name, section in zip(PANELS, sections, strict=True):
         expect(section.get_by_text(label(both, "a"))).to_be_visible()
         expect(section.get_by_text("The model has changed")).to_be_visible()
@@ -40,7 +40,7 @@ def test_a_switch_during_a_call_does_not_rename_its_result(page, both):
     page.route("**/score/text", lambda route: held.append(route))
     with page.expect_request("**/score/text"):
         page.get_by_role("button", name="Score").click()
-    page.get_by_label("Model").select_option("b")
+    page.get_by_label("Model", exact=True).select_option("b")
     held[0].continue_()
     expect(page.get_by_text(label(both, "a"))).to_be_visible()
     expect(page.get_by_text("The model has changed")).to_be_visible()
@@ -59,7 +59,7 @@ def test_a_restart_with_another_model_is_noticed(page, server, other):
 @pytest.mark.parametrize("picked", ["a", "b"], ids=["gone", "other_weights"])
 def test_a_restart_replaces_the_picked_model(page, both, other, picked):
     page.goto(both.url())
-    page.get_by_label("Model").select_option(picked)
+    page.get_by_label("Model", exact=True).select_option(picked)
     earlier = submit(page, "score", "Hi")
     send_calls(page, other.http)
     expect(submit(page, "generate", "Hi").get_by_text(label(other, "b"))).to_be_visible()
@@ -76,7 +76,7 @@ def test_a_reply_of_a_model_that_was_just_swapped_in_is_not_shown(page, other):
 
 def test_back_keeps_the_picked_model_and_explains_the_picked_method(page, both):
     page.goto(both.url())
-    page.get_by_label("Model").select_option("b")
+    page.get_by_label("Model", exact=True).select_option("b")
     page.get_by_label("Method").select_option("pmi")
     page.locator("#choose").get_by_label("Prompt").fill("Sentiment: ")
     page.get_by_role("link", name="OpenAPI").click()
@@ -85,4 +85,4 @@ def test_back_keeps_the_picked_model_and_explains_the_picked_method(page, both):
     expect(page.get_by_label("Method")).to_have_value("pmi")
     expect(page.locator("#method")).to_contain_text("than no prompt does")
     expect(page.locator("#spaces")).to_contain_text("A space ends the prompt")
-    expect(page.get_by_label("Model")).to_have_value("b")
+    expect(page.get_by_label("Model", exact=True)).to_have_value("b")

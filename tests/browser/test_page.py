@@ -38,10 +38,10 @@ def test_tokens_by_keyboard_alone(page, client):
 
 def test_one_of_several_models_is_picked(page, both, client):
     page.goto(both.url())
-    expect(page.get_by_label("Model").locator("option")).to_have_text(["a", "b"])
+    expect(page.get_by_label("Model", exact=True).locator("option")).to_have_text(["a", "b"])
     page.get_by_role("button", name="Score").click()
     expect(page.locator("#tokens")).to_contain_text("Madrid")
-    page.get_by_label("Model").select_option("b")
+    page.get_by_label("Model", exact=True).select_option("b")
     expect(page.locator("#score ~ .stale")).to_be_visible()
     score = client.score("", page.locator("#score textarea").input_value())
     page.get_by_role("button", name="Score").click()
@@ -179,7 +179,7 @@ GRAPHEMES = [
 def test_a_grapheme_is_one_span(page, both):
     page.goto(both.url())
     for model in "a", "b":  # A byte-level tokenizer, and SentencePiece's.
-        page.get_by_label("Model").select_option(model)
+        page.get_by_label("Model", exact=True).select_option(model)
         tokens = submit(page, "score", "Hi" + "".join(GRAPHEMES)).locator("#tokens span")
         assert tokens.all_text_contents()[-len(GRAPHEMES) :] == GRAPHEMES
 
