@@ -1,5 +1,7 @@
 """A real server on each kind of GPU, against one on the CPU."""
 
+import gc
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
@@ -98,3 +100,18 @@ def test_other_kinds_of_attention(kind, models, model):
         both, random = Servers(stack, models[model], kind), np.random.default_rng(1)
         for _ in range(2):
             both.check(random_pairs(random, 8))
+
+
+def test_models_load_run_and_are_freed_beside_each_other(kind, models):
+    pairs = random_pairs(np.random.default_rng(0), 4)
+
+    def scores(device):
+        with Client(model=models["rotary"], device=device, cache_mb=1) as client:
+            found = [client.score(*pair).logprobs for pair in pairs]
+        gc.collect()
+        return np.concatenate(found)
+
+    right = scores("cpu")
+    with ThreadPoolExecutor(3) as threads:
+        for found in threads.map(scores, [kind] * 6):
+            assert found == pytest.approx(right, abs=TOLERANCE)

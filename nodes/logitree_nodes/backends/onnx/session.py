@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import onnxruntime as ort
@@ -20,6 +21,7 @@ from logitree_nodes.runtime.node import ModelError
 ONNX_TYPES = {"float32": 1, "float16": 10, "bfloat16": 16}
 _DTYPES = {"float": "float32", "double": "float64"}  # numpy names the others as ONNX does.
 Inputs: TypeAlias = Mapping[str, Array | OrtValue]
+T = TypeVar("T")
 
 
 class Port(NamedTuple):
@@ -43,6 +45,7 @@ class Session:
         launch CUDA kernels."""
         self.device, provider, options = device, _provider(device), _options(device, launches)
         settings = cuda.options(device.index, exact=exact) if device.kind == "cuda" else {}
+        self._turn = webgpu.TURN if device.kind == "webgpu" else nullcontext()
         try:
             if isinstance(graph, Path):
                 folder = "session.model_external_initializers_file_folder_path"
@@ -51,9 +54,10 @@ class Session:
                 if device.kind == "cpu" and device.swappable:
                     self._weights = lend_copies(graph, options)
             providers = None if device.kind == "webgpu" else [(provider, settings)]
-            self.runtime = ort.InferenceSession(
-                rewritten or graph, options, providers, enable_fallback=0
-            )
+            with self._turn:
+                self.runtime = self._own(
+                    ort.InferenceSession(rewritten or graph, options, providers, enable_fallback=0)
+                )
         except Exception as error:  # ONNX Runtime's errors have no common base.
             name = graph if isinstance(graph, Path) else "a graph"
             raise ModelError(
@@ -69,17 +73,22 @@ class Session:
         self, inputs: Inputs, *outputs: str, into: Mapping[str, OrtValue] | None = None
     ) -> list[Array]:
         """Other outputs are written `into` the given tensors. Inputs that it lacks are left out."""
-        binding = self._ended(inputs, outputs, into or {})
-        results = binding.get_outputs_as_ortvaluevector()
-        return [results[at].numpy() for at in range(len(outputs))]
+        with self._turn:
+            return _arrays(self._ended(inputs, outputs, into or {}), len(outputs))
 
     def run_on_device(self, inputs: Inputs, name: str) -> OrtValue:
-        return self._ended(inputs, [name], {}).get_outputs()[0]
+        with self._turn:
+            return self._own(self._ended(inputs, [name], {}).get_outputs()[0])
+
+    def _own(self, owner: T) -> T:
+        if self.device.kind == "webgpu":
+            webgpu.free_in_turn(owner)
+        return owner
 
     def _ended(
         self, inputs: Inputs, outputs: Sequence[str], into: Mapping[str, OrtValue]
     ) -> ort.IOBinding:
-        binding = self.runtime.io_binding()
+        binding = self._own(self.runtime.io_binding())
         for name in inputs.keys() & self.inputs.keys():
             if isinstance(value := inputs[name], np.ndarray):
                 binding.bind_cpu_input(name, np.require(value, requirements="C"))
@@ -105,6 +114,11 @@ def cause(error: BaseException) -> str:
     return (
         brief[0] if brief else (text or repr(error)).splitlines()[0].rpartition(" : ")[2]
     ).strip(" .")
+
+
+def _arrays(binding: ort.IOBinding, count: int) -> list[Array]:
+    results = binding.get_outputs_as_ortvaluevector()
+    return [results[at].numpy() for at in range(count)]
 
 
 def _provider(device: Device) -> str:
