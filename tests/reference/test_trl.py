@@ -49,7 +49,7 @@ def test_the_first_loss_is_that_of_trls_own_reference(transformers, tmp_path, mo
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
 
     tokenizer, policy = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL), load(POLICY)
-    program = BLOCKS["python trl"].replace("None)", "None, use_cpu=True, bf16=False)")
+    program = BLOCKS["python trl"].replace("DPOConfig(", "DPOConfig(use_cpu=True, bf16=False, ")
     program = program.replace(f'"{DEFAULT_MODEL}"', "policy, processing_class=tokenizer")
     exec(program, names := {"policy": policy, "tokenizer": tokenizer})
     assert names["trainer"].ref_model is None
