@@ -1,5 +1,6 @@
 """`logitree score` and the other commands that take rows: a result for each, in order."""
 
+import gc
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -32,6 +33,7 @@ class _Workers(Protocol):
 
 
 def run(options: JobOptions) -> None:
+    gc.set_threshold(20_000)  # Or each batch's rows grow old, and set off a walk of all objects.
     _check_flags(options, notices := Notices())
     corpus = _without_summary(shards.find(options, notices), options.summary)
     is_folder = names_a_folder(options.output, corpus)
