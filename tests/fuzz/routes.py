@@ -11,6 +11,7 @@ from tests.support import checkpoints, servers
 # A schema cannot say which ids a model has or what its template takes, so a body that fits the
 # schema may still get 400.
 FLAGS = ["--checks=all", "--exclude-checks=positive_data_acceptance", "--max-examples=300"]
+FLAGS += ["--output-sanitize=false"]  # Or the value of a field with "token" in its name is hidden.
 
 with tempfile.TemporaryDirectory() as folder:
     os.environ["LOGITREE_CACHE"] = f"{folder}/cache"

@@ -204,6 +204,16 @@ def test_errors_have_openais_shape(complete, prompt, options, cause, stream):
     assert caught.value.type == "invalid_request_error"
 
 
+def test_a_null_is_a_default_as_the_description_says(front, tokenizer):
+    reply = front.post("/tokenize", json={"prompt": "Hi", "add_special_tokens": None}).json()
+    assert reply["tokens"] == tokenizer.encode("Hi", add_special_tokens=True).ids
+    schemas = front.get("/openapi.json").json()["components"]["schemas"]
+    for kind in "TokenizeRequest", "CompletionRequest", "ChatRequest":
+        for name, field in schemas[kind]["properties"].items():
+            is_free = field.keys() <= {"default"}
+            assert name in schemas[kind]["required"] or is_free or "null" in str(field), name
+
+
 def test_the_tokenizer_routes(front, tokenizer):
     text = "I like 🦊 " * 999
     for special in True, False:

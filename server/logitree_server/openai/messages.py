@@ -153,7 +153,7 @@ class ModelList(Struct, kw_only=True):
 
 class TokenizeRequest(Struct, forbid_unknown_fields=True):
     prompt: str
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = True
     model: str | None = None
 
 

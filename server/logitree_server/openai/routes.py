@@ -91,7 +91,7 @@ class OpenAIRoutes:
 
     async def _tokenize(self, request: Request, body: bytes) -> Response:
         asked = await _read(request, body, messages.TokenizeRequest)
-        text, add_start = asked.prompt.encode(), asked.add_special_tokens
+        text, add_start = asked.prompt.encode(), asked.add_special_tokens is not False
         held = await hold(request, self._catalog, asked.model)
         ids = (await vocabulary.tokenize(held.infer, text, add_start=add_start)).ids
         return json_response(messages.Tokenized(ids, len(ids), (await held.info()).context))
